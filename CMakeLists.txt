@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.18...3.30)
+project(ucl_fast LANGUAGES CXX)
+
+option(UCL_EMULATE_AVX512 "Build the AVX-512 kernels from AVX2 instructions, for tests" OFF)
+
+if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/ucl_fast/kernels")
+  message(FATAL_ERROR
+    "ucl_fast/kernels must be a symbolic link to ../kernels, or the wheel would have no Triton "
+    "kernels. Clone again with: git clone -c core.symlinks=true")
+endif()
+if(MSVC OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The kernels use vector extensions: build with GCC 12 or Clang 14, or later.")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+# On Linux we share torch's OpenMP runtime. On macOS a second one would clash with it.
+if(NOT APPLE)
+  find_package(OpenMP REQUIRED)
+endif()
+
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# One build of the kernels for each instruction set; csrc/dispatch.cpp chooses at run time.
+function(add_isa name vector_bytes)
+  add_library(${name} OBJECT
+    csrc/isa.cpp csrc/assign.cpp csrc/herd.cpp csrc/kmeans.cpp csrc/scores.cpp
+    csrc/task_confidence.cpp)
+  target_compile_definitions(${name} PRIVATE UCL_ISA=${name} UCL_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE
+    -Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast -fopenmp-simd ${ARGN}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12's own AVX-512 header trips it
+  target_link_libraries(_native PRIVATE ${name})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)
+  endif()
+endfunction()
+
+add_isa(portable 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(vnni_flags -mavx512vnni)
+  if(UCL_EMULATE_AVX512)
+    set(avx512_flags -DUCL_EMULATE_AVX512)
+    set(vnni_flags "")
+    target_compile_definitions(_native PRIVATE UCL_EMULATE_AVX512)
+  endif()
+  add_isa(avx2 32 ${avx2_flags})
+  add_isa(avx512 64 ${avx2_flags} ${avx512_flags})
+  add_isa(avx512vnni 64 ${avx2_flags} ${avx512_flags} ${vnni_flags} -DUCL_VNNI)
+  target_compile_definitions(_native PRIVATE UCL_X86)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION ucl_fast)

@@ -1,0 +1,98 @@
+// What the bindings ask of the kernels. Plain data only: every instruction set includes this file,
+// and an inline function here could be linked in its AVX-512 form for all of them.
+#pragma once
+
+#include <stdint.h>
+
+namespace ucl {
+
+enum class Dtype { f16, bf16, f32, f64 };
+
+// A view of the caller's memory. Strides count elements.
+struct Matrix {
+  const void* data;
+  Dtype dtype;
+  int64_t rows, cols, row_stride, col_stride;
+};
+
+// Matrices of one shape, `stride` elements apart.
+struct Batch {
+  Matrix first;
+  int64_t size, stride;
+};
+
+// A contiguous float32 or float64 output; null when it is not wanted.
+struct Reals {
+  void* data;
+  bool is_double;
+};
+
+enum Score { kMaxSoftmax, kEnergy, kEntropy, kMaxLogit, kScoreCount };
+constexpr int kTemperedScores = 3;  // the first three take a temperature
+
+struct ScoresJob {
+  Matrix logits;
+  double temperature[kTemperedScores];
+  Reals out[kScoreCount];
+  int64_t* argmax;
+  bool in_double;
+};
+
+struct TaskConfidenceJob {
+  Matrix logits;
+  const double* weight_norms;
+  const int64_t* task_ends;
+  Reals out;
+};
+
+// Centroids are contiguous, and they and the distances are float64 if `in_double`, else float32.
+struct AssignJob {
+  Batch points;
+  const void* centroids;
+  int64_t n_clusters;
+  bool in_double;
+  int64_t* labels;
+  void* distances;
+};
+
+struct KMeansJob {
+  Batch points;
+  const double* weights;  // (batch, n_samples), or null for all ones
+  int64_t n_clusters, n_runs, max_iter;
+  double tol;
+  bool spherical;
+  const void* starts;   // (batch, n_runs, n_clusters, n_features), or null to seed from `draws`
+  const double* draws;  // (n_runs, n_clusters, n_trials), uniform in [0, 1)
+  int64_t n_trials;
+  bool (*interrupted)();  // asked now and then, on the calling thread only
+  // The best run of each problem. Centroids are float64 for float64 points, else float32.
+  void* centroids;
+  int64_t* labels;
+  double* inertia;
+  int64_t* n_iter;
+};
+
+struct KMeansReport {
+  int64_t bad_row;  // the first row that is not finite, counted through the batch, or -1
+  int64_t fewest_clusters;
+};
+
+// Class c is rows[row_ends[c - 1] : row_ends[c]], and fills picks[pick_ends[c - 1] : pick_ends[c]].
+struct HerdJob {
+  Matrix features;
+  int64_t n_classes;
+  const int64_t *rows, *row_ends, *pick_ends;
+  int64_t* picks;
+};
+
+struct Kernels {
+  void (*scores)(const ScoresJob&, int threads);
+  void (*task_confidence)(const TaskConfidenceJob&, int threads);
+  bool (*assign)(const AssignJob&, int threads);  // false if a centroid is not finite
+  KMeansReport (*kmeans)(const KMeansJob&, int threads);
+  int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
+};
+
+[[noreturn]] void throw_out_of_memory();
+
+}  // namespace ucl

@@ -1,0 +1,62 @@
+// The nearest centroid of each point, and the squared distance to it.
+#include "isa.h"
+#include "nearest.h"
+
+namespace ucl::UCL_ISA {
+namespace {
+
+template <class T>
+bool assign_problem(const AssignJob& job, int64_t problem, int threads) {
+  const Matrix points = matrix_of(job.points, problem);
+  const int64_t n = points.rows, d = points.cols, k = job.n_clusters;
+  const T* centroids = (const T*)job.centroids + problem * k * d;
+  int64_t* labels = job.labels + problem * n;
+  T* distances = (T*)job.distances + problem * n;
+
+  const Moments<T> moments(contiguous_matrix(centroids, k, d), threads);
+  if (moments.bad_row >= 0) return false;
+  const Frame<T> frame(moments, d);
+  Panels<T> panels(frame, centroids, k);
+  panels.refresh_all(threads);
+
+  const double work = search_work(k, d);
+  const int64_t chunk = round_up(int64_t(2e4 / work) + 1, kTile);
+  parallel(threads_for(work * n, threads), ceil_div(n, chunk), [&](Items items) {
+    RowReader<T> read(points, kTile);
+    Nearest<T> nearest(panels);
+    const T* rows[kTile];
+    const auto row = [&](int r) { return rows[r]; };
+    for (int64_t i; items.next(i);) {
+      for (int64_t first = i * chunk; first < min(n, (i + 1) * chunk); first += kTile) {
+        const int count = int(min<int64_t>(kTile, n - first));
+        for (int r = 0; r < count; ++r) rows[r] = read(first + r, r);
+        nearest.tile.encode(row, count);
+        nearest.search(row, count);
+        for (int r = 0; r < count; ++r) {
+          labels[first + r] = nearest.labels[r];
+          distances[first + r] = T(squared_distance(rows[r], centroids + nearest.labels[r] * d, d));
+        }
+      }
+    }
+  });
+  return true;
+}
+
+template <class T>
+bool assign_batch(const AssignJob& job, int threads) {
+  const bool across = job.points.size >= 2 * threads;
+  bool finite = true;
+  parallel(across ? threads : 1, job.points.size, [&](Items items) {
+    for (int64_t i; items.next(i);)
+      if (!assign_problem<T>(job, i, across ? 1 : threads)) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
+  });
+  return finite;
+}
+
+}  // namespace
+
+bool assign(const AssignJob& job, int threads) {
+  return job.in_double ? assign_batch<double>(job, threads) : assign_batch<float>(job, threads);
+}
+
+}  // namespace ucl::UCL_ISA

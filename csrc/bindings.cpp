@@ -1,0 +1,187 @@
+// ucl_fast._native. ucl_fast.ops checks the user's input; the checks here guard memory alone.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "dispatch.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace ucl {
+namespace {
+
+using Input = nb::ndarray<nb::ro, nb::device::cpu>;
+using Packed = nb::ndarray<nb::ro, nb::device::cpu, nb::c_contig>;
+using Output = nb::ndarray<nb::device::cpu, nb::c_contig>;
+template <class T>
+using ArrayOf = nb::ndarray<T, nb::device::cpu, nb::c_contig>;
+
+void require(bool condition, const char* message) {
+  if (!condition) throw nb::value_error(message);
+}
+
+template <class Array>
+Dtype dtype_of(const Array& array) {
+  const nb::dlpack::dtype type = array.dtype();
+  if (type == nb::dtype<float>()) return Dtype::f32;
+  if (type == nb::dtype<double>()) return Dtype::f64;
+  if (type.bits == 16 && type.code == uint8_t(nb::dlpack::dtype_code::Float)) return Dtype::f16;
+  if (type.bits == 16 && type.code == uint8_t(nb::dlpack::dtype_code::Bfloat)) return Dtype::bf16;
+  throw nb::type_error("expected float16, bfloat16, float32 or float64");
+}
+
+Batch batch_of(const Input& array) {
+  require(array.ndim() == 2 || array.ndim() == 3, "expected two or three dimensions");
+  const size_t at = array.ndim() - 2;
+  const int64_t cols = array.shape(at + 1);
+  require(cols > 0, "expected at least one column");
+  const Matrix first = {array.data(),    dtype_of(array), int64_t(array.shape(at)), cols,
+                        array.stride(at), cols == 1 ? 1 : array.stride(at + 1)};
+  return {first, at ? int64_t(array.shape(0)) : 1, at ? array.stride(0) : 0};
+}
+
+Matrix matrix_of(const Input& array) {
+  require(array.ndim() == 2, "expected two dimensions");
+  return batch_of(array).first;
+}
+
+template <class Array>
+auto* sized(const Array& array, int64_t size) {
+  require(int64_t(array.size()) == size, "an array has the wrong size");
+  return array.data();
+}
+
+template <class Array>
+auto* reals(const Array& array, int64_t size, bool is_double) {
+  require(dtype_of(array) == (is_double ? Dtype::f64 : Dtype::f32), "an array has the wrong type");
+  return sized(array, size);
+}
+
+Reals reals_of(const Output& array, int64_t size) {
+  const bool is_double = dtype_of(array) == Dtype::f64;
+  return {reals(array, size, is_double), is_double};
+}
+
+int64_t cluster_count(int64_t count) {
+  require(count > 0 && count < INT32_MAX, "expected 1 to 2**31 - 2 centroids");
+  return count;
+}
+
+// Ends of consecutive groups: rising from 0 to `total`.
+const int64_t* ends_of(const ArrayOf<const int64_t>& ends, int64_t total) {
+  const int64_t *begin = ends.data(), *end = begin + ends.size();
+  require(begin < end && begin[0] >= 0 && end[-1] == total && std::is_sorted(begin, end), "groups do not add up");
+  return begin;
+}
+
+template <class Kernel, class Job>
+auto run(Kernel Kernels::*kernel, const Job& job, int threads) {
+  const nb::gil_scoped_release release;
+  return (active_kernels().*kernel)(job, usable_threads(threads));
+}
+
+void scores(const Input& logits, const std::array<double, kTemperedScores>& temperatures, bool in_double,
+            const std::array<std::optional<Output>, kScoreCount>& out, const std::optional<ArrayOf<int64_t>>& argmax,
+            int threads) {
+  ScoresJob job = {matrix_of(logits), {}, {}, nullptr, in_double};
+  std::copy(temperatures.begin(), temperatures.end(), job.temperature);
+  for (int score = 0; score < kScoreCount; ++score)
+    if (out[score]) job.out[score] = reals_of(*out[score], job.logits.rows);
+  if (argmax) job.argmax = sized(*argmax, job.logits.rows);
+  run(&Kernels::scores, job, threads);
+}
+
+void task_confidence(const Input& logits, const ArrayOf<const double>& weight_norms,
+                     const ArrayOf<const int64_t>& task_ends, const Output& out, int threads) {
+  const Matrix z = matrix_of(logits);
+  const TaskConfidenceJob job = {z, sized(weight_norms, z.cols), ends_of(task_ends, z.cols), reals_of(out, z.rows)};
+  run(&Kernels::task_confidence, job, threads);
+}
+
+bool assign(const Input& points, const Packed& centroids, const ArrayOf<int64_t>& labels, const Output& distances,
+            int threads) {
+  const Batch x = batch_of(points);
+  require(centroids.ndim() == points.ndim(), "points and centroids differ in dimensions");
+  const int64_t k = cluster_count(centroids.shape(centroids.ndim() - 2)), n = x.size * x.first.rows;
+  const bool in_double = dtype_of(centroids) == Dtype::f64;
+  const AssignJob job = {x, reals(centroids, x.size * k * x.first.cols, in_double), k, in_double, sized(labels, n),
+                         reals(distances, n, in_double)};
+  return run(&Kernels::assign, job, threads);
+}
+
+bool interrupted() {
+  const nb::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() != 0;
+}
+
+std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<ArrayOf<const double>>& weights,
+                                   const std::optional<Packed>& starts,
+                                   const std::optional<ArrayOf<const double>>& draws, int64_t n_clusters,
+                                   int64_t n_runs, int64_t max_iter, double tol, bool spherical,
+                                   const Output& centroids, const ArrayOf<int64_t>& labels,
+                                   const ArrayOf<double>& inertia, const ArrayOf<int64_t>& n_iter, int threads) {
+  KMeansJob job = {};
+  const Batch& x = job.points = batch_of(points);
+  const int64_t k = job.n_clusters = cluster_count(n_clusters), size = x.size * k * x.first.cols;
+  const bool in_double = x.first.dtype == Dtype::f64;
+  require(x.first.rows >= k && n_runs > 0, "expected a run, and a point for each cluster");
+  job.n_runs = n_runs, job.max_iter = max_iter, job.tol = tol, job.spherical = spherical;
+  job.interrupted = interrupted;
+  if (weights) job.weights = sized(*weights, x.size * x.first.rows);
+  if (starts) {
+    job.starts = reals(*starts, size * n_runs, in_double);
+  } else {
+    require(draws && draws->ndim() == 3 && draws->shape(2) > 0, "expected starts or draws");
+    job.n_trials = draws->shape(2);
+    job.draws = sized(*draws, n_runs * k * job.n_trials);
+  }
+  job.centroids = reals(centroids, size, in_double);
+  job.labels = sized(labels, x.size * x.first.rows);
+  job.inertia = sized(inertia, x.size);
+  job.n_iter = sized(n_iter, x.size);
+  const KMeansReport report = run(&Kernels::kmeans, job, threads);
+  if (PyErr_Occurred()) throw nb::python_error();
+  return {report.bad_row, report.fewest_clusters};
+}
+
+int64_t herd(const Input& features, const ArrayOf<const int64_t>& rows, const ArrayOf<const int64_t>& row_ends,
+             const ArrayOf<const int64_t>& pick_ends, const ArrayOf<int64_t>& picks, int threads) {
+  const HerdJob job = {matrix_of(features), int64_t(row_ends.size()), rows.data(), ends_of(row_ends, rows.size()),
+                       ends_of(pick_ends, picks.size()), picks.data()};
+  sized(pick_ends, job.n_classes);
+  for (int64_t c = 0, row = 0, pick = 0; c < job.n_classes; row = job.row_ends[c], pick = job.pick_ends[c++])
+    require(job.pick_ends[c] - pick <= job.row_ends[c] - row, "more picks than rows");
+  require(std::all_of(job.rows, job.rows + rows.size(), [&](int64_t i) { return i >= 0 && i < job.features.rows; }),
+          "a row is out of range");
+  return run(&Kernels::herd, job, threads);
+}
+
+// An array argument. Without noconvert, nanobind would fill a copy of a mismatched output.
+constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
+
+}  // namespace
+}  // namespace ucl
+
+NB_MODULE(_native, m) {
+  using namespace ucl;
+  m.def("supported_isas", &supported_isas);
+  m.def("active_isa", &active_isa);
+  m.def("set_isa", &set_isa, "name"_a);
+  m.def("scores", &scores, array("logits"), "temperatures"_a, "in_double"_a, array("out"), array("argmax").none(),
+        "threads"_a);
+  m.def("task_confidence", &task_confidence, array("logits"), array("weight_norms"), array("task_ends"), array("out"),
+        "threads"_a);
+  m.def("assign", &assign, array("points"), array("centroids"), array("labels"), array("distances"), "threads"_a);
+  m.def("kmeans", &kmeans, array("points"), array("weights").none(), array("starts").none(), array("draws").none(),
+        "n_clusters"_a, "n_runs"_a, "max_iter"_a, "tol"_a, "spherical"_a, array("centroids"), array("labels"),
+        array("inertia"), array("n_iter"), "threads"_a);
+  m.def("herd", &herd, array("features"), array("rows"), array("row_ends"), array("pick_ends"), array("picks"),
+        "threads"_a);
+}

@@ -1,0 +1,18 @@
+// The kernels of one instruction set. CMake compiles their sources once for each UCL_ISA.
+// Those sources keep their helpers in anonymous namespaces and use no STL code, so that the linker
+// has no shared inline function to merge across instruction sets.
+#pragma once
+
+#include "api.h"
+
+namespace ucl::UCL_ISA {
+
+void scores(const ScoresJob&, int threads);
+void task_confidence(const TaskConfidenceJob&, int threads);
+bool assign(const AssignJob&, int threads);
+KMeansReport kmeans(const KMeansJob&, int threads);
+int64_t herd(const HerdJob&, int threads);
+
+extern const Kernels kernels;
+
+}  // namespace ucl::UCL_ISA

@@ -1,0 +1,118 @@
+// K-means: seeds and runs each restart of each problem, and keeps the best.
+#include <pthread.h>
+#include <time.h>
+
+#include "isa.h"
+#include "lloyd.h"
+#include "seeding.h"
+
+namespace ucl::UCL_ISA {
+namespace {
+
+// Asks ten times a second whether the user pressed Ctrl-C, and tells every thread.
+class Interruption {
+ public:
+  explicit Interruption(bool (*ask)()) : ask_(ask), caller_(pthread_self()), asked_(now()) {}
+
+  bool operator()() {
+    if (pthread_equal(pthread_self(), caller_) && !seen_ && now() > asked_ + 0.1) {
+      __atomic_store_n(&seen_, ask_(), __ATOMIC_RELAXED);
+      asked_ = now();
+    }
+    return __atomic_load_n(&seen_, __ATOMIC_RELAXED);
+  }
+
+ private:
+  static double now() {
+    timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
+  }
+
+  bool (*ask_)();
+  const pthread_t caller_;
+  double asked_;
+  bool seen_ = false;
+};
+
+template <class T, class Stop>
+void place_start(const KMeansJob& job, const Problem<T>& problem, int64_t index, int64_t run, T* centroids,
+                 int threads, Stop stop) {
+  const int64_t k = job.n_clusters, size = k * problem.points.cols;
+  if (job.starts) {
+    memcpy(centroids, (const T*)job.starts + (index * job.n_runs + run) * size, size * sizeof(T));
+    return;
+  }
+  const double* draws = job.draws + run * k * job.n_trials;
+  const double variance = problem.moments.variance;
+  if (sizeof(T) == 4 && variance > 1e-20 && variance < 1e20)  // squares fit float
+    Seeder<float>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids, stop);
+  else
+    Seeder<double>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids, stop);
+}
+
+inline int64_t count_clusters(const int64_t* labels, int64_t n, int64_t k) {
+  Buffer<bool> used(k);
+  fill<bool>(used, k, false);
+  for (int64_t i = 0; i < n; ++i) used[labels[i]] = true;
+  int64_t count = 0;
+  for (int64_t c = 0; c < k; ++c) count += used[c];
+  return count;
+}
+
+template <class T>
+KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads, Interruption& interruption) {
+  const int64_t n = job.points.first.rows, d = job.points.first.cols, k = job.n_clusters;
+  const Problem<T> problem(matrix_of(job.points, index), job.weights ? job.weights + index * n : nullptr, threads);
+  if (problem.moments.bad_row >= 0) return {index * n + problem.moments.bad_row, k};
+  const double tolerance = job.tol > 0 ? job.tol * problem.moments.variance / d : 0;
+  const auto stop = [&] { return interruption(); };
+
+  // Short iterations are better spread run by run, where threads never wait for one another.
+  const bool across = job.n_runs >= threads && search_work(k, d) * n < 2e6 * threads;
+  const int inner = across ? 1 : threads;
+  int64_t* labels = job.labels + index * n;
+  int64_t best_run = -1;
+  bool lock = false;
+  parallel(across ? threads : 1, job.n_runs, [&](Items items) {
+    Lloyd<T> lloyd(problem, k, job.spherical, inner);
+    for (int64_t run; items.next(run);) {
+      place_start(job, problem, index, run, lloyd.centroids.get(), inner, stop);
+      if (stop()) return;
+      const int64_t n_iter = lloyd.run(job.max_iter, tolerance, stop);
+      const double inertia = lloyd.inertia();
+      const SpinLock guard(lock);
+      const double best = job.inertia[index];
+      if (best_run >= 0 && !(inertia < best || (inertia == best && run < best_run))) continue;
+      best_run = run, job.inertia[index] = inertia, job.n_iter[index] = n_iter;
+      memcpy((T*)job.centroids + index * k * d, lloyd.centroids, k * d * sizeof(T));
+      for (int64_t i = 0; i < n; ++i) labels[i] = lloyd.labels[i];
+    }
+  });
+  return {-1, best_run < 0 ? k : count_clusters(labels, n, k)};
+}
+
+template <class T>
+KMeansReport fit_batch(const KMeansJob& job, int threads) {
+  Interruption interruption(job.interrupted);
+  const bool across = job.points.size >= 2 * threads;
+  KMeansReport all = {-1, job.n_clusters};
+  bool lock = false;
+  parallel(across ? threads : 1, job.points.size, [&](Items items) {
+    for (int64_t i; items.next(i) && !interruption();) {
+      const KMeansReport one = fit_problem<T>(job, i, across ? 1 : threads, interruption);
+      const SpinLock guard(lock);
+      all.fewest_clusters = min(all.fewest_clusters, one.fewest_clusters);
+      if (one.bad_row >= 0 && (all.bad_row < 0 || one.bad_row < all.bad_row)) all.bad_row = one.bad_row;
+    }
+  });
+  return all;
+}
+
+}  // namespace
+
+KMeansReport kmeans(const KMeansJob& job, int threads) {
+  return job.points.first.dtype == Dtype::f64 ? fit_batch<double>(job, threads) : fit_batch<float>(job, threads);
+}
+
+}  // namespace ucl::UCL_ISA

@@ -1,0 +1,280 @@
+// Lloyd's algorithm, with the same steps as the plain one and less work in each.
+//
+// - A row keeps the margin by which its centroid was nearest, less what the centroids have moved
+//   since. While that is positive the row is skipped (Hamerly's bounds, as one number).
+// - Only rows that changed cluster touch the sums. A cluster's sum takes them in row order on one
+//   thread, so its bits do not depend on the number of threads.
+#pragma once
+
+#include "cluster_sums.h"
+#include "nearest.h"
+
+namespace ucl {
+namespace {
+
+// What all runs on one set of points share.
+template <class T>
+struct Problem {
+  // Codes take half the room of float32 points. Larger inputs are encoded again at each pass.
+  static constexpr int64_t kCacheBytes = 64 << 20;
+
+  Problem(const Matrix& points, const double* weights, int threads)
+      : points(points),
+        weights(weights),
+        moments(points, threads),
+        frame(moments, points.cols),
+        cached(points.rows * frame.shape.width * int64_t(sizeof(Code)) <= kCacheBytes),
+        codes(cached ? points.rows * frame.shape.width : 0),
+        norms(cached ? round_up(points.rows, kLanes) : 0) {
+    if (!cached) return;
+    const int64_t n = points.rows, chunk = 16 * kLanes;
+    parallel(threads_for(double(n) * points.cols, threads), ceil_div(n, chunk), [&](Items items) {
+      RowReader<T> read(points);
+      Encoder<T> encoder = frame.encoder();
+      for (int64_t i; items.next(i);)
+        for (int64_t first = i * chunk; first < min(n, (i + 1) * chunk); first += kLanes)
+          store(norms + first, encoder([&](int r) { return read(first + r); }, int(min<int64_t>(kLanes, n - first)),
+                                       codes + first * frame.shape.width));
+    });
+  }
+
+  double weight(int64_t row) const { return weights ? weights[row] : 1; }
+
+  const Matrix points;
+  const double* const weights;
+  const Moments<T> moments;
+  const Frame<T> frame;
+  const bool cached;
+  Buffer<Code> codes;
+  Buffer<float> norms;
+};
+
+template <class T>
+class Lloyd {
+ public:
+  Lloyd(const Problem<T>& problem, int64_t n_clusters, bool spherical, int threads)
+      : centroids(n_clusters * problem.points.cols),
+        labels(problem.points.rows),
+        problem_(problem),
+        n_(problem.points.rows),
+        d_(problem.points.cols),
+        k_(n_clusters),
+        spherical_(spherical),
+        threads_(threads),
+        chunk_(min<int64_t>(kMaxChunk, round_up(ceil_div(n_, 8 * threads), kTile))),
+        chunks_(ceil_div(n_, chunk_)),
+        panels_(problem.frame, centroids, k_),
+        sums_(k_, d_),
+        margins_(n_),
+        erosion_(k_),
+        shifts_(k_),
+        changed_(k_),
+        moves_(n_),
+        move_counts_(chunks_) {}
+
+  // Runs from `centroids`, and returns the number of iterations. The labels are then the nearest
+  // centroids, whatever ended the run.
+  template <class Stop>
+  int64_t run(int64_t max_iter, double tolerance, Stop should_stop) {
+    fill<int32_t>(labels, n_, -1);
+    fill<float>(margins_, n_, 0);
+    fill<float>(erosion_, k_, 0);
+    for (int64_t c = 0; c < k_; ++c) sums_.clear(c);
+    panels_.refresh_all(threads_);
+    int64_t iteration = 0;
+    while (iteration < max_iter) {
+      ++iteration;
+      const int64_t moved = assign();
+      apply_moves(moved);
+      const bool repaired = fill_empty_clusters();
+      if ((moved == 0 && !repaired) || should_stop()) return iteration;
+      if (move_centroids() <= tolerance && !repaired) break;
+    }
+    assign();
+    return iteration;
+  }
+
+  double inertia() const {
+    constexpr int64_t kPart = 512;
+    Buffer<double> parts(ceil_div(n_, kPart));
+    parallel(threads_for(double(n_) * d_ / 2, threads_), ceil_div(n_, kPart), [&](Items items) {
+      RowReader<T> read(problem_.points);
+      for (int64_t p; items.next(p);) {
+        double sum = 0;
+        for (int64_t i = p * kPart; i < min(n_, (p + 1) * kPart); ++i) sum += problem_.weight(i) * distance(read, i);
+        parts[p] = sum;
+      }
+    });
+    double total = 0;
+    for (int64_t p = 0; p < ceil_div(n_, kPart); ++p) total += parts[p];
+    return total;
+  }
+
+  Buffer<T> centroids;
+  Buffer<int32_t> labels;
+
+ private:
+  static constexpr int64_t kMaxChunk = 2048;
+
+  struct Move {
+    int32_t offset, from;  // the row's place in its chunk, and its earlier cluster or -1
+  };
+
+  UCL_INLINE double distance(RowReader<T>& read, int64_t row) const {
+    return squared_distance(read(row), centroids + labels[row] * d_, d_);
+  }
+
+  // Labels all rows, lists those that moved chunk by chunk, and returns their number.
+  int64_t assign() {
+    parallel(threads_for(search_work(k_, d_) * n_, threads_), chunks_, [&](Items items) {
+      RowReader<T> read(problem_.points, kTile);
+      Nearest<T> nearest(panels_);
+      for (int64_t i; items.next(i);) move_counts_[i] = assign_chunk(i * chunk_, read, nearest);
+    });
+    int64_t moved = 0;
+    for (int64_t i = 0; i < chunks_; ++i) moved += move_counts_[i];
+    return moved;
+  }
+
+  int32_t assign_chunk(int64_t begin, RowReader<T>& read, Nearest<T>& nearest) {
+    int32_t* const label = labels;
+    float *const margin = margins_, *const erosion = erosion_;
+    int64_t open[kMaxChunk + kTile];
+    int64_t n_open = 0;
+    for (int64_t i = begin, end = min(n_, begin + chunk_); i < end; ++i) {
+      margin[i] = margin[i] * (1 - 1e-6f) - erosion[max(label[i], 0)];  // the factor outweighs rounding
+      open[n_open] = i;
+      n_open += !(margin[i] > 0);
+    }
+    fill<int64_t>(open + n_open, kTile, begin);
+
+    Move* const moves = moves_ + begin;
+    int32_t moved = 0;
+    for (int64_t at = 0; at < n_open; at += kTile) {
+      const int64_t* index = open + at;
+      const int count = int(min<int64_t>(kTile, n_open - at));
+      const auto row = [&](int r) { return read(index[r], r); };
+      if (problem_.cached)
+        nearest.tile.gather(problem_.codes, problem_.norms, index);
+      else
+        nearest.tile.encode(row, count);
+      nearest.search(row, count);
+      for (int r = 0; r < count; ++r) {
+        const int64_t i = index[r];
+        moves[moved] = {int32_t(i - begin), label[i]};
+        moved += label[i] != nearest.labels[r];
+        label[i] = nearest.labels[r];
+        margin[i] = nearest.margins[r];
+      }
+    }
+    return moved;
+  }
+
+  void apply_moves(int64_t moved) {
+    const int owners = int(min<int64_t>(k_, threads_for(double(moved) * (d_ + 32), threads_)));
+    parallel(owners, owners, [&](Items items) {
+      RowReader<T> read(problem_.points);
+      for (int64_t owner; items.next(owner);) {
+        const int64_t low = k_ * owner / owners, high = k_ * (owner + 1) / owners;
+        for (int64_t i = 0; i < chunks_; ++i) {
+          for (const Move *move = moves_ + i * chunk_, *end = move + move_counts_[i]; move < end; ++move) {
+            const int64_t row = i * chunk_ + move->offset, from = move->from, to = labels[row];
+            if (from >= low && from < high) sums_.add(from, read(row), -problem_.weight(row));
+            if (to >= low && to < high) sums_.add(to, read(row), problem_.weight(row));
+          }
+        }
+      }
+    });
+  }
+
+  // Gives each empty cluster the row that is furthest from its centroid, but never a cluster's last
+  // row, nor one that sits on its centroid.
+  bool fill_empty_clusters() {
+    int64_t empty = 0;
+    while (empty < k_ && sums_.members(empty)) ++empty;
+    if (empty == k_) return false;
+
+    Buffer<double> distances(n_), floors(k_);
+    for (int64_t c = 0; c < k_; ++c) {  // a mean of equal rows may miss them by its rounding
+      floors[c] = 0;
+      for (int64_t j = c * d_; j < (c + 1) * d_; ++j) floors[c] += 1e-24 * centroids[j] * centroids[j];
+    }
+    parallel(threads_for(double(n_) * d_ / 2, threads_), chunks_, [&](Items items) {
+      RowReader<T> read(problem_.points);
+      for (int64_t i; items.next(i);)
+        for (int64_t row = i * chunk_; row < min(n_, (i + 1) * chunk_); ++row) {
+          const double far = distance(read, row);
+          distances[row] = problem_.weight(row) > 0 && far > floors[labels[row]] ? far : 0;
+        }
+    });
+    RowReader<T> read(problem_.points);
+    bool repaired = false;
+    for (; empty < k_; ++empty) {
+      if (sums_.members(empty)) continue;
+      int64_t row = -1;
+      double furthest = 0;
+      for (int64_t i = 0; i < n_; ++i)
+        if (distances[i] > furthest && sums_.members(labels[i]) > 1) furthest = distances[row = i];
+      if (row < 0) break;
+      sums_.add(labels[row], read(row), -problem_.weight(row));
+      sums_.clear(empty);
+      sums_.add(empty, read(row), problem_.weight(row));
+      labels[row] = int32_t(empty), margins_[row] = 0, repaired = true;
+    }
+    return repaired;
+  }
+
+  void remake_stale_sums() {
+    Buffer<bool> stale(k_);
+    bool any = false;
+    for (int64_t c = 0; c < k_; ++c)
+      if ((stale[c] = sums_.is_stale(c))) sums_.clear(c), any = true;
+    if (!any) return;
+    RowReader<T> read(problem_.points);
+    for (int64_t i = 0; i < n_; ++i)
+      if (stale[labels[i]]) sums_.add(labels[i], read(i), problem_.weight(i));
+  }
+
+  // Returns the sum of the squared shifts.
+  double move_centroids() {
+    remake_stale_sums();
+    int64_t count = 0;
+    for (int64_t c = 0; c < k_; ++c) {
+      shifts_[c] = 0;
+      if (sums_.take_change(c)) changed_[count++] = c;
+    }
+    parallel(threads_for(double(count) * d_ * 2, threads_), count, [&](Items items) {
+      for (int64_t i; items.next(i);)
+        shifts_[changed_[i]] = sums_.move_centroid(changed_[i], centroids + changed_[i] * d_, spherical_);
+    });
+    panels_.refresh([&](int64_t i) { return changed_[i]; }, count, threads_);
+
+    // A margin shrinks by at most its own centroid's shift plus the largest of the others'.
+    double total = 0, largest = 0, second = 0;
+    for (int64_t c = 0; c < k_; ++c) {
+      total += shifts_[c];
+      second = max(second, min(largest, shifts_[c]));
+      largest = max(largest, shifts_[c]);
+    }
+    const double scale = problem_.frame.gain * (1.0001 + sum_error(d_));
+    for (int64_t c = 0; c < k_; ++c)
+      erosion_[c] = float(scale * (__builtin_sqrt(shifts_[c]) + __builtin_sqrt(shifts_[c] == largest ? second : largest)));
+    return total;
+  }
+
+  const Problem<T>& problem_;
+  const int64_t n_, d_, k_;
+  const bool spherical_;
+  const int threads_;
+  const int64_t chunk_, chunks_;
+  Panels<T> panels_;
+  ClusterSums<T> sums_;
+  Buffer<float> margins_, erosion_;
+  Buffer<double> shifts_;
+  Buffer<int64_t> changed_;
+  Buffer<Move> moves_;
+  Buffer<int32_t> move_counts_;
+};
+
+}  // namespace
+}  // namespace ucl

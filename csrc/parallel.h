@@ -1,0 +1,108 @@
+// Scratch memory and parallel loops.
+#pragma once
+
+#include <stdlib.h>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "api.h"
+#include "simd.h"
+
+namespace ucl {
+namespace {
+
+// Uninitialised memory, aligned to a cache line.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : data_((T*)aligned_alloc(64, round_up(count * sizeof(T) + 1, 64))) {
+    if (!data_) throw_out_of_memory();
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { free(data_); }
+  operator T*() const { return data_; }
+  T* get() const { return data_; }
+
+ private:
+  T* data_;
+};
+
+template <class T>
+void fill(T* to, int64_t count, T value) {
+  for (int64_t i = 0; i < count; ++i) to[i] = value;
+}
+
+// Waking a thread costs a few microseconds, so each must get about this many vector instructions.
+constexpr double kWorkPerThread = 12000;
+
+inline int threads_for(double work, int threads) {
+  return int(max(1.0, min(double(threads), work / kWorkPerThread)));
+}
+
+// Hands out the items of a loop. A thread starts on its own share, which keeps the same rows in the
+// same core's cache from one loop to the next, and then takes what is left of the others'.
+class Items {
+ public:
+  static constexpr int kShares = 64;
+  struct alignas(64) Share {
+    int64_t next, end;
+  };
+
+  Items(Share* shares, int count, int thread) : shares_(shares), count_(count), at_(thread % count) {}
+
+  bool next(int64_t& item) {
+    for (; emptied_ < count_; ++emptied_, at_ = (at_ + 1) % count_) {
+      item = __atomic_fetch_add(&shares_[at_].next, 1, __ATOMIC_RELAXED);
+      if (item < shares_[at_].end) return true;
+    }
+    return false;
+  }
+
+ private:
+  Share* shares_;
+  int count_, at_, emptied_ = 0;
+};
+
+// Calls work(items) once on each thread; `work` sets up its scratch and then drains the items.
+// A result must never depend on which thread took an item.
+template <class Work>
+void parallel(int threads, int64_t count, Work work) {
+  threads = int(max<int64_t>(1, min<int64_t>(threads, count)));
+  Items::Share shares[Items::kShares];
+  const int n_shares = min(threads, Items::kShares);
+  for (int s = 0; s < n_shares; ++s) shares[s] = {count * s / n_shares, count * (s + 1) / n_shares};
+#ifdef _OPENMP
+  if (threads > 1) {
+    bool failed = false;
+#pragma omp parallel num_threads(threads)
+    {
+      try {
+        work(Items(shares, n_shares, omp_get_thread_num()));
+      } catch (...) {  // only allocation throws, and no exception may leave the region
+        __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
+      }
+    }
+    if (failed) throw_out_of_memory();
+    return;
+  }
+#endif
+  work(Items(shares, n_shares, 0));
+}
+
+// A lock for short, rare sections.
+class SpinLock {
+ public:
+  explicit SpinLock(bool& flag) : flag_(flag) {
+    while (__atomic_test_and_set(&flag_, __ATOMIC_ACQUIRE)) {
+    }
+  }
+  ~SpinLock() { __atomic_clear(&flag_, __ATOMIC_RELEASE); }
+
+ private:
+  bool& flag_;
+};
+
+}  // namespace
+}  // namespace ucl

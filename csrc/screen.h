@@ -1,0 +1,160 @@
+// A fast, low-precision dot product with a known error bound.
+//
+// A row x is stored as its norm and a code: x / |x| * kCodeNorm, rounded to int16. x86 multiplies
+// int16 pairs at twice its float rate, and Cauchy-Schwarz keeps a sum of products inside int32.
+// Rounding moves a code by at most sqrt(d) / 2, so the product of two codes gives the cosine of
+// their rows within about sqrt(d) / kCodeNorm. Whatever that leaves open, the callers decide exactly.
+// The portable build has no such instruction, and its codes stay floats.
+#pragma once
+
+#include "distance.h"
+#include "parallel.h"
+
+namespace ucl {
+namespace {
+
+constexpr float kCodeNorm = 32000;
+
+#if UCL_VECTOR_BYTES >= 32
+using Code = int32_t;
+constexpr int kPerCode = 2;
+
+// The code of 2 * kLanes values. Feature j shares its lane with feature j + kLanes.
+UCL_INLINE Vec<Code> encode(const float* values, float scale) {
+  const auto rounded = [&](int at) { return (Vec<uint32_t>)(load(values + at) * scale + 0x1.8p23f); };
+  return (Vec<Code>)((rounded(0) & 0xffff) | rounded(kLanes) << 16);
+}
+
+UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) {
+  sum = add_pair_products(sum, a, b);
+#if !defined(__clang__) && !defined(UCL_EMULATE_AVX512)
+  asm("" : "+v"(sum));  // or GCC reorders the integer sums and spills them
+#endif
+  return sum;
+}
+#else
+using Code = float;
+constexpr int kPerCode = 1;
+
+UCL_INLINE Vec<Code> encode(const float* values, float scale) { return load(values) * scale; }
+UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) { return sum + a * b; }
+#endif
+
+// A tile holds rows across the lanes, so that a search over what they are compared with needs no
+// horizontal step. A panel is as many of those as the remaining registers take.
+constexpr int kTileVectors = 2;
+constexpr int kTile = kTileVectors * kLanes;
+constexpr int kPanel = kBytes == 64 ? 10 : 5;
+
+struct CodeShape {
+  explicit CodeShape(int64_t n_features)
+      : features(n_features),
+        padded(round_up(features, kPerCode * kLanes)),
+        width(padded / kPerCode),
+        steps(width - kLanes + min<int64_t>(kLanes, features - (padded - kPerCode * kLanes))) {
+    const double rounding = kPerCode == 2 ? __builtin_sqrt(double(features)) * 0.5 / kCodeNorm : features * 0x1p-24;
+    cosine_error = float((2 + rounding) * rounding * (1 + sum_error(features)) + 0x1p-19);
+  }
+
+  int64_t features;
+  int64_t padded;  // features, with zeros up to whole vectors of codes
+  int64_t width;   // codes in a row
+  int64_t steps;   // those of them that can be other than zero
+  float cosine_error;
+};
+
+// Encodes rows as (x - centre) * gain. A centre near the data keeps the screen's error small beside
+// the distances, and the gain keeps squares inside float's range.
+template <class T>
+class Encoder {
+ public:
+  Encoder(const CodeShape& shape, const T* centre, T gain)
+      : shape_(shape), centre_(centre), gain_(gain), values_(kLanes * shape.padded) {
+    fill<float>(values_, kLanes * shape.padded, 0);
+  }
+
+  // Writes the codes of up to kLanes rows, `width` apart, and returns their norms. A row that is
+  // too large to encode, or not finite, gets a code of zeros and a NaN norm.
+  template <class Row>
+  UCL_INLINE Floats operator()(Row row, int count, Code* codes) {
+    Floats squares[kLanes];
+    for (int r = 0; r < count; ++r) squares[r] = place(row(r), values_ + r * shape_.padded);
+    for (int r = count; r < kLanes; ++r) squares[r] = Floats{};
+    const Floats sums = sum_each(squares);
+    const Floats norms = sums < 1e36f ? max(splat(kTinyNorm), sqrt(sums)) : splat(float(kNaN));
+    float scales[kLanes];
+    store(scales, kCodeNorm / norms);
+    const int64_t width = shape_.width;
+    for (int r = 0; r < count; ++r, codes += width) {
+      const float *values = values_ + r * shape_.padded, scale = scales[r];
+      if (scale != scale)
+        fill<Code>(codes, width, 0);
+      else
+        for (int64_t j = 0; j < width; j += kLanes) store(codes + j, encode(values + j * kPerCode, scale));
+    }
+    return norms;
+  }
+
+  static constexpr float kTinyNorm = 1e-12f;  // shorter rows count as this long
+
+ private:
+  UCL_INLINE Floats place(const T* x, float* to) const {
+    const int64_t d = shape_.features;
+    const T *centre = centre_, gain = gain_;
+    Floats a{}, b{};
+    if constexpr (sizeof(T) == 4) {
+      const auto take = [&](int64_t at, Floats v) {
+        v *= gain;
+        store(to + at, v);
+        return v * v;
+      };
+      int64_t j = 0;
+      for (; j + 2 * kLanes <= d; j += 2 * kLanes) {
+        a += take(j, load(x + j) - load(centre + j));
+        b += take(j + kLanes, load(x + j + kLanes) - load(centre + j + kLanes));
+      }
+      if (j + kLanes <= d) a += take(j, load(x + j) - load(centre + j)), j += kLanes;
+      if (j < d) b += take(j, load_first(x + j, int(d - j)) - load_first(centre + j, int(d - j)));
+    } else {
+      for (int64_t j = 0; j < d; ++j) to[j] = float((x[j] - centre[j]) * gain);
+      for (int64_t j = 0; j < d; j += kLanes) a += load(to + j) * load(to + j);
+    }
+    return a + b;
+  }
+
+  const CodeShape shape_;
+  const T* centre_;
+  const T gain_;
+  Buffer<float> values_;
+};
+
+// Turns the codes of kLanes rows so that each row has a lane: vector j goes to to[j * stride].
+template <class Row>
+UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, Vec<Code>* to, int stride) {
+  const Code* rows[kLanes];
+  UCL_UNROLL for (int r = 0; r < kLanes; ++r) rows[r] = codes_of(r);
+  for (int64_t j = 0; j < width; j += kLanes) {
+    Vec<Code> square[kLanes];
+    UCL_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load(rows[r] + j);
+    transpose(square);
+    UCL_UNROLL for (int r = 0; r < kLanes; ++r) to[(j + r) * stride] = square[r];
+  }
+}
+
+// The inner loop of every search: sums[p][v] = start + the tile's codes . the panel's code p.
+template <int kVectors, int kCount>
+UCL_INLINE void multiply(const Vec<Code>* tile, const Code* panel, int64_t steps, Code start,
+                         Vec<Code> (&sums)[kCount][kVectors]) {
+  UCL_UNROLL for (int p = 0; p < kCount; ++p) {
+    UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = splat(start);
+  }
+  _Pragma("GCC unroll 2") for (int64_t j = 0; j < steps; ++j, tile += kVectors, panel += kCount) {
+    UCL_UNROLL for (int p = 0; p < kCount; ++p) {
+      const Vec<Code> other = splat(panel[p]);
+      UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = add_products(sums[p][v], tile[v], other);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ucl

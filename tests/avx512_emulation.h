@@ -1,0 +1,42 @@
+// The AVX-512 intrinsics that csrc/simd.h uses, lane by lane, after Intel's pseudo-code.
+// `make test-avx512-emulated` builds with these, so that a processor with only AVX2 can run the
+// 16-lane kernels.
+#pragma once
+
+#include <immintrin.h>
+
+namespace {
+
+typedef int32_t EmulatedInts __attribute__((vector_size(64)));
+typedef int16_t EmulatedShorts __attribute__((vector_size(64)));
+
+inline __m512 emulated_mask_loadu_ps(__m512 rest, __mmask16 mask, const void* from) {
+  float lanes[16];
+  memcpy(lanes, &rest, 64);
+  for (int i = 0; i < 16; ++i)
+    if (mask >> i & 1) memcpy(lanes + i, (const char*)from + 4 * i, 4);
+  memcpy(&rest, lanes, 64);
+  return rest;
+}
+
+inline __mmask16 emulated_movepi32_mask(__m512i v) {
+  unsigned mask = 0;
+  for (int i = 0; i < 16; ++i) mask |= unsigned(((EmulatedInts)v)[i] < 0) << i;
+  return __mmask16(mask);
+}
+
+inline __m512i emulated_dpwssd_epi32(__m512i start, __m512i left, __m512i right) {
+  const EmulatedShorts a = (EmulatedShorts)left, b = (EmulatedShorts)right;
+  EmulatedInts sums = (EmulatedInts)start;
+  for (int i = 0; i < 16; ++i) sums[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return (__m512i)sums;
+}
+
+}  // namespace
+
+#define _mm512_max_ps(a, b) ((a) > (b) ? (a) : (b))
+#define _mm512_min_ps(a, b) ((a) < (b) ? (a) : (b))
+#define _mm512_mask_loadu_ps emulated_mask_loadu_ps
+#define _mm512_movepi32_mask emulated_movepi32_mask
+#define _mm512_dpwssd_epi32 emulated_dpwssd_epi32
+#define _mm512_madd_epi16(a, b) emulated_dpwssd_epi32(__m512i{}, a, b)

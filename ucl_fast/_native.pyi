@@ -1,0 +1,43 @@
+"""The C++ kernels. Arrays are NumPy arrays or DLPack capsules; outputs are filled in place."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+_Array: TypeAlias = Any
+
+def supported_isas() -> list[str]: ...
+def active_isa() -> str: ...
+def set_isa(name: str) -> None: ...
+def scores(
+    logits: _Array,
+    temperatures: Sequence[float],
+    in_double: bool,
+    out: Sequence[_Array | None],
+    argmax: _Array | None,
+    threads: int,
+) -> None: ...
+def task_confidence(
+    logits: _Array, weight_norms: _Array, task_ends: _Array, out: _Array, threads: int
+) -> None: ...
+def assign(
+    points: _Array, centroids: _Array, labels: _Array, distances: _Array, threads: int
+) -> bool: ...
+def kmeans(
+    points: _Array,
+    weights: _Array | None,
+    starts: _Array | None,
+    draws: _Array | None,
+    n_clusters: int,
+    n_runs: int,
+    max_iter: int,
+    tol: float,
+    spherical: bool,
+    centroids: _Array,
+    labels: _Array,
+    inertia: _Array,
+    n_iter: _Array,
+    threads: int,
+) -> tuple[int, int]: ...
+def herd(
+    features: _Array, rows: _Array, row_ends: _Array, pick_ends: _Array, picks: _Array, threads: int
+) -> int: ...

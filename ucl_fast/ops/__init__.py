@@ -1,0 +1,1 @@
+"""One module an operation: check the input, choose the backend, and the plain torch twin."""

@@ -1,0 +1,72 @@
+"""Which implementation of an operation runs."""
+
+import functools
+import importlib
+import os
+import warnings
+from typing import Literal, TypeAlias
+
+import torch
+
+Backend: TypeAlias = Literal["auto", "triton", "native", "torch"]
+BACKENDS = ("auto", "triton", "native", "torch")
+
+try:
+    import ucl_fast._native as native
+
+    _native_problem = ""
+except ImportError as error:
+    _native_problem = f"the C++ extension did not load ({error}); install the package with pip"
+
+__all__ = ["BACKENDS", "Backend", "choose_backend", "native"]
+
+
+def choose_backend(backend: str | None, device: torch.device, *, has_triton: bool = True) -> str:
+    """The backend that runs on `device`: "triton", "native" or "torch".
+
+    An operation with no Triton kernel passes `has_triton=False`. It copies its input to the CPU
+    for the C++ kernel, so that one runs for any device.
+    """
+    source = "backend"
+    if backend is None:
+        source, backend = "UCL_FAST_BACKEND", os.environ.get("UCL_FAST_BACKEND") or "auto"
+    if backend not in BACKENDS:
+        raise ValueError(f"{source} is {backend!r}; expected one of {', '.join(BACKENDS)}")
+    return _resolve(backend, device, has_triton)
+
+
+@functools.cache  # which also makes a fallback warn only once
+def _resolve(backend: str, device: torch.device, has_triton: bool) -> str:
+    chosen = backend
+    if backend == "auto":
+        chosen = {"cpu": "native", "cuda": "triton"}.get(device.type, "torch")
+    if chosen == "torch":
+        return chosen
+    if not has_triton:
+        chosen, problem = "native", _native_problem
+    elif chosen == "triton":
+        problem = _triton_problem(device)
+    elif device.type != "cpu":
+        problem = f"it runs on the CPU, and the input is on {device}"
+    else:
+        problem = _native_problem
+    if not problem:
+        return chosen
+    if backend != "auto":
+        raise ValueError(f"backend {backend!r} cannot run: {problem}")
+    warnings.warn(f"ucl_fast falls back to plain torch: {problem}", RuntimeWarning, stacklevel=4)
+    return "torch"
+
+
+def _triton_problem(device: torch.device) -> str:
+    try:
+        triton = importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton did not load ({error})"
+    if triton.knobs.runtime.interpret:
+        return ""
+    if device.type != "cuda":
+        return f"Triton needs a CUDA tensor, and the input is on {device}"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
+        return "the Triton kernels need an NVIDIA card of compute capability 7.5 or later"
+    return ""

@@ -1,0 +1,237 @@
+"""K-means: seeding, Lloyd's algorithm and restarts."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ucl_fast.ops import backends
+from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.inputs import (
+    Array,
+    as_rows,
+    as_tensor,
+    check_count,
+    check_finite,
+    check_real,
+    like,
+    not_finite,
+    result_dtype,
+    unit_rows,
+    widest_float,
+)
+from ucl_fast.ops.lloyd import lloyd_torch, mean_variance
+from ucl_fast.ops.seeding import kmeans_plusplus_torch, random_starts, seeding_draws
+
+
+@dataclass(frozen=True)
+class KMeansResult:
+    """The best run. For a batch of problems, each field has the batch as its first axis."""
+
+    labels: Array
+    """(n,) int64: each point's nearest centroid."""
+    centroids: Array
+    """(n_clusters, d): float64 for float64 points, else float32."""
+    inertia: Array
+    """The weighted sum of squared distances to the nearest centroids, in float64."""
+    n_iter: Array
+    """The number of Lloyd iterations."""
+
+
+class EmptyClustersWarning(UserWarning):
+    """K-means ended with fewer non-empty clusters than were asked for."""
+
+
+class _Job(NamedTuple):
+    points: Tensor  # (batch, n, d)
+    weights: Tensor | None  # (batch, n)
+    starts: Tensor | None  # (batch, n_runs, n_clusters, d), or None to seed from the draws
+    draws: np.ndarray | None
+    n_clusters: int
+    n_runs: int
+    max_iter: int
+    tol: float
+    spherical: bool
+
+
+def kmeans(
+    points: Array,
+    n_clusters: int,
+    *,
+    init: str | Array = "k-means++",
+    n_init: int = 1,
+    max_iter: int = 300,
+    tol: float = 1e-4,
+    seed: int | None = 0,
+    sample_weight: Array | None = None,
+    metric: Literal["euclidean", "cosine"] = "euclidean",
+    backend: Backend | None = None,
+) -> KMeansResult:
+    """Clusters `points`, (n, d) or (batch, n, d). Each problem of a batch ends as it would alone.
+
+    Args:
+        init: "k-means++", "random" (distinct rows), or the centroids to start from.
+        n_init: Runs from different seedings; the one of least inertia is kept.
+        max_iter: A run ends after this many iterations, or when no label changes.
+        tol: A run also ends when the centroids' squared shifts add up to no more than this times
+            the mean variance of the features.
+        seed: Fixes the seeding. None draws a fresh one.
+        sample_weight: A weight of at least 0 for each point.
+        metric: "cosine" clusters a unit-length copy of the points around unit-length centroids.
+    """
+    given = as_rows(points, "points", batched=True)
+    backend_name = choose_backend(backend, given.device)
+    n_clusters, n_init = check_count(n_clusters, "n_clusters"), check_count(n_init, "n_init")
+    max_iter, tol = check_count(max_iter, "max_iter"), check_real(tol, "tol", zero=True)
+    seed = None if seed is None else check_count(seed, "seed", least=0)
+    if metric not in ("euclidean", "cosine"):
+        raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'")
+    if n_clusters > given.shape[-2]:
+        raise ValueError(
+            f"n_clusters is {n_clusters}; expected at most the {given.shape[-2]} rows of points"
+        )
+    if given.numel() == 0:
+        raise ValueError(f"points has shape {tuple(given.shape)}; expected at least one problem")
+
+    x = given if given.ndim == 3 else given[None]
+    spherical = metric == "cosine"
+    weights = _as_weights(sample_weight, given)
+    if backend_name != "native":  # the C++ kernel checks as it reads
+        check_finite(given, "points")
+    if spherical:
+        x = unit_rows(x)
+    starts, draws = _start(init, x, weights, n_clusters, n_init, seed)
+    if starts is not None:
+        starts = starts.to(result_dtype(x.dtype))
+        starts = (unit_rows(starts) if spherical else starts).contiguous()
+
+    job = _Job(x, weights, starts, draws, n_clusters, n_init, max_iter, tol, spherical)
+    if backend_name == "native":
+        fields, found = _fit_native(job, given.shape)
+    else:
+        fields, found = _fit_by_runs(job, backend_name)
+    if found < n_clusters:
+        warnings.warn(
+            f"K-means filled only {found} of its {n_clusters} clusters: points has too few "
+            "distinct rows, or max_iter ended the fit early",
+            EmptyClustersWarning,
+            stacklevel=2,
+        )
+    results = (like(field, points) for field in fields)
+    return KMeansResult(*(field if given.ndim == 3 else field[0] for field in results))
+
+
+def _as_weights(sample_weight: Array | None, points: Tensor) -> Tensor | None:
+    if sample_weight is None:
+        return None
+    weights = as_tensor(sample_weight, "sample_weight").detach()
+    if weights.shape != points.shape[:-1]:
+        raise ValueError(
+            f"sample_weight has shape {tuple(weights.shape)}; expected {tuple(points.shape[:-1])}"
+        )
+    weights = weights.to(widest_float(points)).to(points.device).reshape(-1, points.shape[-2])
+    if not ((weights >= 0) & weights.isfinite()).all():
+        raise ValueError("sample_weight has a negative or non-finite entry; expected weights >= 0")
+    if not (weights > 0).any(1).all():
+        raise ValueError("sample_weight is all zero; expected at least one weight above 0")
+    return weights.contiguous()
+
+
+def _start(
+    init: str | Array,
+    x: Tensor,
+    weights: Tensor | None,
+    n_clusters: int,
+    n_init: int,
+    seed: int | None,
+) -> tuple[Tensor | None, np.ndarray | None]:
+    """Either each run's first centroids, or the draws that k-means++ makes them from."""
+    if isinstance(init, str):
+        if init == "k-means++":
+            return None, seeding_draws(np.random.default_rng(seed), n_init, n_clusters)
+        if init == "random":
+            return random_starts(np.random.default_rng(seed), x, weights, n_init, n_clusters), None
+        raise ValueError(f"init is {init!r}; expected 'k-means++', 'random' or centroids")
+    centroids = as_rows(init, "init", batched=True)
+    shape = (len(x), n_clusters, x.shape[2])
+    if centroids.shape not in (shape, shape[1:]):
+        raise ValueError(f"init has shape {tuple(centroids.shape)}; expected {shape[1:]}")
+    if n_init != 1:
+        raise ValueError(f"n_init is {n_init}; expected 1, since init gives the only start")
+    centroids = centroids.to(result_dtype(x.dtype))
+    check_finite(centroids, "init")
+    return centroids.to(x.device).expand(shape)[:, None], None
+
+
+def _fit_native(job: _Job, shape: torch.Size) -> tuple[tuple[Tensor, ...], int]:
+    x = job.points
+    batch, n, d = x.shape
+    labels = x.new_empty((batch, n), dtype=torch.int64)
+    centroids = x.new_empty((batch, job.n_clusters, d), dtype=result_dtype(x.dtype))
+    inertia, n_iter = x.new_empty(batch, dtype=torch.float64), labels.new_empty(batch)
+    bad_row, found = backends.native.kmeans(
+        to_dlpack(x.resolve_neg()),
+        None if job.weights is None else to_dlpack(job.weights),
+        None if job.starts is None else to_dlpack(job.starts),
+        job.draws,
+        job.n_clusters,
+        job.n_runs,
+        job.max_iter,
+        job.tol,
+        job.spherical,
+        to_dlpack(centroids),
+        to_dlpack(labels),
+        to_dlpack(inertia),
+        to_dlpack(n_iter),
+        torch.get_num_threads(),
+    )
+    if bad_row >= 0:
+        raise not_finite("points", bad_row, shape)
+    return (labels, centroids, inertia, n_iter), found
+
+
+def _fit_by_runs(job: _Job, backend: str) -> tuple[tuple[Tensor, ...], int]:
+    """Seeds in torch, runs every start on Triton or on the twin, and keeps each problem's best."""
+    x, starts = job.points, job.starts
+    if starts is None:
+        assert job.draws is not None
+        starts = kmeans_plusplus_torch(x, job.weights, job.draws).to(result_dtype(x.dtype))
+    tolerances = mean_variance(x) * job.tol
+    if backend == "triton":
+        from ucl_fast.kernels.kmeans import lloyd
+    else:
+        lloyd = _lloyd_on_twin
+    centroids, labels, inertia, n_iter = lloyd(
+        x, job.weights, starts, job.max_iter, tolerances, job.spherical
+    )
+    best = torch.arange(len(x), device=x.device), inertia.argmin(1)
+    labels = labels[best].long()
+    used = labels.new_zeros(len(x), job.n_clusters).scatter_(1, labels, 1)
+    return (labels, centroids[best], inertia[best], n_iter[best].long()), int(used.sum(1).min())
+
+
+def _lloyd_on_twin(
+    points: Tensor,
+    weights: Tensor | None,
+    starts: Tensor,
+    max_iter: int,
+    tolerances: Tensor,
+    spherical: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    masses = tolerances.new_ones(points.shape[:2]) if weights is None else weights
+    runs = [
+        lloyd_torch(x, mass, start, max_iter, tolerance, spherical)
+        for x, mass, own, tolerance in zip(points, masses, starts, tolerances.tolist(), strict=True)
+        for start in own
+    ]
+    centroids, labels, inertia, n_iter = (
+        torch.stack([torch.as_tensor(value, device=points.device) for value in field]).unflatten(
+            0, starts.shape[:2]
+        )
+        for field in zip(*runs, strict=True)
+    )
+    return centroids, labels, inertia, n_iter

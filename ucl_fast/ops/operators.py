@@ -1,0 +1,40 @@
+"""Registration with torch's dispatcher, for autograd, torch.compile and torch.export."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+_library = torch.library.Library("ucl_fast", "DEF")
+
+
+def define_operator(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    shapes: Callable[..., Any],
+    *,
+    backward: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+) -> None:
+    """Defines torch.ops.ucl_fast.<name>. `backward` is what keeps its inputs, and the rule."""
+    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ucl_fast::{name}", shapes, lib=_library)
+    if backward:
+        keep, rule = backward
+        torch.library.register_autograd(f"ucl_fast::{name}", rule, setup_context=keep, lib=_library)
+
+
+def needs_operator(tensor: Tensor) -> bool:
+    """Whether a call must go through the dispatcher, which costs more than a small kernel does."""
+    return (
+        is_compiling()
+        or tensor.requires_grad
+        or type(tensor) is not Tensor
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or tensor.is_neg()
+    )

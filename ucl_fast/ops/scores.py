@@ -1,0 +1,203 @@
+"""Scores of a classifier's logits, from one read of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ucl_fast.ops import backends
+from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.inputs import (
+    Array,
+    as_logits,
+    check_real,
+    like,
+    result_dtype,
+    row_blocks,
+    widest_float,
+)
+from ucl_fast.ops.operators import define_operator, needs_operator
+
+# A score's place here is its `kind` in the kernels. The first three take a temperature.
+SCORES = ("max_softmax", "energy", "entropy", "max_logit", "argmax")
+MAX_SOFTMAX, ENERGY, ENTROPY, MAX_LOGIT, ARGMAX = range(5)
+_KINDS = {name: kind for kind, name in enumerate(SCORES)}
+
+
+def max_softmax(
+    logits: Array, *, temperature: float = 1.0, dtype: Any = None, backend: Backend | None = None
+) -> Array:
+    """The largest entry of softmax(z / T) for each row z of `logits` (n, classes), in (0, 1]."""
+    return _one_score(logits, MAX_SOFTMAX, temperature, dtype, backend)
+
+
+def energy(
+    logits: Array, *, temperature: float = 1.0, dtype: Any = None, backend: Backend | None = None
+) -> Array:
+    """-T * logsumexp(z / T) for each row z of `logits` (n, classes)."""
+    return _one_score(logits, ENERGY, temperature, dtype, backend)
+
+
+def score_logits(
+    logits: Array,
+    scores: Sequence[str] = SCORES,
+    *,
+    temperature: float | Mapping[str, float] = 1.0,
+    dtype: Any = None,
+    backend: Backend | None = None,
+) -> dict[str, Array]:
+    """Several scores of `logits` (n, classes) from one read: a dict of (n,) arrays.
+
+    Args:
+        scores: Any of "max_softmax", "energy", "entropy" (in nats), "max_logit" and "argmax".
+        temperature: For the first three: one number, or {score: T} with 1 for those left out.
+        dtype: float32 or float64. The default is float64 for float64 logits, else float32.
+    """
+    z = as_logits(logits)
+    if isinstance(scores, str):
+        raise TypeError(f"scores is the string {scores!r}; expected a list, as in [{scores!r}]")
+    names = list(dict.fromkeys(scores))
+    kinds = [_KINDS.get(name, -1) for name in names]
+    if not kinds or -1 in kinds:
+        raise ValueError(f"scores is {names}; expected one or more of {', '.join(SCORES)}")
+    temperatures = _temperatures(temperature, names)
+    values = _scores(z, kinds, temperatures, result_dtype(z.dtype, dtype), backend)
+    if z is not logits:
+        values = [like(value, logits) for value in values]
+    return dict(zip(names, values, strict=True))
+
+
+def _temperatures(temperature: float | Mapping[str, float], names: list[str]) -> list[float]:
+    if type(temperature) is float or not isinstance(temperature, Mapping):
+        return [check_real(temperature, "temperature")] * 3
+    allowed = [name for name in SCORES[:3] if name in names]
+    for name in temperature:
+        if name not in allowed:
+            raise ValueError(f"temperature has the key {name!r}; expected keys among {allowed}")
+    return [check_real(temperature.get(name, 1.0), f"temperature of {name}") for name in SCORES[:3]]
+
+
+def _one_score(
+    logits: Array, kind: int, temperature: float, dtype: Any, backend: str | None
+) -> Array:
+    z = as_logits(logits)
+    temperatures = [check_real(temperature, "temperature")] * 3
+    value = _scores(z, [kind], temperatures, result_dtype(z.dtype, dtype), backend)[0]
+    return value if z is logits else like(value, logits)
+
+
+def _scores(
+    logits: Tensor,
+    kinds: list[int],
+    temperatures: list[float],
+    dtype: torch.dtype,
+    backend: str | None,
+) -> list[Tensor]:
+    run = torch.ops.ucl_fast.scores if needs_operator(logits) else _run
+    return run(logits, kinds, temperatures, dtype, backend)
+
+
+def _outputs(
+    logits: Tensor, kinds: list[int], temperatures: list[float], dtype: torch.dtype, backend: Any
+) -> list[Tensor]:
+    n = logits.shape[0]
+    return [logits.new_empty(n, dtype=torch.int64 if kind == ARGMAX else dtype) for kind in kinds]
+
+
+def _run(
+    logits: Tensor,
+    kinds: list[int],
+    temperatures: list[float],
+    dtype: torch.dtype,
+    backend: str | None,
+) -> list[Tensor]:
+    backend = choose_backend(backend, logits.device)
+    if backend == "torch":
+        return scores_torch(logits, kinds, temperatures, dtype)
+    outputs = _outputs(logits, kinds, temperatures, dtype, backend)
+    in_double = (
+        dtype is torch.float64
+        or logits.dtype is torch.float64
+        or min(temperatures) < 1e-30  # 1 / T must fit float32
+        or max(temperatures) > 1e30
+    )
+    slots: list[Any] = [None] * 5
+    if backend == "native":
+        for kind, output in zip(kinds, outputs, strict=True):
+            slots[kind] = to_dlpack(output)
+        argmax, threads = slots.pop(), torch.get_num_threads()
+        backends.native.scores(to_dlpack(logits), temperatures, in_double, slots, argmax, threads)
+    else:
+        from ucl_fast.kernels.scores import scores
+
+        for kind, output in zip(kinds, outputs, strict=True):
+            slots[kind] = output
+        scores(logits, temperatures, in_double, slots)
+    return outputs
+
+
+def scores_torch(
+    logits: Tensor, kinds: list[int], temperatures: list[float], dtype: torch.dtype
+) -> list[Tensor]:
+    """The plain twin, in float64."""
+
+    def score(z: Tensor, kind: int) -> Tensor:
+        if kind == ARGMAX:
+            return z.argmax(1)
+        if kind == MAX_LOGIT:
+            return z.amax(1).to(dtype)
+        scaled = z / temperatures[kind]
+        if kind == ENERGY:
+            return (-temperatures[kind] * scaled.logsumexp(1)).to(dtype)
+        p = scaled.softmax(1)
+        return (p.amax(1) if kind == MAX_SOFTMAX else torch.special.entr(p).sum(1)).to(dtype)
+
+    blocks = (logits[rows].to(widest_float(logits)) for rows in row_blocks(*logits.shape))
+    values = [[score(z, kind) for kind in kinds] for z in blocks]
+    return [torch.cat(column) for column in zip(*values, strict=True)]
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    logits, ctx.kinds, ctx.temperatures, ctx.dtype, _ = inputs
+    ctx.save_for_backward(logits)
+
+
+def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    (logits,) = ctx.saved_tensors
+    z = logits.to(torch.promote_types(logits.dtype, ctx.dtype))
+    total = torch.zeros_like(z)
+    for kind, grad in zip(ctx.kinds, grads, strict=True):
+        if grad is not None and kind != ARGMAX:
+            temperature = 1.0 if kind == MAX_LOGIT else ctx.temperatures[kind]
+            total = total + grad[:, None] * _derivative(z, kind, temperature)
+    return total.to(logits.dtype), None, None, None, None
+
+
+def _derivative(z: Tensor, kind: int, temperature: float) -> Tensor:
+    """A score's derivative by each logit, with p = softmax(z / T)."""
+    if kind == MAX_LOGIT:
+        return torch.zeros_like(z).scatter(1, z.argmax(1, keepdim=True), 1.0)
+    log_p = (z / temperature).log_softmax(1)
+    p = log_p.exp()
+    if kind == ENERGY:
+        return -p
+    if kind == ENTROPY:  # -p (log p + H) / T
+        terms = p * log_p.masked_fill(p == 0, 0)
+        return (p * terms.sum(1, keepdim=True) - terms) / temperature
+    # p_max (onehot - p) / T. The winner's 1 - p is the sum of the others, which does not cancel.
+    winner = z.argmax(1, keepdim=True)
+    others = p.scatter(1, winner, 0.0)
+    signed = (-others).scatter(1, winner, others.sum(1, keepdim=True))
+    return p.gather(1, winner) * signed / temperature
+
+
+define_operator(
+    "scores",
+    "(Tensor logits, int[] kinds, float[] temperatures, ScalarType dtype, str? backend)"
+    " -> Tensor[]",
+    _run,
+    _outputs,
+    backward=(_keep_for_backward, _backward),
+)

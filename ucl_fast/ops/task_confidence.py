@@ -1,0 +1,145 @@
+"""He and Zhu's task confidence."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ucl_fast.ops import backends
+from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.inputs import (
+    Array,
+    as_logits,
+    as_tensor,
+    check_count,
+    like,
+    result_dtype,
+    row_blocks,
+    widest_float,
+)
+from ucl_fast.ops.operators import define_operator, needs_operator
+
+
+def task_confidence(
+    logits: Array,
+    weight_norms: Array | None,
+    task_sizes: Sequence[int],
+    *,
+    dtype: Any = None,
+    backend: Backend | None = None,
+) -> Array:
+    """max softmax(z / |W|) / (H + 1e-5) for each row z of `logits`. Higher means more known.
+
+    H is the entropy of the softmax within the task that owns its largest entry, to the base of
+    that task's size. A task of one class has H = 1.
+
+    Args:
+        weight_norms: The length of each class's weights in the head; None for a cosine head.
+        task_sizes: The number of classes in each task, in the order of the logits.
+    """
+    z = as_logits(logits)
+    n_classes, wide = z.shape[1], widest_float(z)
+    sizes = [check_count(size, "an entry of task_sizes") for size in _as_list(task_sizes)]
+    if sum(sizes) != n_classes:
+        raise ValueError(f"task_sizes is {sizes}; expected a sum of {n_classes}, as in logits")
+    if weight_norms is None:
+        norms = z.new_ones(n_classes, dtype=wide)
+    else:
+        norms = as_tensor(weight_norms, "weight_norms").to(z.device, wide)
+        if norms.shape != (n_classes,):
+            raise ValueError(
+                f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
+            )
+    ends = list(itertools.accumulate(sizes))
+    run = torch.ops.ucl_fast.task_confidence if needs_operator(z) or needs_operator(norms) else _run
+    return like(run(z, norms, ends, result_dtype(z.dtype, dtype), backend), logits)
+
+
+def _as_list(task_sizes: Any) -> list[Any]:
+    sizes = task_sizes.tolist() if hasattr(task_sizes, "tolist") else task_sizes
+    if not isinstance(sizes, Sequence):
+        raise TypeError(f"task_sizes is {task_sizes!r}; expected a list of integers")
+    return list(sizes)
+
+
+def _output(
+    logits: Tensor, norms: Tensor, task_ends: list[int], dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=dtype)
+
+
+def _run(
+    logits: Tensor, norms: Tensor, task_ends: list[int], dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    backend = choose_backend(backend, logits.device)
+    bad = ~((norms > 0) & norms.isfinite())
+    if bad.any():
+        index = int(bad.nonzero()[0])
+        raise ValueError(
+            f"weight_norms[{index}] is {float(norms[index])}; expected a finite number above 0"
+        )
+    if backend == "torch":
+        blocks = row_blocks(*logits.shape)
+        values = [task_confidence_torch(logits[rows], norms, task_ends) for rows in blocks]
+        return torch.cat(values).to(dtype)
+    output = _output(logits, norms, task_ends, dtype, backend)
+    arrays = logits, norms.contiguous(), torch.tensor(task_ends, device=logits.device), output
+    if backend == "native":
+        z, lengths, ends, out = map(to_dlpack, arrays)
+        backends.native.task_confidence(z, lengths, ends, out, torch.get_num_threads())
+    else:
+        from ucl_fast.kernels.task_confidence import task_confidence as kernel
+
+        kernel(*arrays)
+    return output
+
+
+def task_confidence_torch(logits: Tensor, norms: Tensor, task_ends: list[int]) -> Tensor:
+    """The plain twin, in the type of `norms`."""
+    z, _, in_task, size = _corrected(logits, norms, task_ends)
+    nats = torch.special.entr(z.masked_fill(~in_task, -torch.inf).softmax(1)).sum(1)
+    return z.softmax(1).amax(1) / (torch.where(size == 1, 1, nats / size.log()) + 1e-5)
+
+
+def _corrected(
+    logits: Tensor, norms: Tensor, task_ends: list[int]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The corrected logits, each row's winner, the classes of its task, and their number."""
+    z = logits.to(norms.dtype) / norms
+    classes = torch.arange(z.shape[1], device=z.device)
+    task = torch.bucketize(classes, torch.tensor(task_ends, device=z.device), right=True)
+    winner = z.argmax(1, keepdim=True)
+    in_task = task == task[winner]
+    return z, winner, in_task, in_task.sum(1).to(z.dtype)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    logits, norms, ctx.task_ends, _, _ = inputs
+    ctx.save_for_backward(logits, norms, output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """With q the softmax within the task: dc/dz = c (onehot - p - (dH/dz) / (H + 1e-5))."""
+    logits, norms, confidence = ctx.saved_tensors
+    z, winner, in_task, size = _corrected(logits, norms, ctx.task_ends)
+    q = z.masked_fill(~in_task, -torch.inf).softmax(1)
+    terms = torch.special.entr(q)
+    nats = terms.sum(1, keepdim=True)
+    base = size.clamp_min(2).log()[:, None]  # a task of one class has no slope whatever this is
+    slope = (terms - q * nats) / (nats + 1e-5 * base)
+    onehot = torch.zeros_like(z).scatter(1, winner, 1.0)
+    by_logit = (grad * confidence)[:, None] * (onehot - z.softmax(1) - slope) / norms
+    by_norm = -(by_logit * z.masked_fill(z.isinf(), 0)).sum(0)
+    return by_logit.to(logits.dtype), by_norm, None, None, None
+
+
+define_operator(
+    "task_confidence",
+    "(Tensor logits, Tensor norms, int[] task_ends, ScalarType dtype, str? backend) -> Tensor",
+    _run,
+    _output,
+    backward=(_keep_for_backward, _backward),
+)
