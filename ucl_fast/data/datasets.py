@@ -1,0 +1,130 @@
+"""The labelled data sets that the protocol runs on."""
+
+import os
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from ucl_fast.data.images import as_images
+from ucl_fast.ops.inputs import Array
+
+DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Dataset"
+_KEYS = ("x_train", "y_train", "x_test", "y_test")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Images in a form that the learner takes, and labels that index `class_names`."""
+
+    name: str
+    x_train: Array
+    y_train: np.ndarray
+    x_test: Array
+    y_test: np.ndarray
+    class_names: list[str]
+
+
+def load_dataset(source: DataSource) -> Dataset:
+    """Reads "digits", "cifar100", an .npz file, or a mapping with the keys of such a file."""
+    if isinstance(source, Dataset):
+        return source
+    if isinstance(source, Mapping):
+        return _from_arrays("arrays", source)
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(
+            f"data is a {type(source).__name__}; expected a name, a path, or a mapping with the "
+            f"keys {', '.join(_KEYS)}"
+        )
+    if source == "digits":
+        return _digits()
+    if source == "cifar100":
+        return _cifar100()
+    return _npz(Path(source).expanduser())
+
+
+def _digits() -> Dataset:
+    from sklearn.datasets import load_digits
+    from sklearn.model_selection import train_test_split
+
+    digits = load_digits()
+    images = (digits.images[:, None] / 16).astype(np.float32)
+    x_train, x_test, y_train, y_test = train_test_split(
+        images, digits.target, test_size=0.25, stratify=digits.target, random_state=0
+    )
+    return _from_arrays("digits", dict(zip(_KEYS, (x_train, y_train, x_test, y_test), strict=True)))
+
+
+def _cifar100() -> Dataset:
+    from torchvision.datasets import CIFAR100
+
+    root = Path(os.environ.get("UCL_FAST_DATA") or "~/.cache/ucl_fast").expanduser()
+    try:
+        train, test = (CIFAR100(root, train=split, download=True) for split in (True, False))
+    except (OSError, RuntimeError, HTTPException) as error:
+        raise OSError(
+            f"could not download CIFAR-100 ({error}); put {CIFAR100.filename} in {root}, or give "
+            "an .npz file"
+        ) from error
+    arrays = dict(zip(_KEYS, (train.data, train.targets, test.data, test.targets), strict=True))
+    return _from_arrays("cifar100", {**arrays, "class_names": train.classes})
+
+
+def _npz(path: Path) -> Dataset:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; expected digits, cifar100 or an .npz file")
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not an .npz file, or is cut short")
+    try:
+        with np.load(path) as archive:
+            wanted = (*_KEYS, "class_names")
+            arrays = {key: archive[key] if key in wanted else None for key in archive.files}
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+    return _from_arrays(path.name, arrays)
+
+
+def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
+    if missing := [key for key in _KEYS if key not in arrays]:
+        raise ValueError(f"{name} lacks {', '.join(missing)}; it holds {', '.join(arrays)}")
+    train, test = (as_images(arrays[key], key) for key in ("x_train", "x_test"))
+    if train.shape[1:] != test.shape[1:]:
+        raise ValueError(
+            f"x_test has images of (c, h, w) = {tuple(test.shape[1:])}; expected "
+            f"{tuple(train.shape[1:])}, as in x_train"
+        )
+    y_train = _labels(arrays["y_train"], "y_train", len(train))
+    y_test = _labels(arrays["y_test"], "y_test", len(test))
+    classes = np.unique(y_train)
+    if unpaired := set(classes.tolist()) ^ set(y_test.tolist()):
+        listed = ", ".join(sorted(map(repr, unpaired))[:5])
+        raise ValueError(f"y_train and y_test must hold the same classes; only one has {listed}")
+    names = [str(label) for label in classes]
+    given = arrays.get("class_names")
+    if given is not None and classes.dtype.kind == "i" and len(classes):
+        if len(given) == len(classes):
+            names = np.asarray(given).astype(str).tolist()
+        elif classes[0] >= 0 and classes[-1] < len(given):  # a subset of a larger data set
+            names = np.asarray(given).astype(str)[classes].tolist()
+        else:
+            raise ValueError(f"class_names has {len(given)} names; expected {len(classes)}")
+    y_train, y_test = classes.searchsorted(y_train), classes.searchsorted(y_test)
+    return Dataset(name, arrays["x_train"], y_train, arrays["x_test"], y_test, names)
+
+
+def _labels(value: Array, name: str, n_images: int) -> np.ndarray:
+    """Whole numbers or names, as a vector or as a column."""
+    labels = np.asarray(value)
+    if labels.shape not in ((n_images,), (n_images, 1)):
+        raise ValueError(f"{name} has shape {labels.shape}; expected ({n_images},), one an image")
+    labels = labels.reshape(n_images)
+    if labels.dtype.kind in "US":
+        return labels.astype(str)
+    if labels.dtype.kind not in "iubf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
+        raise ValueError(f"{name} holds {labels.dtype} values that are not whole numbers or names")
+    return labels.astype(np.int64)

@@ -1,0 +1,184 @@
+"""What all detectors share. The methods are those of pytorch-ood's detectors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from ucl_fast.detectors import pytorch_ood
+from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
+from ucl_fast.ops.backends import Backend
+from ucl_fast.ops.inputs import Array, as_labels, as_rows, as_tensor, check_finite, like
+
+
+class Detector(ABC):
+    """Gives outlier scores: higher means more novel.
+
+    Every detector also takes `dtype` and `backend`, which mean what they do for the operations.
+    """
+
+    requires_fit: ClassVar[bool] = False
+    hyperparameter_space: dict[str, list[Any]] = {}  # noqa: RUF012 - a search sets its own
+    _pytorch_ood_base: ClassVar[str] = "Detector"
+    _model_attribute: ClassVar[str] = "model"
+
+    def __init__(self, *, dtype: Any = None, backend: Backend | None = None) -> None:
+        self.dtype = dtype
+        self.backend = backend
+        self._device: torch.device | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # isinstance reads this before it answers for an abstract class. So the answer is right
+        # whether pytorch-ood was imported before this detector was made, or after.
+        if not torch.compiler.is_compiling():
+            pytorch_ood.register(type(self), self._pytorch_ood_base)
+        return type(self)
+
+    @abstractmethod
+    def predict(self, x: Array) -> Array:
+        """Outlier scores of a batch of the model's inputs."""
+
+    def __call__(self, x: Array) -> Array:
+        return self.predict(x)
+
+    def fit(self, data_loader: Iterable[Any]) -> Self:
+        """Fits on batches of (inputs, labels), if this detector needs fitting."""
+        return self
+
+    @property
+    def device(self) -> torch.device | None:
+        """The model's device, or else the one last given to `to`."""
+        return device_of(getattr(self, self._model_attribute, None)) or self._device
+
+    def to(self, device: str | torch.device) -> Self:
+        """Moves the model and what was fitted."""
+        self._device = torch.device(device)
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                setattr(self, name, value.to(device))
+            elif (module := owner_of(value)) is not None:
+                module.to(device)
+        return self
+
+    def get_hyperparameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.hyperparameter_space}
+
+    def set_hyperparameters(self, **kwargs: Any) -> Self:
+        if unknown := kwargs.keys() - self.hyperparameter_space.keys():
+            raise ValueError(
+                f"{type(self).__name__} has no hyperparameter {', '.join(sorted(unknown))}; "
+                f"expected one of {list(self.hyperparameter_space)}"
+            )
+        vars(self).update(kwargs)
+        return self
+
+    def _model(self) -> Model:
+        model: Model | None = getattr(self, self._model_attribute)
+        if model is None:
+            raise pytorch_ood.no_model(self)
+        return model
+
+    def _placed(self, value: Array, name: str) -> Tensor:
+        tensor, device = as_tensor(value, name), self.device
+        return tensor if device is None else tensor.to(device)
+
+
+class LogitsDetector(Detector):
+    """Scores a model's logits: (n, classes), or (n, classes, h, w) for a score at each pixel."""
+
+    _pytorch_ood_base = "LogitsDetector"
+
+    def __init__(
+        self, model: Model | None, *, dtype: Any = None, backend: Backend | None = None
+    ) -> None:
+        super().__init__(dtype=dtype, backend=backend)
+        self.model = model
+
+    @abstractmethod
+    def _score_rows(self, logits: Tensor) -> Tensor:
+        """Outlier scores of logits (n, classes)."""
+
+    def predict(self, x: Array) -> Array:
+        return like(self.predict_logits(call_model(self._model(), self._placed(x, "x"))), x)
+
+    def predict_logits(self, logits: Array) -> Array:
+        z = self._placed(logits, "logits")
+        if z.ndim <= 2:
+            return like(self._score_rows(z), logits)
+        scores = self._score_rows(z.movedim(1, -1).flatten(0, -2))
+        return like(scores.view(z.shape[0], *z.shape[2:]), logits)
+
+    def fit_logits(self, logits: Array, y: Array) -> Self:
+        return self
+
+
+class FeaturesDetector(Detector):
+    """Scores an encoder's features, after fitting on labelled ones. A label below 0 is unknown.
+
+    Feature maps (n, d, h, w) are averaged over their pixels. The scores carry no gradient.
+    """
+
+    requires_fit = True
+    _pytorch_ood_base = "FeaturesDetector"
+    _model_attribute = "encoder"
+
+    def __init__(
+        self, encoder: Model | None, *, dtype: Any = None, backend: Backend | None = None
+    ) -> None:
+        super().__init__(dtype=dtype, backend=backend)
+        self.encoder = encoder
+        self._n_features: int | None = None
+
+    @abstractmethod
+    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+        """Fits on finite features (n, d) of known classes, which it may keep."""
+
+    @abstractmethod
+    def _score_rows(self, features: Tensor) -> Tensor:
+        """Outlier scores of features (n, d)."""
+
+    @property
+    def is_fitted(self) -> bool:
+        return self._n_features is not None
+
+    def fit(self, data_loader: Iterable[Any]) -> Self:
+        batches = [(self._encode(x), as_tensor(y, "labels")) for x, y in data_loader]
+        if not batches:
+            raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
+        features, labels = zip(*batches, strict=True)
+        return self.fit_features(torch.cat(features), torch.cat(labels))
+
+    def fit_features(self, z: Array, y: Array) -> Self:
+        features = self._rows(z)
+        labels = as_labels(y, "y", len(features)).to(features.device)
+        known = labels >= 0
+        if not known.any():
+            raise ValueError("y has no label of 0 or more; expected rows of known classes")
+        check_finite(torch.where(known[:, None], features, 0), "z")
+        self._fit_rows(features[known], labels[known])
+        self._n_features = features.shape[1]
+        return self
+
+    def predict(self, x: Array) -> Array:
+        return like(self.predict_features(self._encode(x)), x)
+
+    def predict_features(self, z: Array) -> Array:
+        if not self.is_fitted:
+            raise pytorch_ood.not_fitted(self)
+        features = self._rows(z)
+        if features.shape[1] != self._n_features:
+            raise ValueError(
+                f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
+            )
+        return like(self._score_rows(features), z)
+
+    def _encode(self, x: Array) -> Tensor:
+        with torch.no_grad():
+            return self._rows(call_model(self._model(), self._placed(x, "x")))
+
+    def _rows(self, z: Array) -> Tensor:
+        features = self._placed(z, "z")
+        return as_rows(features.flatten(2).mean(2) if features.ndim > 2 else features, "z")

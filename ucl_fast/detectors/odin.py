@@ -1,0 +1,97 @@
+"""ODIN (Liang et al. 2018)."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ucl_fast.detectors.base import Detector
+from ucl_fast.detectors.models import Model, call_model
+from ucl_fast.ops.backends import Backend
+from ucl_fast.ops.inputs import Array, check_real, like
+from ucl_fast.ops.scores import max_softmax
+
+
+class ODIN(Detector):
+    """Minus the max softmax at a high temperature, after a step that raises it.
+
+    It takes its own gradient, so it also works under `no_grad` and `inference_mode`.
+
+    Args:
+        criterion: The loss that the step lowers, of (logits / temperature, predicted classes).
+            The default is the cross-entropy.
+        eps: The length of the step in each input value.
+        norm_std: The deviations that the inputs were divided by, one a channel. The step is divided
+            by them too.
+    """
+
+    hyperparameter_space = {  # noqa: RUF012
+        "temperature": [1, 10, 100, 1000],
+        "eps": [0.0014, 0.0028],
+    }
+    _pytorch_ood_base = "GradientDetector"
+
+    def __init__(
+        self,
+        model: Model | None,
+        criterion: Callable[[Tensor, Tensor], Tensor] | None = None,
+        eps: float = 0.0014,
+        temperature: float = 1000.0,
+        norm_std: Sequence[float] | None = None,
+        *,
+        dtype: Any = None,
+        backend: Backend | None = None,
+    ) -> None:
+        super().__init__(dtype=dtype, backend=backend)
+        self.model, self.criterion, self.norm_std = model, criterion, norm_std
+        self.eps = check_real(eps, "eps", zero=True)
+        self.temperature = check_real(temperature, "temperature")
+
+    def predict(self, x: Array) -> Array:
+        with torch.inference_mode(False), torch.enable_grad():
+            inputs = differentiable_copy(self._placed(x, "x"))
+            scores = self._score_from(inputs, call_model(self._model(), inputs.clone()))
+        return like(scores, x)
+
+    def _score_from(self, inputs: Tensor, logits: Tensor) -> Tensor:
+        """The scores, given a forward pass that kept its graph."""
+        if self.eps != 0:
+            stepped = inputs.detach() + self._step(inputs, logits)
+            with torch.no_grad():
+                logits = call_model(self._model(), stepped)
+        confidence = max_softmax(
+            logits.detach(), temperature=self.temperature, dtype=self.dtype, backend=self.backend
+        )
+        return torch.neg(confidence)
+
+    def _step(self, inputs: Tensor, logits: Tensor) -> Tensor:
+        if not logits.requires_grad:
+            raise ValueError("the model's logits have no gradient; ODIN needs one by the input")
+        scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / self.temperature
+        predicted = logits.argmax(1, keepdim=True)
+        if self.criterion is None:
+            # Only the sign counts, so take log p_max's gradient without its factor (1 - p_max) / T,
+            # which vanishes for confident rows and in half precision.
+            rivals = scaled.detach().scatter(1, predicted, -torch.inf).softmax(1).nan_to_num(0)
+            direction = (-rivals).scatter(1, predicted, 1.0) * (logits.shape[1] > 1)
+            (ascent,) = torch.autograd.grad(logits, inputs, direction, retain_graph=True)
+        else:
+            loss = self.criterion(scaled, predicted[:, 0])
+            (ascent,) = torch.autograd.grad(-loss, inputs, retain_graph=True)
+        step = self.eps * ascent.sign()
+        if self.norm_std is None:
+            return step
+        std = torch.as_tensor(self.norm_std, dtype=step.dtype, device=step.device).flatten()
+        if len(std) not in (1, step.shape[1]) or not (std > 0).all():
+            raise ValueError(
+                f"norm_std is {self.norm_std}; expected a number above 0 for each of the "
+                f"{step.shape[1]} channels"
+            )
+        return step / std.view(-1, *[1] * (step.ndim - 2))
+
+
+def differentiable_copy(x: Tensor) -> Tensor:
+    if not x.is_floating_point():
+        raise TypeError(f"x has dtype {x.dtype}; ODIN expects floating-point inputs")
+    return x.detach().clone().requires_grad_()

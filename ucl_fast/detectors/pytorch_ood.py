@@ -1,0 +1,45 @@
+"""Makes our detectors and errors count as pytorch-ood's, without importing that library."""
+
+import functools
+import sys
+from typing import Any
+
+_API = "pytorch_ood.api"
+
+
+class NotFittedError(RuntimeError):
+    """A detector was asked for scores before `fit`."""
+
+
+class NoModelError(ValueError):
+    """A detector that was made with no model was given raw inputs."""
+
+
+def register(cls: type, base_name: str) -> None:
+    """Registers `cls` under one of pytorch-ood's abstract classes, if the user has loaded them."""
+    if (base := getattr(sys.modules.get(_API), base_name, None)) is not None:
+        base.register(cls)
+
+
+def not_fitted(detector: object) -> Exception:
+    message = f"{type(detector).__name__} is not fitted; call fit or fit_features first"
+    return _error(NotFittedError, "RequiresFittingException", message)
+
+
+def no_model(detector: object) -> Exception:
+    message = f"{type(detector).__name__} has no model; give it one, or pass logits or features"
+    return _error(NoModelError, "ModelNotSetException", message)
+
+
+def _error(ours: type[Exception], their_name: str, message: str) -> Exception:
+    """An error that a handler written for pytorch-ood catches as well."""
+    theirs = getattr(sys.modules.get(_API), their_name, None)
+    return (ours if theirs is None else _joined(ours, theirs))(message)
+
+
+@functools.cache
+def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    def reduce(error: Exception) -> tuple[Any, ...]:
+        return ours, error.args
+
+    return type(ours.__name__, (ours, theirs), {"__reduce__": reduce, "__module__": __name__})

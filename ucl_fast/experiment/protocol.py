@@ -1,0 +1,191 @@
+"""He and Zhu's protocol: learn task after task, and before each, try to detect it."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
+from ucl_fast.data.images import as_images, to_float
+from ucl_fast.experiment.results import (
+    PAPER_DETECTORS,
+    Detectors,
+    average_steps,
+    describe_detectors,
+    name_detectors,
+    ood_by_detector,
+)
+from ucl_fast.experiment.run_folder import FORMAT, RunFolder, StepRecord
+from ucl_fast.learning.allocator import warm_heap
+from ucl_fast.learning.context import Clock
+from ucl_fast.learning.learner import LearnedTask, Learner
+from ucl_fast.metrics import forgetting, matched_accuracy, matched_hits
+from ucl_fast.ops import backends
+from ucl_fast.ops.inputs import check_count
+
+_SAMPLES = 8
+
+
+def run(
+    learner: Learner,
+    data: DataSource,
+    *,
+    step_size: int = 10,
+    first_task: int | None = None,
+    tasks: int | None = None,
+    order_seed: int = 1993,
+    detectors: Detectors | None = None,
+    out: str | os.PathLike[str] | None = None,
+    progress: Callable[[int, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Takes a new learner through the tasks, and returns what results.json holds.
+
+    Only the first task's labels reach the learner. After each task but the last, the known images
+    are the test images of all tasks so far, and the novel ones those of the next task.
+
+    Args:
+        data: "digits", "cifar100", an .npz file, or a mapping of x_train, y_train, x_test, y_test.
+        step_size: Classes in each task. The last may have fewer.
+        first_task: Classes in the first task, if not `step_size`.
+        tasks: Stop after this many tasks.
+        order_seed: Fixes the order of the classes.
+        detectors: Names or objects, in a list or a dict. The default is the paper's.
+        out: A folder for results.json and each step's logits and features.
+        progress: Called with the task's number, the steps done in it, and its steps in all.
+    """
+    if learner.task_sizes:
+        raise ValueError("learner has learned already; the protocol needs a new one")
+    named = name_detectors(PAPER_DETECTORS if detectors is None else detectors)
+    used = _backends(learner.device)
+    dataset = load_dataset(data)
+    plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
+    learner.memory.quota(sum(map(len, plan)))
+    config = {
+        "data": dataset.name,
+        "step_size": int(step_size),
+        "first_task": len(plan[0]),
+        "tasks": len(plan),
+        "order_seed": int(order_seed),
+        "classes": [[dataset.class_names[c] for c in task] for task in plan],
+        **learner.config,
+        "detectors": describe_detectors(named),
+    }
+    folder = None if out is None else RunFolder(out)
+    if folder:
+        folder.claim(config)
+
+    steps: list[dict[str, Any]] = []
+    results = {"format": FORMAT, "config": config, "backends": used, "machine": _machine(learner)}
+    for index, classes in enumerate(plan):
+        rows = np.isin(dataset.y_train, classes)
+        images, truth = dataset.x_train[rows], dataset.y_train[rows]
+        report = functools.partial(progress, index + 1) if progress else None
+        if index == 0:
+            learned = learner.learn(images, truth, progress=report)
+        else:
+            learned = learner.learn(images, n_classes=len(classes), progress=report)
+        clock = Clock(learner.device)
+        with clock("evaluation"), warm_heap():
+            record = _test(learner, dataset, plan, index, named, learned)
+        step = _measure(record, plan[: index + 1], steps)
+        step["pseudo_label_accuracy"] = matched_accuracy(learned.labels, truth) if index else None
+        steps.append(step | {"loss": learned.losses, "seconds": learned.seconds | clock.seconds})
+        results |= {"steps": steps, "average": average_steps(steps)}
+        if folder:
+            folder.write_step(index, record)
+            folder.write_results(results)
+    return results
+
+
+def split_classes(
+    n_classes: int, step_size: int, first_task: int | None, tasks: int | None, order_seed: int
+) -> list[np.ndarray]:
+    """The classes of each task."""
+    step = check_count(step_size, "step_size")
+    first = step if first_task is None else check_count(first_task, "first_task")
+    if first > n_classes or (first == n_classes and tasks != 1):
+        raise ValueError(
+            f"the first task has {first} classes and the data {n_classes}, which leaves none to "
+            "discover; choose a smaller step size or first task"
+        )
+    seed = check_count(order_seed, "order_seed", least=0)
+    order = np.random.RandomState(seed).permutation(n_classes)
+    plan = np.split(order, range(first, n_classes, step))
+    if tasks is not None and check_count(tasks, "tasks") > len(plan):
+        raise ValueError(f"tasks is {tasks}; the data's {n_classes} classes make only {len(plan)}")
+    return plan[:tasks]
+
+
+def _test(
+    learner: Learner,
+    dataset: Dataset,
+    plan: list[np.ndarray],
+    index: int,
+    detectors: dict[str, Any],
+    learned: LearnedTask,
+) -> StepRecord:
+    rows = np.isin(dataset.y_test, np.concatenate(plan[: index + 2]))
+    images, labels = as_images(dataset.x_test[rows]), dataset.y_test[rows]
+    is_novel = ~np.isin(labels, np.concatenate(plan[: index + 1]))
+    outputs = learner.model.outputs(images)
+    scores = {
+        name: learner._score(detector, images, outputs).cpu()
+        for name, detector in (detectors.items() if is_novel.any() else ())
+    }
+    assert learner._knowledge is not None
+    return StepRecord(
+        outputs,
+        torch.from_numpy(labels),
+        torch.from_numpy(is_novel),
+        learner._knowledge,
+        scores,
+        _samples(learner, learned.classes),
+    )
+
+
+def _samples(learner: Learner, classes: list[int]) -> Tensor:
+    """The first exemplars of each class; a class with too few is filled up with black."""
+    images, labels = learner.memory.images, learner.memory.labels
+    samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
+    for row, label in zip(samples, classes, strict=True):
+        first = images[labels == label][:_SAMPLES]
+        row[: len(first)] = (to_float(first) * 255).round()
+    return samples
+
+
+def _measure(
+    record: StepRecord, seen: list[np.ndarray], earlier: list[dict[str, Any]]
+) -> dict[str, Any]:
+    known = ~record.is_novel
+    labels = record.labels[known].numpy()
+    hits = matched_hits(record.outputs.logits.argmax(1).cpu()[known], labels)
+    by_task = [float(hits[np.isin(labels, classes)].mean()) for classes in seen]
+    return {
+        "classes": sum(map(len, seen)),
+        "accuracy": float(hits.mean()),
+        "task_accuracies": by_task,
+        "forgetting": forgetting([*(step["task_accuracies"] for step in earlier), by_task]),
+        "ood": ood_by_detector(record.scores, record.is_novel),
+    }
+
+
+def _backends(device: torch.device) -> dict[str, str]:
+    operations = ("assign", "kmeans", "herd", "scores", "task_confidence")
+    return {op: backends.choose_backend(None, device, has_triton=op != "herd") for op in operations}
+
+
+def _machine(learner: Learner) -> dict[str, Any]:
+    on_card = learner.device.type == "cuda"
+    return {
+        "ucl_fast": importlib.metadata.version("ucl-fast"),
+        "torch": torch.__version__,
+        "processor": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(learner.device) if on_card else None,
+    }

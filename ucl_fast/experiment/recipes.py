@@ -1,0 +1,91 @@
+"""The settings of a run, by name or from a TOML file."""
+
+import dataclasses
+import difflib
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ucl_fast.data.augment import CropFlip
+from ucl_fast.learning.learner import Learner
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The fields mean what they do for `Learner`, `CropFlip` and `run`. These are the paper's."""
+
+    method: str = "distill"
+    step_size: int = 10
+    first_task: int | None = None
+    tasks: int | None = None
+    seed: int = 0
+    order_seed: int = 1993
+    memory: int = 2000
+    clusterer: str = "kmeans"
+    epochs: int = 120
+    first_epochs: int | None = None
+    batch_size: int = 128
+    lr: float = 0.1
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    schedule: str = "step"
+    pad: int | None = None
+    flip: bool = True
+
+    def changed(self, **settings: Any) -> "Recipe":
+        """A copy with those settings that are not None. `epochs` alone sets every task's."""
+        given = {key: value for key, value in settings.items() if value is not None}
+        if "epochs" in given:
+            given.setdefault("first_epochs", None)
+        return dataclasses.replace(self, **given)
+
+    def protocol(self) -> dict[str, Any]:
+        """The arguments for `run`."""
+        keys = ("step_size", "first_task", "tasks", "order_seed")
+        return {key: getattr(self, key) for key in keys}
+
+    def learner(self, device: str | None = None) -> Learner:
+        others = {*self.protocol(), "pad", "flip"}
+        settings = {key: value for key, value in vars(self).items() if key not in others}
+        return Learner(**settings, augment=CropFlip(self.pad, self.flip), device=device)
+
+
+RECIPES = {
+    "paper": Recipe(),
+    "short": Recipe(first_epochs=20, epochs=7, schedule="one_cycle"),
+    "digits": Recipe(
+        first_task=6, step_size=2, first_epochs=20, epochs=8, schedule="one_cycle", flip=False
+    ),
+}
+
+
+def load_recipe(source: str) -> Recipe:
+    """A named recipe, or a TOML file whose keys change the recipe that its `base` names."""
+    if source in RECIPES:
+        return RECIPES[source]
+    path = Path(source).expanduser()
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"recipe {source!r} is neither a file nor one of {', '.join(RECIPES)}"
+        )
+    try:
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML: {error}") from None
+    base = settings.pop("base", "short")
+    if base not in list(RECIPES):
+        raise ValueError(f"{path}: base is {base!r}; expected one of {', '.join(RECIPES)}")
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Recipe)}
+    for key, value in settings.items():
+        if key not in types:
+            nearest = difflib.get_close_matches(key.lower(), [*types, "base"], n=1, cutoff=0)[0]
+            raise ValueError(f"{path}: unknown key {key!r}; the nearest known one is {nearest!r}")
+        allowed = int | float if types[key] is float else types[key]
+        if not isinstance(value, allowed) or isinstance(value, bool) != (types[key] is bool):
+            words = {str: "text", bool: "true or false", float: "a number"}
+            expected = words.get(types[key], "a whole number")
+            raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")
+    return RECIPES[base].changed(**settings)

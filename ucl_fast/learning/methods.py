@@ -1,0 +1,79 @@
+"""A method is a head and a loss. All methods share one training loop."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from ucl_fast.learning.heads import CosineHead, Head, LinearHead
+from ucl_fast.learning.losses import distill_loss, lucir_loss
+
+
+@dataclass(frozen=True)
+class Step:
+    """One batch of a task after the first. Targets index the student's logits."""
+
+    features: Tensor
+    head: Head
+    teacher_features: Tensor
+    teacher_head: Head
+    targets: Tensor
+
+
+class Method(ABC):
+    """Subclass this for a method of your own. The first task always uses plain cross-entropy."""
+
+    final_relu: ClassVar[bool] = True
+    """Whether ResNet-32 keeps its last ReLU."""
+
+    def make_head(self) -> Head:
+        return LinearHead()
+
+    @abstractmethod
+    def loss(self, step: Step) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Distill(Method):
+    """The paper's baseline: a linear head and `distill_loss`."""
+
+    temperature: float = 2.0
+
+    def loss(self, step: Step) -> Tensor:
+        return distill_loss(
+            step.head(step.features),
+            step.teacher_head(step.teacher_features),
+            step.targets,
+            temperature=self.temperature,
+        )
+
+
+@dataclass(frozen=True)
+class Lucir(Method):
+    """A cosine head and `lucir_loss`."""
+
+    final_relu = False
+    base_weight: float = 5.0
+    margin: float = 0.5
+    n_rivals: int = 2
+
+    def make_head(self) -> Head:
+        return CosineHead()
+
+    def loss(self, step: Step) -> Tensor:
+        assert isinstance(step.head, CosineHead)
+        return lucir_loss(
+            step.head.cosines(step.features),
+            step.features,
+            step.teacher_features,
+            step.targets,
+            n_old=sum(step.teacher_head.task_sizes),
+            scale=step.head.scale,
+            base_weight=self.base_weight,
+            margin=self.margin,
+            n_rivals=self.n_rivals,
+        )
+
+
+METHODS: dict[str, Method] = {"distill": Distill(), "lucir": Lucir()}

@@ -1,0 +1,93 @@
+"""The learner's model: normalisation, a backbone and a head."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ucl_fast.data.images import channel_statistics, to_float
+from ucl_fast.detectors.models import evaluating
+from ucl_fast.learning.heads import Head
+from ucl_fast.learning.resnet import fold_batch_norms
+
+INFERENCE_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What the model made of some images."""
+
+    features: Tensor
+    logits: Tensor
+
+
+class ContiguousInput(nn.Module):
+    """Gives a user's module its input in torch's usual layout, which `view` may rely on."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, x: Tensor) -> Any:
+        return self.module(x.contiguous())
+
+
+class Encoder(nn.Module):
+    """Maps float images (n, c, h, w) in [0, 1] to features (n, d)."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: nn.Module, images: Tensor) -> None:
+        """The channels are normalised by their statistics in `images`."""
+        super().__init__()
+        self.backbone = backbone
+        mean, std = channel_statistics(images)
+        self.register_buffer("mean", mean.view(-1, 1, 1))
+        self.register_buffer("std", std.view(-1, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        features = self.backbone((x - self.mean) / self.std)
+        if not isinstance(features, Tensor) or features.ndim < 2:
+            came = getattr(features, "shape", type(features).__name__)
+            raise ValueError(f"backbone returned {came}; expected features of shape (n, d)")
+        return features.flatten(2).mean(2) if features.ndim > 2 else features
+
+    def extract(self, images: Tensor) -> Tensor:
+        """The features of stored images, a batch at a time, in evaluation mode."""
+        with torch.no_grad(), evaluating(self):
+            batches = (batch.to(self.mean.device) for batch in images.split(INFERENCE_BATCH))
+            return torch.cat([self(to_float(batch)) for batch in batches])
+
+
+class Network(nn.Module):
+    """Maps float images (n, c, h, w) in [0, 1] to logits."""
+
+    def __init__(self, encoder: Encoder, head: Head) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = head
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.encoder(x))
+        return logits
+
+    def outputs(self, images: Tensor) -> Outputs:
+        """The features and logits of stored images."""
+        features = self.encoder.extract(images)
+        with torch.no_grad():
+            return Outputs(features, self.head(features))
+
+    def as_teacher(self) -> "Network":
+        """A frozen copy, in evaluation mode."""
+        teacher = copy.deepcopy(self).eval()
+        fold_batch_norms(teacher)
+        return teacher.requires_grad_(False)
+
+    def adopt(self, trained: "Network") -> None:
+        """Takes over a trained copy's weights, so that references to this model stay good."""
+        self.encoder.load_state_dict(trained.encoder.state_dict())
+        vars(self.head).update(vars(trained.head))
+        self.eval()

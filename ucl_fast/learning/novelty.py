@@ -1,0 +1,81 @@
+"""Detectors by name, and how any detector is applied to a learner."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ucl_fast import detectors
+from ucl_fast.data.images import to_float
+from ucl_fast.learning.network import INFERENCE_BATCH, Network, Outputs
+
+# The paper's settings, which are not the classes' defaults.
+NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
+    "max_softmax": detectors.MaxSoftmax,
+    "odin": functools.partial(detectors.ODIN, eps=0.001, temperature=1000.0),
+    "energy": functools.partial(detectors.EnergyBased, t=1000.0),
+    "energy_t1": detectors.EnergyBased,
+    "task_confidence": detectors.TaskConfidence,
+    "max_logit": detectors.MaxLogit,
+    "entropy": detectors.Entropy,
+}
+
+
+def resolve_detector(detector: Any) -> Any:
+    """A name's detector, which scores in float64 and has no model; or the user's own."""
+    if not isinstance(detector, str):
+        if isinstance(detector, type) or not callable(detector):
+            raise TypeError(f"detector is {detector!r}; expected a name or a detector object")
+        return detector
+    if detector not in NAMED_DETECTORS:
+        raise ValueError(f"detector is {detector!r}; expected one of {', '.join(NAMED_DETECTORS)}")
+    return NAMED_DETECTORS[detector](None, dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a detector may know of a learner.
+
+    The reference rows are the exemplars and the latest task's images, and their labels are the
+    learner's own, as indices into the logits.
+    """
+
+    reference: Outputs
+    reference_labels: Tensor
+    weight_norms: Tensor
+    task_sizes: list[int]
+
+
+def reads_outputs(detector: Any, model: Network | None) -> bool:
+    """Whether the detector can be given our logits or features, in place of images."""
+    own = getattr(detector, "model", getattr(detector, "encoder", None))
+    reads = hasattr(detector, "predict_logits") or hasattr(detector, "predict_features")
+    return reads and (own is None or model is None or own is model or own is model.encoder)
+
+
+def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge) -> Tensor:
+    """Scores from logits or features. One that needs fitting is copied, and the copy is fitted."""
+    field = "logits" if hasattr(detector, "predict_logits") else "features"
+    if isinstance(detector, detectors.TaskConfidence):
+        detector = copy.copy(detector)
+        detector.task_sizes, detector.weight_norms = knowledge.task_sizes, knowledge.weight_norms
+    elif getattr(detector, "requires_fit", False) and not getattr(detector, "is_fitted", False):
+        models = (getattr(detector, name, None) for name in ("model", "encoder"))
+        detector = copy.deepcopy(detector, {id(model): model for model in models})
+        fit = getattr(detector, f"fit_{field}")
+        fit(getattr(knowledge.reference, field), knowledge.reference_labels)
+    return torch.as_tensor(getattr(detector, f"predict_{field}")(getattr(outputs, field))).detach()
+
+
+def score_images(detector: Any, images: Tensor, model: Network) -> Tensor:
+    """Scores from a detector that needs the images, such as ODIN."""
+    if getattr(detector, "model", model) is None:
+        detector = copy.copy(detector)
+        detector.model = model
+    device = model.encoder.mean.device
+    batches = (to_float(batch.to(device)) for batch in images.split(INFERENCE_BATCH))
+    return torch.cat([torch.as_tensor(detector(batch)).detach() for batch in batches])

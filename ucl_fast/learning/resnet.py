@@ -1,0 +1,83 @@
+"""ResNet-32 for small images (He et al. 2016)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
+
+from ucl_fast.ops.inputs import check_count
+
+WIDTHS = (16, 32, 64)
+BLOCKS_PER_STAGE = 5
+
+
+def _conv(inputs: int, outputs: int, stride: int, generator: torch.Generator) -> nn.Conv2d:
+    # Made on the meta device, since torch's own initialisation draws from the global generator.
+    conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False, device="meta")
+    weight = torch.randn(conv.weight.shape, generator=generator, device="cpu")
+    conv.weight = nn.Parameter(weight * math.sqrt(2 / (9 * outputs)))
+    return conv
+
+
+class Block(nn.Module):
+    """Two convolutions and a shortcut without weights, which subsamples and pads with zeros."""
+
+    def __init__(
+        self, inputs: int, outputs: int, final_relu: bool, generator: torch.Generator
+    ) -> None:
+        super().__init__()
+        self.added = outputs - inputs
+        self.final_relu = final_relu
+        self.conv1 = _conv(inputs, outputs, 2 if self.added else 1, generator)
+        self.norm1: nn.Module = nn.BatchNorm2d(outputs)
+        self.conv2 = _conv(outputs, outputs, 1, generator)
+        self.norm2: nn.Module = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
+        y += F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
+        return y.relu_() if self.final_relu else y
+
+
+class ResNet32(nn.Module):
+    """Maps normalised images (n, c, h, w) to 64 features."""
+
+    n_features = WIDTHS[-1]
+
+    def __init__(self, in_channels: int, final_relu: bool, generator: torch.Generator) -> None:
+        super().__init__()
+        self.conv = _conv(in_channels, WIDTHS[0], 1, generator)
+        self.norm: nn.Module = nn.BatchNorm2d(WIDTHS[0])
+        widths = [WIDTHS[0], *(width for width in WIDTHS for _ in range(BLOCKS_PER_STAGE))]
+        self.blocks = nn.Sequential(
+            *(
+                Block(widths[i - 1], widths[i], final_relu or i < len(widths) - 1, generator)
+                for i in range(1, len(widths))
+            )
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        features: Tensor = self.blocks(self.norm(self.conv(x)).relu_()).mean((2, 3))
+        return features
+
+
+def resnet32(*, in_channels: int = 3, final_relu: bool = True, seed: int = 0) -> ResNet32:
+    """ResNet-32 without a classifier: normalised images (n, c, h, w) to 64 features.
+
+    Args:
+        final_relu: False leaves out the last ReLU, so that a cosine head sees both signs.
+        seed: Fixes the weights, which do not come from torch's global generator.
+    """
+    generator = torch.Generator().manual_seed(check_count(seed, "seed", least=0))
+    return ResNet32(check_count(in_channels, "in_channels"), final_relu, generator)
+
+
+def fold_batch_norms(network: nn.Module) -> None:
+    """Merges each batch norm of a frozen ResNet-32 into the convolution before it."""
+    for module in list(network.modules()):
+        suffixes = {ResNet32: [""], Block: ["1", "2"]}.get(type(module), [])
+        for conv, norm in ((f"conv{suffix}", f"norm{suffix}") for suffix in suffixes):
+            setattr(module, conv, fuse_conv_bn_eval(getattr(module, conv), getattr(module, norm)))
+            setattr(module, norm, nn.Identity())
