@@ -1,6 +1,8 @@
 """Novelty detection and unsupervised continual learning on compiled kernels."""
 
+import importlib
 import pkgutil
+from typing import TYPE_CHECKING, Any
 
 # Run from a checkout, this folder hides the installed one, which holds the compiled extension.
 __path__ = pkgutil.extend_path(__path__, __name__)
@@ -10,3 +12,73 @@ from ucl_fast.ops.herd import herd, herd_by_class
 from ucl_fast.ops.kmeans import EmptyClustersWarning, KMeansResult, kmeans
 from ucl_fast.ops.scores import energy, max_softmax, score_logits
 from ucl_fast.ops.task_confidence import task_confidence
+
+if TYPE_CHECKING:
+    from ucl_fast import detectors
+    from ucl_fast.data.augment import CropFlip
+    from ucl_fast.experiment.protocol import run
+    from ucl_fast.learning.learner import Learner
+    from ucl_fast.learning.losses import distill_loss, lucir_loss
+    from ucl_fast.learning.memory import ExemplarMemory
+    from ucl_fast.learning.methods import Distill, Lucir, Method
+    from ucl_fast.learning.resnet import resnet32
+    from ucl_fast.metrics import forgetting, matched_accuracy, ood_metrics
+
+# All but the operations loads on first use.
+_LAZY = {
+    "CropFlip": "data.augment",
+    "Distill": "learning.methods",
+    "ExemplarMemory": "learning.memory",
+    "Learner": "learning.learner",
+    "Lucir": "learning.methods",
+    "Method": "learning.methods",
+    "distill_loss": "learning.losses",
+    "forgetting": "metrics",
+    "lucir_loss": "learning.losses",
+    "matched_accuracy": "metrics",
+    "ood_metrics": "metrics",
+    "resnet32": "learning.resnet",
+    "run": "experiment.protocol",
+}
+
+__all__ = [
+    "CropFlip",
+    "Distill",
+    "EmptyClustersWarning",
+    "ExemplarMemory",
+    "KMeansResult",
+    "Learner",
+    "Lucir",
+    "Method",
+    "assign",
+    "detectors",
+    "distill_loss",
+    "energy",
+    "forgetting",
+    "herd",
+    "herd_by_class",
+    "kmeans",
+    "lucir_loss",
+    "matched_accuracy",
+    "max_softmax",
+    "ood_metrics",
+    "resnet32",
+    "run",
+    "score_logits",
+    "task_confidence",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("ucl-fast")
+    if name == "detectors":
+        return importlib.import_module("ucl_fast.detectors")
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ucl_fast' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"ucl_fast.{_LAZY[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -31,7 +31,7 @@ def no_model(detector: object) -> Exception:
     return _error(NoModelError, "ModelNotSetException", message)
 
 
-def _error(ours: type[Exception], their_name: str, message: str) -> Exception:
+def _error(ours: Any, their_name: str, message: str) -> Exception:
     """An error that a handler written for pytorch-ood catches as well."""
     theirs = getattr(sys.modules.get(_API), their_name, None)
     return (ours if theirs is None else _joined(ours, theirs))(message)

@@ -20,9 +20,13 @@ def name_detectors(detectors: Detectors) -> dict[str, Any]:
     if isinstance(detectors, str) or not isinstance(detectors, Sequence | Mapping):
         raise TypeError(f"detectors is {detectors!r}; expected a list or a dict")
     if not isinstance(detectors, Mapping):
-        names = [d if isinstance(d, str) else getattr(d, "__name__", type(d).__name__) for d in detectors]
+        names = [
+            d if isinstance(d, str) else getattr(d, "__name__", type(d).__name__) for d in detectors
+        ]
         if len(set(names)) < len(names):
-            raise ValueError(f"detectors has a name twice in {names}; give a dict of distinct names")
+            raise ValueError(
+                f"detectors has a name twice in {names}; give a dict of distinct names"
+            )
         detectors = dict(zip(names, detectors, strict=True))
     if not detectors:
         raise ValueError("detectors is empty; expected at least one")

@@ -272,7 +272,7 @@ class Learner:
         if isinstance(self._backbone, str):
             backbone = resnet32(
                 in_channels=x.shape[1], final_relu=self.method.final_relu, seed=seed
-            ).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            ).to(memory_format=torch.channels_last)
         else:
             backbone = ContiguousInput(copy.deepcopy(self._backbone))
         return Network(Encoder(backbone, x), self.method.make_head()).to(self.device)

@@ -1,0 +1,70 @@
+import limits
+import numpy as np
+import pytest
+import torch
+from peers import optional
+from sklearn.metrics import pairwise_distances_argmin
+
+import ucl_fast as uf
+
+faiss = optional("faiss")
+
+
+def problem(n, d, k):
+    x = torch.randn(n, d, generator=torch.Generator().manual_seed(0))
+    return x, x[:k].roll(1, 1).contiguous()
+
+
+def agree(ours, theirs, share=0.999):
+    """The peers' products round, and so pick another centroid in some near ties."""
+    assert (torch.as_tensor(ours).cpu() == torch.as_tensor(theirs).cpu()).float().mean() >= share
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(5000, 64, 10), (50_000, 64, 100), (100_000, 128, 256), (20_000, 768, 1000)]
+)
+def test_assign_cpu(compare, n, d, k):
+    x, c = problem(n, d, k)
+    points, centroids = x.numpy(), c.numpy()
+    peers = {
+        "cdist + argmin": lambda: torch.cdist(x, c).argmin(1),
+        "scikit-learn": lambda: pairwise_distances_argmin(points, centroids),
+        "faiss": faiss and (lambda: np.ravel(faiss.knn(points, centroids, 1)[1])),
+    }
+    limit = n * d * k / limits.multiply_adds_per_second("cpu")
+    compare(
+        "Assignment, cpu",
+        f"{n:,} x {d}, k = {k:,}",
+        lambda: uf.assign(x, c)[0],
+        peers,
+        agree,
+        limit,
+    )
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("n", "d", "k"), [(50_000, 64, 100), (1_000_000, 128, 1024), (100_000, 768, 1000)]
+)
+def test_assign_cuda(compare, n, d, k, dtype):
+    x, c = (rows.to("cuda", dtype) for rows in problem(n, d, k))
+    flash = optional("flash_kmeans.assign_euclid_triton")
+
+    def flash_assign():
+        squares = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32).square()
+        return flash.euclid_assign_triton(x[None], c[None], squares[None])[0]
+
+    # For float32, flash-kmeans multiplies in TF32: only the float16 rows are at equal precision.
+    peers = {
+        "cdist + argmin": lambda: torch.cdist(x, c).argmin(1),
+        "flash-kmeans" + " (TF32)" * (dtype == torch.float32): flash and flash_assign,
+    }
+    compare(
+        "Assignment, cuda",
+        f"{n:,} x {d}, k = {k:,}, {str(dtype).removeprefix('torch.')}",
+        lambda: uf.assign(x, c)[0],
+        peers,
+        lambda ours, theirs: agree(ours, theirs, share=0.8),  # cdist rounds to float16
+        n * d * k / limits.multiply_adds_per_second("cuda", dtype),
+    )

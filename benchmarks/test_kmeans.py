@@ -1,0 +1,132 @@
+"""Every contender ends with centroids, labels and their inertia, which is what is compared."""
+
+import limits
+import numpy as np
+import pytest
+import sklearn.cluster
+import torch
+from peers import optional
+
+import ucl_fast as uf
+
+faiss, intelex = optional("faiss"), optional("sklearnex.cluster")
+
+
+def cpu_peers(x, k, iterations, start=None, tol=0.0):
+    """With no start: k-means++ and 10 restarts."""
+    options = {"n_init": 10, "random_state": 0} if start is None else {"init": start, "n_init": 1}
+
+    def estimator(module, **more):
+        return lambda: (
+            module.KMeans(k, max_iter=iterations, tol=tol, **options, **more).fit(x).inertia_
+        )
+
+    def with_faiss():
+        seeding = {"nredo": 10, "init_method": faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS}
+        model = faiss.Kmeans(
+            x.shape[1], k, niter=iterations, max_points_per_centroid=len(x),
+            min_points_per_centroid=1, **(seeding if start is None else {}),
+        )  # fmt: skip
+        model.train(x, init_centroids=start)
+        return model.index.search(x, 1)[0].sum(dtype=np.float64)
+
+    peers = {
+        "scikit-learn": estimator(sklearn.cluster),
+        "intelex": intelex and estimator(intelex),
+        "faiss": faiss and with_faiss,
+    }
+    if k <= 100:  # beyond that, Elkan's n x k bounds take longer than the product
+        peers["scikit-learn, Elkan"] = estimator(sklearn.cluster, algorithm="elkan")
+    return peers
+
+
+def within(share):
+    def agree(ours, theirs):
+        assert float(ours) == pytest.approx(float(theirs), rel=share)
+
+    return agree
+
+
+def noise(n, d):
+    return np.random.default_rng(0).standard_normal((n, d), dtype=np.float32)
+
+
+def from_one_start(compare, group, x, k, iterations):
+    (n, d), start = x.shape, x[:k].copy()
+
+    def ours():
+        return uf.kmeans(x, k, init=start, max_iter=iterations, tol=0)
+
+    assert ours().n_iter == iterations
+    limit = n * d * k * (iterations + 1) / limits.multiply_adds_per_second("cpu")
+    case = f"{n:,} x {d}, k = {k:,}, {iterations} iterations"
+    compare(
+        group, case, lambda: ours().inertia, cpu_peers(x, k, iterations, start), within(1e-3), limit
+    )
+
+
+def whole_fit(compare, group, x):
+    compare(
+        group,
+        f"{len(x):,} x {x.shape[1]}, k = 10, k-means++, 10 restarts",
+        lambda: uf.kmeans(x, 10, n_init=10).inertia,
+        cpu_peers(x, 10, 300, tol=1e-4),
+        within(1e-2),  # each library draws its own seeds
+    )
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "k", "iterations"),
+    [
+        (5000, 64, 10, 20),
+        (50_000, 64, 100, 20),
+        (500_000, 128, 256, 10),
+        (100_000, 768, 1000, 5),
+        pytest.param(2_000_000, 128, 1024, 3, marks=pytest.mark.large),
+    ],
+)
+def test_kmeans_on_noise(compare, n, d, k, iterations):
+    from_one_start(compare, "K-means on noise, cpu", noise(n, d), k, iterations)
+
+
+def test_whole_fit_on_noise(compare):
+    whole_fit(compare, "K-means on noise, cpu", noise(5000, 64))
+
+
+@pytest.fixture(scope="module")
+def real(embeddings):
+    return np.concatenate([embeddings["x_train"], embeddings["x_test"]]).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "k", "iterations"),
+    [(5000, 64, 10, 20), (None, 64, 100, 20), (None, 128, 256, 10), (None, None, 1000, 5)],
+)
+def test_kmeans_on_embeddings(compare, real, n, d, k, iterations):
+    from_one_start(compare, "K-means on embeddings, cpu", real[:n, :d].copy(), k, iterations)
+
+
+def test_whole_fit_on_embeddings(compare, real):
+    whole_fit(compare, "K-means on embeddings, cpu", real[:5000, :64].copy())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("n", "d", "k", "runs"), [(5000, 64, 10, 10), (500_000, 128, 256, 1)])
+def test_kmeans_cuda(compare, n, d, k, runs):
+    """flash-kmeans has no k-means++, so it starts from random rows. Its restarts are a batch."""
+    x, flash = torch.from_numpy(noise(n, d)).cuda(), optional("flash_kmeans")
+    init, iterations = ("k-means++", 300) if runs > 1 else ("random", 10)
+
+    def with_flash():
+        batch = x.repeat(runs, 1, 1)
+        labels, centroids, _ = flash.batch_kmeans_Euclid(batch, k, max_iters=iterations, tol=1e-4)
+        nearest = centroids.take_along_dim(labels.long()[:, :, None], 1)
+        return (batch - nearest).square().sum((1, 2)).min()
+
+    compare(
+        "K-means on noise, cuda",
+        f"{n:,} x {d}, k = {k}, {runs} of up to {iterations} iterations",
+        lambda: uf.kmeans(x, k, init=init, n_init=runs, max_iter=iterations).inertia,
+        {"flash-kmeans (TF32)": flash and with_flash},
+        within(1e-2),
+    )

@@ -1,0 +1,141 @@
+"""Compiles every tile choice for one card, with no GPU, and prints what it found as JSON.
+
+The real launchers run on CPU tensors, and Triton's own JIT specialises their arguments; only the
+launch is left out. The interpreter breaks the compiler, so this needs a process of its own:
+
+    python tests/compile_ahead.py 90
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ucl_fast.kernels import launch, tiles
+from ucl_fast.kernels.assign import assign
+from ucl_fast.kernels.kmeans import lloyd
+from ucl_fast.kernels.scores import scores
+from ucl_fast.kernels.task_confidence import task_confidence
+
+CARD = int(sys.argv[1])
+HALVES = torch.float16, torch.bfloat16
+found = {}
+hashes = []
+
+
+class Driver:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", CARD, 32)
+
+
+def compile_only(kernel, programs, *args, **constants):
+    compiled = kernel.warmup(*args, grid=(programs,), **constants, **launch.OPTIONS)
+    hashes.append(compiled.hash)
+    if compiled.hash in found:
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        cubin.write_bytes(compiled.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = compiled.asm["ptx"]
+    found[compiled.hash] = {
+        "kernel": compiled.name,
+        "input": str(args[0].dtype),
+        "constants": {key: str(value) for key, value in constants.items()},
+        "shared": compiled.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        "tf32": ".tf32" in ptx,
+        "loads": sorted(set(re.findall(r"ld\.global\.(\S+)", ptx))),
+        "async_copies": "cp.async.cg" in ptx,
+        "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.f(16|32|64)", ptx)),
+    }
+
+
+def one_for_each(tile_of, sizes):
+    """The largest of the sizes that get each tile."""
+    return list({tile_of(size): size for size in sizes}.values())
+
+
+def run_scores(n, classes, dtype, in_double=False, temperatures=(1.0, 1.0, 1.0)):
+    logits = torch.empty(n, classes, dtype=dtype)
+    outputs = [torch.empty(n) for _ in range(4)] + [torch.empty(n, dtype=torch.int64)]
+    scores(logits, list(temperatures), in_double, outputs)
+
+
+def run_assign(n, k, d, dtype):
+    distances = torch.empty(1, n, dtype=torch.promote_types(dtype, torch.float32))
+    points, centroids = torch.zeros(1, n, d, dtype=dtype), torch.zeros(1, k, d, dtype=dtype)
+    assign(points, centroids, torch.empty(1, n, dtype=torch.int64), distances)
+
+
+def run_lloyd(n, k, d, dtype, spherical=False, n_runs=2):
+    starts = torch.zeros(1, n_runs, k, d, dtype=torch.promote_types(dtype, torch.float32))
+    lloyd(torch.ones(1, n, d, dtype=dtype), None, starts, 1, torch.zeros(1).double(), spherical)
+
+
+def compile_every_tile():
+    widths = [1 << power for power in range(19)]
+    for in_double in (False, True):
+        for classes in one_for_each(lambda c, wide=in_double: tiles.score_tile(c, wide), widths):
+            run_scores(2, classes, torch.float32, in_double)
+            if in_double:
+                ends, norms = torch.tensor([classes]), torch.ones(classes).double()
+                task_confidence(torch.empty(2, classes), norms, ends, torch.empty(2))
+    for dtype in HALVES:
+        run_scores(2, 1000, dtype, temperatures=(1.0, 2.0, 3.0))
+
+    features = [16, 32, 64, 128, 768]
+    for dtype in (torch.float32, torch.float16, torch.float64):
+
+        def tile_of(d, size=dtype.itemsize):
+            tile = tiles.assign_tile(d, size, CARD)
+            return tile, d <= tile.features  # whether the points are loaded only once
+
+        assert {tile_of(d) for d in range(1, 4096)} == set(map(tile_of, features))
+        for d in one_for_each(tile_of, features):
+            run_assign(100, 10, d, dtype)
+            if dtype == torch.float32:
+                run_lloyd(100, 10, d, dtype)
+    run_assign(100, 10, 128, torch.bfloat16)
+    run_assign(100, 10, 17, torch.float32)
+    run_lloyd(100, 10, 64, torch.float16, spherical=True)
+    run_lloyd(100, 10, 16, torch.float64)
+
+
+def count_variants(run, shapes):
+    """How many kernels the later shapes compile that the first did not."""
+    hashes.clear()
+    run(*shapes[0])
+    first = set(hashes)
+    for shape in shapes[1:]:
+        run(*shape)
+    return len(set(hashes) - first)
+
+
+triton.runtime.driver.set_active(Driver())
+launch.launch, launch.capability = compile_only, lambda device: CARD
+compile_every_tile()
+sizes = [(100, 10), (1, 1), (16, 16), (4097, 257), (1024, 1000)]
+recompiles = {
+    "assign": count_variants(lambda n, k: run_assign(n, k, 768, torch.float32), sizes),
+    "kmeans": count_variants(
+        lambda n, k: run_lloyd(n, k, 768, torch.float32, n_runs=k % 3 + 1), sizes
+    ),
+    "scores": count_variants(lambda n, _: run_scores(n, 128, torch.float32), sizes),
+}
+print(json.dumps({"kernels": list(found.values()), "recompiles": recompiles}))

@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+os.environ.pop("UCL_FAST_BACKEND", None)
+
+from ucl_fast.ops.backends import native  # noqa: E402
+
+
+@dataclass
+class Backend:
+    name: str
+    device: str
+
+    @property
+    def interpreted(self):
+        return self.name == "triton" and not HAS_CUDA
+
+    def tensor(self, data, dtype=torch.float32):
+        return torch.as_tensor(data, dtype=dtype).to(self.device)
+
+    def column(self, numbers, dtype=torch.float32):
+        return self.tensor(numbers, dtype)[:, None]
+
+
+@pytest.fixture(params=[*native.supported_isas(), "triton", "torch", *["torch-cuda"] * HAS_CUDA])
+def backend(request, monkeypatch):
+    """Makes each backend the default in turn, and the C++ one with each instruction set."""
+    name, _, device = request.param.partition("-")
+    if name == "triton":
+        pytest.importorskip("triton")
+        device = "cuda" * HAS_CUDA
+    elif name != "torch":
+        native.set_isa(name)
+        name = "native"
+    monkeypatch.setenv("UCL_FAST_BACKEND", name)
+    with np.errstate(all="ignore"):  # the interpreter computes masked lanes in NumPy
+        yield Backend(name, device or "cpu")
+    native.set_isa(native.supported_isas()[0])
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs code in a new interpreter, as a user would, and returns what it printed."""
+
+    def run(code, *, prefix=()):
+        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        command = [*prefix, sys.executable, "-c", code]
+        done = subprocess.run(
+            command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=240
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout.strip()
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def shapes():
+    """Six classes of 8 x 8 colour images, each a fixed pattern under noise, in shuffled order."""
+    rng = np.random.default_rng(0)
+    patterns = rng.integers(40, 216, (6, 2, 2, 3)).repeat(4, 1).repeat(4, 2)
+    data = {}
+    for split, count in (("train", 24), ("test", 10)):
+        labels = rng.permutation(np.arange(6).repeat(count))
+        noise = rng.integers(-25, 26, (len(labels), 8, 8, 3))
+        data[f"x_{split}"], data[f"y_{split}"] = (patterns[labels] + noise).astype(np.uint8), labels
+    return data

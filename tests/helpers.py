@@ -1,0 +1,75 @@
+import numpy as np
+import torch
+from torch import nn
+
+import ucl_fast as uf
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
+
+
+def as_double(values):
+    return torch.as_tensor(values).detach().cpu().double().numpy()
+
+
+def assert_exact(got, expected):
+    """Within 1e-5, relative or absolute."""
+    got, expected = as_double(got), np.asarray(expected, dtype=np.float64)
+    assert got.shape == expected.shape
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    error = np.abs(got[finite] - expected[finite]) / np.maximum(1, np.abs(expected[finite]))
+    assert (error <= 1e-5).all(), error.max()
+
+
+def all_distances(points, centroids):
+    x, c = as_double(points), as_double(centroids)
+    return np.stack([np.square(x - centroid).sum(1) for centroid in c], axis=1)
+
+
+def layouts(x):
+    """Views with the values of the matrix `x` and other strides."""
+    wide = x.new_zeros(len(x), 2 * x.shape[1] + 3)
+    wide[:, 1 : 2 * x.shape[1] : 2] = x
+    padded = torch.cat([x, x[:, :1]], dim=1)
+    return [x.T.contiguous().T, wide[:, 1 : 2 * x.shape[1] : 2], padded[:, :-1]]
+
+
+def numpy_layouts(x):
+    read_only = x.copy()
+    read_only.flags.writeable = False
+    swapped = x.astype(x.dtype.newbyteorder())
+    return [read_only, x[::-1, ::-1].copy()[::-1, ::-1], np.asfortranarray(x), swapped]
+
+
+def small_backbone():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        return nn.Sequential(
+            nn.Conv2d(3, 8, 3, stride=2), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(),
+            nn.Dropout(0.1), nn.Linear(72, 16),
+        )  # fmt: skip
+
+
+def small_learner(**settings):
+    defaults = {
+        "epochs": 6,
+        "batch_size": 16,
+        "lr": 0.03,
+        "memory": 60,
+        "augment": uf.CropFlip(1, False),
+    }
+    return uf.Learner(**{"backbone": small_backbone(), **defaults, **settings})
+
+
+def task(data, classes, split="train"):
+    rows = np.isin(data[f"y_{split}"], classes)
+    return data[f"x_{split}"][rows], data[f"y_{split}"][rows]
+
+
+def snapshot(learner):
+    state = {**learner.model.state_dict(), "x": learner.memory.images, "y": learner.memory.labels}
+    return {name: value.clone() for name, value in state.items()}
+
+
+def same_state(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)

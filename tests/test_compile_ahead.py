@@ -1,0 +1,80 @@
+"""What can be known of the Triton kernels on a card without having one."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# What one block may use. sm_80 has 163 KB, but is held to the 99 KB of sm_86 and sm_89.
+SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+
+
+@pytest.fixture(scope="module")
+def reports():
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+
+    def compile_for(card):
+        command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(card)]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    with ThreadPoolExecutor(3) as pool:
+        return dict(zip(SHARED_MEMORY, pool.map(compile_for, SHARED_MEMORY), strict=True))
+
+
+@pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
+def card(request):
+    return request.param
+
+
+def kernels(reports, card, *names):
+    chosen = [k for k in reports[card]["kernels"] if not names or k["kernel"] in names]
+    assert chosen
+    return chosen
+
+
+def test_every_kernel_is_compiled(reports, card):
+    sources = (Path(__file__).parents[1] / "kernels").glob("*.py")
+    lines = [line for source in sources for line in source.read_text().splitlines()]
+    defined = {line[4:].split("(")[0] for line in lines if line.startswith("def ")}
+    expected = {name for name in defined if name.endswith("_kernel")}
+    assert {k["kernel"] for k in kernels(reports, card)} == expected
+
+
+def test_shared_memory_fits_the_card(reports, card):
+    assert [k for k in kernels(reports, card) if k["shared"] > SHARED_MEMORY[card]] == []
+
+
+def test_no_register_spills(reports, card):
+    assert [k for k in kernels(reports, card) if k["stack"]] == []
+
+
+def test_no_float_atomics(reports, card):
+    assert [k for k in kernels(reports, card) if k["float_atomics"]] == []
+
+
+def test_tensor_cores_where_they_are_meant_to_be(reports, card):
+    for k in kernels(reports, card, "assign_kernel", "lloyd_assign_kernel"):
+        operand = k["constants"]["OPERAND"]
+        expected = [] if card == 75 or operand == "fp64" else ["wgmma" if card == 90 else "mma"]
+        assert k["products"] == expected, k
+        assert k["tf32"] == (k["constants"]["PRECISION"] == "tf32x3"), k
+        if expected and int(k["constants"]["D"]) % 32 == 0:
+            assert k["async_copies"], k
+
+
+def test_logits_are_read_in_wide_loads(reports, card):
+    assert {load for k in kernels(reports, card, "scores_kernel") for load in k["loads"]} == {
+        "v4.b32"
+    }
+
+
+def test_no_recompile_when_the_rows_or_clusters_change(reports, card):
+    assert reports[card]["recompiles"] == {"assign": 0, "kmeans": 0, "scores": 0}

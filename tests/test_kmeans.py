@@ -1,0 +1,225 @@
+import math
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+import torch
+from helpers import FLOATS, all_distances, as_double, layouts, numpy_layouts
+from sklearn.cluster import KMeans
+
+import ucl_fast as uf
+
+
+def blobs(seed, n, k, d, spread=0.5):
+    rng = np.random.default_rng(seed)
+    return rng.normal(size=(k, d))[rng.integers(k, size=n)] + spread * rng.normal(size=(n, d))
+
+
+def sizes(result):
+    return sorted(result.labels.bincount().tolist())
+
+
+def test_worked_case(backend):
+    result = uf.kmeans(backend.column([0, 1, 10, 11]), 2)
+    assert sorted(result.centroids[:, 0].tolist()) == [0.5, 10.5]
+    assert result.inertia == 1 and result.labels.dtype == torch.int64
+
+
+def test_an_empty_cluster_is_repaired(backend):
+    result = uf.kmeans(backend.column([10, 11, 20, 21]), 3, init=backend.column([10.5, 20.5, 1000]))
+    assert sizes(result) == [1, 1, 2] and result.inertia == 0.5
+
+
+def test_repair_never_takes_the_last_row_of_a_cluster(backend):
+    start = backend.column([0.5, 60, 1e3, 1e30])
+    assert sizes(uf.kmeans(backend.column([0, 1, 2, 100]), 4, init=start)) == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_duplicates(backend, init):
+    points = backend.tensor([[1, 1]] * 99 + [[2, 2]])
+    for seed in range(1 if backend.interpreted else 20):
+        assert sizes(uf.kmeans(points, 2, seed=seed, init=init)) == [1, 99]
+    with pytest.raises(ValueError, match="n_clusters is 101; expected at most the 100 rows"):
+        uf.kmeans(points, 101)
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(1, torch.float32), (0.1, torch.float64)])
+def test_fewer_distinct_rows_than_clusters(backend, value, dtype):
+    points = backend.tensor([[value, value]] * (9 if backend.interpreted else 99) + [[2, 2]], dtype)
+    with pytest.warns(uf.EmptyClustersWarning, match="only 2 of its 3"):
+        result = uf.kmeans(points, 3, tol=0)
+    assert result.centroids.isfinite().all() and result.inertia < 1e-25 and result.n_iter < 5
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_from_the_same_start_it_is_scikit_learns_lloyd(backend, seed):
+    rng = np.random.default_rng(seed)
+    dtype = FLOATS[seed % 4]
+    most = (25 if dtype == torch.float64 else 150) if backend.interpreted else 3000
+    n, k, d = int(rng.integers(20, most)), int(rng.integers(2, 14)), int(rng.integers(2, 70))
+    points = backend.tensor(blobs(seed, n, k, d), dtype)
+    weights = rng.uniform(0.1, 3, n) if seed % 3 == 0 else None
+    options = {"max_iter": [3, 300][seed % 2], "tol": [0, 1e-2, 1e-4][seed % 3]}
+    start = as_double(points[:k]) + 0.01
+    ours = uf.kmeans(points, k, init=start, sample_weight=weights, **options)
+    theirs = KMeans(k, init=start, **options).fit(as_double(points), sample_weight=weights)
+    assert ours.labels.tolist() == theirs.labels_.tolist() and ours.n_iter == theirs.n_iter_
+    np.testing.assert_allclose(as_double(ours.centroids), theirs.cluster_centers_, atol=1e-6)
+    np.testing.assert_allclose(float(ours.inertia), theirs.inertia_, rtol=1e-5)
+
+
+@pytest.mark.parametrize("max_iter", [1, 7, 300])
+@pytest.mark.parametrize("offset", [0, 3000])
+def test_labels_are_those_of_assign_whatever_ends_the_fit(backend, max_iter, offset):
+    points = backend.tensor(blobs(0, 12 if backend.interpreted else 4000, 3, 3, spread=1) + offset)
+    result = uf.kmeans(points, 3 if backend.interpreted else 25, max_iter=max_iter, tol=0)
+    labels, distances = uf.assign(points, result.centroids)
+    assert torch.equal(result.labels, labels)
+    np.testing.assert_allclose(float(result.inertia), as_double(distances).sum(), rtol=1e-6)
+
+
+def test_the_same_bits_for_a_seed_on_any_number_of_threads(backend, set_threads):
+    if backend.name == "torch":
+        pytest.skip("promised for the C++ and Triton backends")
+    n, fits = (150, 2) if backend.interpreted else (6000, 10)
+    points = backend.tensor(blobs(0, n, 9, 24, spread=2))
+    results = []
+    for fit in range(fits):
+        set_threads([1, 2, 3][fit % 3])
+        results.append(uf.kmeans(points, 9, n_init=2, seed=5, max_iter=8))
+    for result in results[1:]:
+        assert all(torch.equal(value, vars(results[0])[key]) for key, value in vars(result).items())
+
+
+def test_points_too_many_for_the_code_cache():
+    points = torch.from_numpy(blobs(0, 3000, 5, 3)).float()
+    many = points.repeat(800, 1)  # over 64 MB of codes, at 32 bytes a row
+    few, more = (uf.kmeans(x, 5, init=points[:5], max_iter=6) for x in (points, many))
+    assert torch.equal(more.labels, few.labels.repeat(800))
+
+
+def test_an_outlier_that_passes_through_leaves_no_trace(backend):
+    points = backend.column([0.1, 0.2, 0.4, 1e14, 1.2e14], torch.float64)
+    start = backend.column([0.9e14, 1.2e14], torch.float64)  # 1e14 first joins the small numbers
+    result = uf.kmeans(points, 2, init=start, tol=0)
+    assert result.labels.tolist() == [0, 0, 0, 1, 1]
+    assert float(result.centroids[0]) == pytest.approx(0.7 / 3, rel=1e-12)
+
+
+def test_seeding_follows_the_same_draws_on_every_backend(backend):
+    points = backend.tensor(blobs(1, 300, 8, 5))
+    weights = np.random.default_rng(0).integers(0, 3, 300)
+    for seed, weight in enumerate([None, weights]):
+        options = {"seed": seed, "max_iter": 1, "n_init": 2, "sample_weight": weight}
+        expected = uf.kmeans(points.cpu().double(), 8, backend="torch", **options)
+        assert uf.kmeans(points, 8, **options).labels.tolist() == expected.labels.tolist()
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1, 1e22])
+def test_seeding_finds_small_far_clusters_at_any_scale(scale):
+    points = np.concatenate([blobs(0, 900, 1, 2, 0.01), [[50, 0]], [[0, 50]]]) * scale
+    for seed in range(5):
+        labels = uf.kmeans(points.astype(np.float32), 3, seed=seed, max_iter=1).labels
+        assert sorted(np.bincount(labels)) == [1, 1, 900]
+
+
+def test_restarts_keep_the_best():
+    points = blobs(0, 600, 20, 4)
+    inertias = [uf.kmeans(points, 20, n_init=runs).inertia for runs in (1, 2, 5, 30)]
+    assert inertias == sorted(inertias, reverse=True) and inertias[-1] < inertias[0]
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_a_batch_is_its_problems_one_by_one(backend, init):
+    points = backend.tensor(np.stack([blobs(seed, 30, 3, 4) for seed in range(4)]))
+    options = {"init": init, "n_init": 1 if backend.interpreted else 3, "max_iter": 3}
+    together = uf.kmeans(points, 3, **options)
+    for index, problem in enumerate(points):
+        alone = uf.kmeans(problem, 3, **options)
+        assert torch.equal(together.labels[index], alone.labels)
+        assert torch.equal(together.centroids[index], alone.centroids)
+
+
+def test_more_problems_than_a_grid_axis_holds(backend):
+    if backend.interpreted or backend.name == "torch":
+        pytest.skip("too slow one program at a time; test_launches checks the grid")
+    points = backend.column([0, 2]).expand(65_536, 2, 1)
+    assert (uf.kmeans(points, 1).centroids == 1).all()
+
+
+def test_weights_count_as_repeats(backend):
+    points, repeats = backend.tensor(blobs(0, 30, 3, 2)), np.arange(30) % 3
+    many = points.repeat_interleave(backend.tensor(repeats, torch.int64), dim=0)
+    weighted = uf.kmeans(points, 3, sample_weight=repeats, tol=0)
+    torch.testing.assert_close(weighted.centroids, uf.kmeans(many, 3, tol=0).centroids)
+
+
+def test_cosine_ignores_length(backend):
+    points = backend.tensor([[1, 0], [90, 9], [0, 2], [-5, 50], [0, 0]])
+    result = uf.kmeans(points, 2, init=backend.tensor([[9, 1], [1, 3]]), metric="cosine")
+    assert result.labels[:4].tolist() == [0, 0, 1, 1]
+    angle = math.atan(0.1) / 2
+    expected = [[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]]
+    np.testing.assert_allclose(as_double(result.centroids), expected, atol=1e-6)
+
+
+def test_strides(backend):
+    points = backend.tensor(blobs(0, 40, 3, 19))
+    expected = uf.kmeans(points, 3, max_iter=2).centroids
+    for view in layouts(points):
+        assert torch.equal(uf.kmeans(view, 3, max_iter=2).centroids, expected)
+
+
+def test_numpy_in_gives_numpy_out_and_is_not_changed():
+    points = blobs(0, 40, 3, 19).astype(np.float32)
+    for view in numpy_layouts(points):
+        start = points[:3].copy()
+        result = uf.kmeans(view, 3, init=start)
+        assert result.labels.tolist() == all_distances(points, result.centroids).argmin(1).tolist()
+        assert isinstance(result.centroids, np.ndarray) and isinstance(result.inertia, float)
+        assert (view == points).all() and (start == points[:3]).all()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_row_that_is_not_finite_is_named(backend, bad, metric):
+    points = backend.tensor(np.ones((2, 5, 2)))
+    points[1, 3, 0] = bad
+    with pytest.raises(ValueError, match="points has NaN or infinity in row 3;"):
+        uf.kmeans(points[1], 1, metric=metric)
+    with pytest.raises(ValueError, match="row 3 of problem 1"):
+        uf.kmeans(points, 1, metric=metric)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"n_clusters": 0}, ValueError, "n_clusters is 0"),
+        ({"n_clusters": 2.0}, TypeError, "n_clusters is 2.0"),
+        ({"init": "forgy"}, ValueError, "init is 'forgy'"),
+        ({"init": np.ones((3, 2))}, ValueError, r"init has shape \(3, 2\); expected \(2, 2\)"),
+        ({"init": np.eye(2), "n_init": 3}, ValueError, "n_init is 3"),
+        ({"init": np.full((2, 2), np.nan)}, ValueError, "init has NaN"),
+        ({"tol": -1}, ValueError, "tol is -1"),
+        ({"metric": "l1"}, ValueError, "metric is 'l1'"),
+        ({"sample_weight": [1, -1, 1]}, ValueError, "negative"),
+        ({"sample_weight": [0, 0, 0]}, ValueError, "all zero"),
+        ({"sample_weight": [1]}, ValueError, "sample_weight has shape"),
+    ],
+)
+def test_bad_options(options, error, message):
+    with pytest.raises(error, match=message):
+        uf.kmeans(np.eye(3, 2), **{"n_clusters": 2, **options})
+
+
+def test_ctrl_c_stops_a_long_fit():
+    points = np.random.default_rng(0).standard_normal((50_000, 64), dtype=np.float32)
+    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))  # needs the GIL free
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        uf.kmeans(points, 100, n_init=5000)  # an hour's work
+    signal.signal(signal.SIGINT, before)

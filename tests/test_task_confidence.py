@@ -1,0 +1,70 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import FLOATS, as_double, assert_exact, layouts
+from scipy import special, stats
+
+import ucl_fast as uf
+
+
+def reference(logits, norms, sizes):
+    values = []
+    for row in as_double(logits) / as_double(norms):
+        s = special.softmax(row)
+        task = np.split(s, np.cumsum(sizes))[np.repeat(range(len(sizes)), sizes)[s.argmax()]]
+        entropy = 1 if len(task) == 1 else stats.entropy(task, base=len(task))
+        values.append(s.max() / (entropy + 1e-5))
+    return values
+
+
+def test_worked_case(backend):
+    # Divided by the norms, the softmax is (1, 1, 6, 2) / 10, and the second task's is (3, 1) / 4.
+    z = backend.tensor([[0, 0, 2 * math.log(6), math.log(2)]])
+    entropy = -(0.75 * math.log2(0.75) + 0.25 * math.log2(0.25))
+    assert_exact(uf.task_confidence(z, [1, 1, 2, 1], [2, 2]), [0.6 / (entropy + 1e-5)])
+
+
+def test_a_task_of_one_class_has_entropy_one(backend):
+    z = backend.tensor([[0, 0, math.log(8)]])
+    assert_exact(uf.task_confidence(z, None, [2, 1]), [0.8 / (1 + 1e-5)])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_shapes_against_float64(backend, seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(1, [4, 30, 900][seed % 3], rng.integers(1, 6)).tolist()
+    values = rng.normal(size=(rng.integers(1, 20), sum(sizes))) * rng.choice([1, 30])
+    z, norms = (
+        backend.tensor(values, FLOATS[seed % 4]),
+        backend.tensor(rng.uniform(0.5, 2, sum(sizes))),
+    )
+    for view in [z, layouts(z)[seed % 3]]:
+        assert_exact(uf.task_confidence(view, norms, sizes), reference(z, norms, sizes))
+
+
+def test_masked_and_nan_rows(backend):
+    inf, nan = math.inf, math.nan
+    z = backend.tensor([[-inf, 3, -inf], [nan, 2, 5], [-inf, -inf, -inf], [inf, 0, 0]])
+    assert_exact(uf.task_confidence(z, None, [2, 1]), [1e5, nan, nan, nan])
+
+
+def test_gradients(backend):
+    z = backend.tensor([[2, 1, 0, 1], [0, 1, 0.5, 3]], torch.float64).requires_grad_()
+    norms = backend.tensor([1, 2, 0.5, 1.5], torch.float64).requires_grad_()
+    assert torch.autograd.gradcheck(lambda *given: uf.task_confidence(*given, [3, 1]), (z, norms))
+
+
+@pytest.mark.parametrize(
+    ("norms", "sizes", "message"),
+    [
+        ([1, 1, 1], [2, 2], "task_sizes is .2, 2.; expected a sum of 3"),
+        ([1, 1, 1], [3, 0], "task_sizes is 0"),
+        ([1, 1], [3], r"weight_norms has shape \(2,\)"),
+        ([1, 0, 1], [3], r"weight_norms\[1\] is 0"),
+    ],
+)
+def test_bad_input(norms, sizes, message):
+    with pytest.raises(ValueError, match=message):
+        uf.task_confidence(np.ones((2, 3)), norms, sizes)

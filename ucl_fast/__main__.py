@@ -1,0 +1,5 @@
+import sys
+
+from ucl_fast.cli import main
+
+sys.exit(main())

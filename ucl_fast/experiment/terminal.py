@@ -1,0 +1,53 @@
+"""Progress bars and tables for the terminal."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColumn
+from rich.table import Column, Table
+
+from ucl_fast.experiment.tables import detector_table, step_table
+
+
+@contextlib.contextmanager
+def training_bars() -> Iterator[Callable[[int, int, int], None]]:
+    """A bar for each task. In a log file, a line at each quarter of a task."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    progress = Progress(*columns, console=console)
+    bars: dict[int, TaskID] = {}
+
+    def advance(task: int, done: int, total: int) -> None:
+        if not console.is_terminal:
+            if 4 * done // total > 4 * (done - 1) // total:
+                console.print(f"Task {task}: step {done} of {total}")
+            return
+        if task not in bars:
+            progress.start()
+            bars[task] = progress.add_task(f"Task {task}", total=total)
+        progress.update(bars[task], completed=done)
+
+    try:
+        yield advance
+    finally:
+        if bars:
+            progress.stop()
+
+
+def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header. Cells are text, never markup."""
+    first, *others = rows[0]
+    columns = [Column(first, overflow="fold"), *(Column(name, justify="right") for name in others)]
+    table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for row in rows[1:]:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False).print(table)
+
+
+def show_results(results: dict[str, Any]) -> None:
+    show_table("After each task", step_table(results))
+    if results["average"]["ood"]:
+        show_table("Known against the next task, averaged", detector_table(results))
