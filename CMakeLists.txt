@@ -36,7 +36,7 @@ function(add_isa name vector_bytes)
   target_compile_definitions(${name} PRIVATE UCL_ISA=${name} UCL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE
     -Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast -fopenmp-simd ${ARGN}
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12's own AVX-512 header trips it
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")  # set off by GCC 12's headers
   target_link_libraries(_native PRIVATE ${name})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)

@@ -31,6 +31,7 @@ bool assign_problem(const AssignJob& job, int64_t problem, int threads) {
         const int count = int(min<int64_t>(kTile, n - first));
         for (int r = 0; r < count; ++r) rows[r] = read(first + r, r);
         nearest.tile.encode(row, count);
+        for (int64_t next = first + kTile; next < min(n, first + 2 * kTile); ++next) read.will_read(next);
         nearest.search(row, count);
         for (int r = 0; r < count; ++r) {
           labels[first + r] = nearest.labels[r];

@@ -8,8 +8,10 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "dispatch.h"
+#include "dlpack_vector.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -98,6 +100,24 @@ void scores(const Input& logits, const std::array<double, kTemperedScores>& temp
   run(&Kernels::scores, job, threads);
 }
 
+// The float32 scores of a valid call under the default backend, as new DLPack capsules; else None.
+// For a batch of 128 x 100, checking and allocating in Python would cost as much as the kernel.
+nb::object everyday_scores(const Input& logits, const nb::tuple& kinds, double temperature, int threads) {
+  const char* backend = getenv("UCL_FAST_BACKEND");
+  if ((backend && *backend && strcmp(backend, "auto") && strcmp(backend, "native")) || logits.ndim() != 2 ||
+      logits.dtype() != nb::dtype<float>() || logits.size() == 0 || !(temperature > 1e-30 && temperature < 1e30))
+    return nb::none();
+  ScoresJob job = {matrix_of(logits), {temperature, temperature, temperature}, {}, nullptr, false};
+  nb::list outputs;
+  for (const nb::handle given : kinds) {
+    const int kind = nb::cast<int>(given);
+    if (kind < 0 || kind >= kScoreCount || job.out[kind].data) return nb::none();
+    outputs.append(new_float_vector(job.logits.rows, job.out[kind].data));
+  }
+  run(&Kernels::scores, job, threads);
+  return outputs;
+}
+
 void task_confidence(const Input& logits, const ArrayOf<const double>& weight_norms,
                      const ArrayOf<const int64_t>& task_ends, const Output& out, int threads) {
   const Matrix z = matrix_of(logits);
@@ -173,6 +193,7 @@ NB_MODULE(_native, m) {
   using namespace ucl;
   m.def("supported_isas", &supported_isas);
   m.def("active_isa", &active_isa);
+  m.def("everyday_scores", &everyday_scores, array("logits"), "kinds"_a, "temperature"_a, "threads"_a);
   m.def("set_isa", &set_isa, "name"_a);
   m.def("scores", &scores, array("logits"), "temperatures"_a, "in_double"_a, array("out"), array("argmax").none(),
         "threads"_a);

@@ -79,6 +79,7 @@ class Herder {
     for (int64_t first = 0; first < round_up(n_, kBlock); first += kLanes) {
       const int count = int(max<int64_t>(0, min<int64_t>(kLanes, n_ - first)));
       for (int r = 0; r < count; ++r) {
+        read_.will_read(rows_[min(n_ - 1, first + r + kLanes)]);
         const T* x = read_(rows_[first + r]);
         const double square = dot(x, x, d);
         if (!__builtin_isfinite(square)) return rows_[first + r];
@@ -107,10 +108,10 @@ class Herder {
     float *const gains = gains_, *const bonus = bonus_;
     Floats top = splat(float(-kInf));
     for (int64_t first = 0; first < padded; first += kBlock) {
-      Vec<Code> sums[1][kVectors];
-      multiply(codes_ + first / kLanes * shape_.width, row_codes_.get(), shape_.steps, 0, sums);
+      Vec<Code> sums[kVectors];
+      multiply<kVectors, 1>(codes_ + first / kLanes * shape_.width, row_codes_, 1, shape_.steps, 0, sums);
       UCL_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats gain = __builtin_convertvector(sums[0][v], Floats) * scale + load(bonus + first + v * kLanes);
+        const Floats gain = __builtin_convertvector(sums[v], Floats) * scale + load(bonus + first + v * kLanes);
         store(gains + first + v * kLanes, gain);
         top = max(top, gain);
       }

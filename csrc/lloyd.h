@@ -15,26 +15,31 @@ namespace {
 // What all runs on one set of points share.
 template <class T>
 struct Problem {
-  // Codes take half the room of float32 points. Larger inputs are encoded again at each pass.
-  static constexpr int64_t kCacheBytes = 64 << 20;
+  // The codes are kept twice, by row and by tile, which takes the room of float32 points. Inputs
+  // larger than this are encoded again at each pass.
+  static constexpr int64_t kCacheBytes = 32 << 20;
 
   Problem(const Matrix& points, const double* weights, int threads)
       : points(points),
         weights(weights),
         moments(points, threads),
         frame(moments, points.cols),
-        cached(points.rows * frame.shape.width * int64_t(sizeof(Code)) <= kCacheBytes),
-        codes(cached ? points.rows * frame.shape.width : 0),
-        norms(cached ? round_up(points.rows, kLanes) : 0) {
+        cached(2 * points.rows * frame.shape.width * int64_t(sizeof(Code)) <= kCacheBytes),
+        norms(cached ? round_up(points.rows, kTile) : 0),
+        codes(cached ? round_up(points.rows, kTile) * frame.shape.width : 0),
+        tiles(cached ? round_up(points.rows, kTile) / kLanes * frame.shape.width : 0) {
     if (!cached) return;
-    const int64_t n = points.rows, chunk = 16 * kLanes;
+    const int64_t n = points.rows, width = frame.shape.width, chunk = 8 * kTile;
     parallel(threads_for(double(n) * points.cols, threads), ceil_div(n, chunk), [&](Items items) {
       RowReader<T> read(points);
       Encoder<T> encoder = frame.encoder();
-      for (int64_t i; items.next(i);)
-        for (int64_t first = i * chunk; first < min(n, (i + 1) * chunk); first += kLanes)
-          store(norms + first, encoder([&](int r) { return read(first + r); }, int(min<int64_t>(kLanes, n - first)),
-                                       codes + first * frame.shape.width));
+      for (int64_t i; items.next(i);) {
+        for (int64_t first = i * chunk; first < min(round_up(n, kTile), (i + 1) * chunk); first += kLanes) {
+          store(norms + first, encoder([&](int r) { return read(min(first + r, n - 1)); }, kLanes, codes + first * width));
+          Vec<Code>* tile = tiles + first / kTile * kTileVectors * width;
+          put_in_lanes([&](int r) { return codes + (first + r) * width; }, width, tile + first % kTile / kLanes, kTileVectors);
+        }
+      }
     });
   }
 
@@ -45,8 +50,9 @@ struct Problem {
   const Moments<T> moments;
   const Frame<T> frame;
   const bool cached;
-  Buffer<Code> codes;
   Buffer<float> norms;
+  Buffer<Code> codes;
+  Buffer<Vec<Code>> tiles;
 };
 
 template <class T>
@@ -66,7 +72,7 @@ class Lloyd {
         panels_(problem.frame, centroids, k_),
         sums_(k_, d_),
         margins_(n_),
-        erosion_(k_),
+        erosion_(k_ + 1),
         shifts_(k_),
         changed_(k_),
         moves_(n_),
@@ -78,7 +84,7 @@ class Lloyd {
   int64_t run(int64_t max_iter, double tolerance, Stop should_stop) {
     fill<int32_t>(labels, n_, -1);
     fill<float>(margins_, n_, 0);
-    fill<float>(erosion_, k_, 0);
+    fill<float>(erosion_, k_ + 1, 0);
     for (int64_t c = 0; c < k_; ++c) sums_.clear(c);
     panels_.refresh_all(threads_);
     int64_t iteration = 0;
@@ -120,6 +126,11 @@ class Lloyd {
     int32_t offset, from;  // the row's place in its chunk, and its earlier cluster or -1
   };
 
+  struct Change {
+    int64_t row;
+    int32_t cluster, sign;
+  };
+
   UCL_INLINE double distance(RowReader<T>& read, int64_t row) const {
     return squared_distance(read(row), centroids + labels[row] * d_, d_);
   }
@@ -138,15 +149,19 @@ class Lloyd {
 
   int32_t assign_chunk(int64_t begin, RowReader<T>& read, Nearest<T>& nearest) {
     int32_t* const label = labels;
-    float *const margin = margins_, *const erosion = erosion_;
-    int64_t open[kMaxChunk + kTile];
+    float *const margin = margins_, *const erosion = erosion_ + 1;
+    int64_t open[kMaxChunk + 2 * kTile];
     int64_t n_open = 0;
-    for (int64_t i = begin, end = min(n_, begin + chunk_); i < end; ++i) {
-      margin[i] = margin[i] * (1 - 1e-6f) - erosion[max(label[i], 0)];  // the factor outweighs rounding
-      open[n_open] = i;
-      n_open += !(margin[i] > 0);
-    }
-    fill<int64_t>(open + n_open, kTile, begin);
+    const int64_t end = min(n_, begin + chunk_);
+    // The factor outweighs the rounding. A label of -1 reads the spare entry before the clusters'.
+#pragma omp simd
+    for (int64_t i = begin; i < end; ++i) margin[i] = margin[i] * (1 - 1e-6f) - erosion[label[i]];
+    for (int64_t i = begin; i < end; ++i) open[n_open] = i, n_open += !(margin[i] > 0);
+    // Gathering a row costs about as much as searching ten centroids.
+    const bool whole_tiles = problem_.cached && n_open * (k_ + 20) > (end - begin) * (k_ + 10);
+    if (whole_tiles)
+      for (n_open = 0; n_open < end - begin; ++n_open) open[n_open] = begin + n_open;
+    fill<int64_t>(open + n_open, 2 * kTile, begin);
 
     Move* const moves = moves_ + begin;
     int32_t moved = 0;
@@ -154,10 +169,16 @@ class Lloyd {
       const int64_t* index = open + at;
       const int count = int(min<int64_t>(kTile, n_open - at));
       const auto row = [&](int r) { return read(index[r], r); };
-      if (problem_.cached)
+      const int64_t width = problem_.frame.shape.width;
+      if (whole_tiles) {
+        nearest.tile.borrow(problem_.tiles + *index / kLanes * width, problem_.norms + *index);
+      } else if (problem_.cached) {
         nearest.tile.gather(problem_.codes, problem_.norms, index);
-      else
+        for (int r = 0; r < kTile; ++r) prefetch(problem_.codes + index[kTile + r] * width, width * sizeof(Code));
+      } else {
         nearest.tile.encode(row, count);
+        for (int r = 0; r < kTile; ++r) read.will_read(index[kTile + r]);
+      }
       nearest.search(row, count);
       for (int r = 0; r < count; ++r) {
         const int64_t i = index[r];
@@ -174,13 +195,21 @@ class Lloyd {
     const int owners = int(min<int64_t>(k_, threads_for(double(moved) * (d_ + 32), threads_)));
     parallel(owners, owners, [&](Items items) {
       RowReader<T> read(problem_.points);
+      Buffer<Change> changes(2 * chunk_ + 1);
       for (int64_t owner; items.next(owner);) {
-        const int64_t low = k_ * owner / owners, high = k_ * (owner + 1) / owners;
+        const uint32_t low = uint32_t(k_ * owner / owners), span = uint32_t(k_ * (owner + 1) / owners) - low;
         for (int64_t i = 0; i < chunks_; ++i) {
+          // Listed first, with no branch: whose cluster a row leaves or joins cannot be predicted.
+          int64_t count = 0;
           for (const Move *move = moves_ + i * chunk_, *end = move + move_counts_[i]; move < end; ++move) {
-            const int64_t row = i * chunk_ + move->offset, from = move->from, to = labels[row];
-            if (from >= low && from < high) sums_.add(from, read(row), -problem_.weight(row));
-            if (to >= low && to < high) sums_.add(to, read(row), problem_.weight(row));
+            const int64_t row = i * chunk_ + move->offset;
+            changes[count] = {row, move->from, -1}, count += uint32_t(move->from) - low < span;
+            changes[count] = {row, labels[row], 1}, count += uint32_t(labels[row]) - low < span;
+          }
+          for (int64_t at = 0; at < count; ++at) {
+            read.will_read(changes[min(at + 4, count - 1)].row);
+            const Change change = changes[at];
+            sums_.add(change.cluster, read(change.row), change.sign * problem_.weight(change.row));
           }
         }
       }
@@ -258,7 +287,7 @@ class Lloyd {
     }
     const double scale = problem_.frame.gain * (1.0001 + sum_error(d_));
     for (int64_t c = 0; c < k_; ++c)
-      erosion_[c] = float(scale * (__builtin_sqrt(shifts_[c]) + __builtin_sqrt(shifts_[c] == largest ? second : largest)));
+      erosion_[c + 1] = float(scale * (__builtin_sqrt(shifts_[c]) + __builtin_sqrt(shifts_[c] == largest ? second : largest)));
     return total;
   }
 

@@ -78,8 +78,8 @@ template <class T>
 class Tile {
  public:
   explicit Tile(const Frame<T>& frame)
-      : codes(frame.shape.width * kTileVectors),
-        width_(frame.shape.width),
+      : width_(frame.shape.width),
+        own_(width_ * kTileVectors),
         encoder_(frame.encoder()),
         rows_(kLanes * width_) {
     fill<Code>(rows_, kLanes * width_, 0);
@@ -90,8 +90,9 @@ class Tile {
     for (int v = 0; v < kTileVectors; ++v) {
       const int taken = max(0, min(kLanes, count - v * kLanes));
       norms[v] = encoder_([&](int r) { return row(v * kLanes + r); }, taken, rows_);
-      put_in_lanes([&](int r) { return rows_ + r * width_; }, width_, codes + v, kTileVectors);
+      put_in_lanes([&](int r) { return rows_ + r * width_; }, width_, own_ + v, kTileVectors);
     }
+    codes_ = own_;
   }
 
   // Takes rows that were encoded before. All kTile indices must be valid.
@@ -100,29 +101,29 @@ class Tile {
       Floats lengths{};
       UCL_UNROLL for (int r = 0; r < kLanes; ++r) lengths[r] = all_norms[index[r]];
       norms[v] = lengths;
-      put_in_lanes([&](int r) { return all_codes + index[r] * width_; }, width_, codes + v, kTileVectors);
+      put_in_lanes([&](int r) { return all_codes + index[r] * width_; }, width_, own_ + v, kTileVectors);
     }
+    codes_ = own_;
   }
 
-  // Calls take(c, v, scores) for each centroid of the panels [begin, end), padding included.
-  template <class Take>
-  UCL_INLINE void screen(const Panels<T>& panels, int64_t begin, int64_t end, Take take) const {
+  // Takes a whole tile that was put across the lanes before.
+  UCL_INLINE void borrow(const Vec<Code>* codes, const float* lengths) {
+    codes_ = codes;
+    for (int v = 0; v < kTileVectors; ++v) norms[v] = load(lengths + v * kLanes);
+  }
+
+  // The products with centroids [begin, end), whole panels, as products[(c - begin) * kTileVectors + v].
+  UCL_INLINE void multiply_by(const Panels<T>& panels, int64_t begin, int64_t end, Vec<Code>* products) const {
     const CodeShape& shape = panels.frame.shape;
-    const int64_t steps = shape.steps;
     // Starting the sums at the error bound makes each cosine an upper bound.
     const Code start = Code(shape.cosine_error * kCodeNorm * kCodeNorm + 1);
-    Floats scale[kTileVectors];
-    UCL_UNROLL for (int v = 0; v < kTileVectors; ++v) scale[v] = norms[v] * (2 / (kCodeNorm * kCodeNorm));
-    const Code* panel = panels.codes + begin * steps;
-    const float *lengths = panels.norms, *offsets = panels.offsets;
-    for (int64_t c = begin; c < end; c += kPanel, panel += kPanel * steps) {
-      Vec<Code> sums[kPanel][kTileVectors];
-      multiply(codes.get(), panel, steps, start, sums);
-      UCL_UNROLL for (int p = 0; p < kPanel; ++p) {
-        UCL_UNROLL for (int v = 0; v < kTileVectors; ++v)
-          take(c + p, v, offsets[c + p] - __builtin_convertvector(sums[p][v], Floats) * lengths[c + p] * scale[v]);
-      }
-    }
+    multiply<kTileVectors, kPanel>(codes_, panels.codes + begin * shape.steps, (end - begin) / kPanel, shape.steps,
+                                   start, products);
+  }
+
+  // A centroid's scores, from its products with vector v of the tile.
+  UCL_INLINE Floats score(int v, Vec<Code> products, float length, float offset) const {
+    return offset - __builtin_convertvector(products, Floats) * length * (norms[v] * (2 / (kCodeNorm * kCodeNorm)));
   }
 
   // The most that a centroid may score and still be as near as one with this score and length.
@@ -134,10 +135,11 @@ class Tile {
   }
 
   Floats norms[kTileVectors];
-  Buffer<Vec<Code>> codes;
 
  private:
   const int64_t width_;
+  Buffer<Vec<Code>> own_;
+  const Vec<Code>* codes_ = nullptr;
   Encoder<T> encoder_;
   Buffer<Code> rows_;
 };
@@ -147,7 +149,7 @@ template <class T>
 class Nearest {
  public:
   explicit Nearest(const Panels<T>& panels)
-      : tile(panels.frame), panels_(panels), scores_(panels.padded * kTileVectors) {}
+      : tile(panels.frame), panels_(panels), products_(panels.padded * kTileVectors) {}
 
   // Fills `labels` and `margins` for the tile, whose rows are row(0), ..., row(count - 1).
   template <class Row>
@@ -176,15 +178,15 @@ class Nearest {
 
  private:
   __attribute__((noinline)) void rank() {
-    Floats best[kTileVectors], second[kTileVectors], *scores = scores_;
-    Ints label[kTileVectors] = {};
+    const Vec<Code>* products = products_;
+    tile.multiply_by(panels_, 0, panels_.padded, products_);
+    Floats best[kTileVectors], second[kTileVectors];
+    Ints label[kTileVectors] = {}, index{};
     UCL_UNROLL for (int v = 0; v < kTileVectors; ++v) best[v] = second[v] = splat(float(kInf));
-    tile.screen(panels_, 0, panels_.padded, [&](int64_t c, int v, Floats score) { scores[c * kTileVectors + v] = score; });
-    Ints index{};
     for (int64_t c = 0; c < panels_.count; ++c, index += 1) {
       UCL_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        const Floats score = scores[c * kTileVectors + v];
-        label[v] = max(label[v], index & (score < best[v]));
+        const Floats score = tile.score(v, *products++, panels_.norms[c], panels_.offsets[c]);
+        label[v] = score < best[v] ? index : label[v];
         second[v] = min(second[v], max(best[v], score));
         best[v] = min(best[v], score);
       }
@@ -201,7 +203,8 @@ class Nearest {
     int32_t* label = labels + v * kLanes;
     for_each_bit(open, [&](int r) { x[r] = row(v * kLanes + r), least[r] = kInf, label[r] = 0; });
     for (int64_t c = 0; c < panels_.count; ++c) {
-      for_each_bit(open & ~true_lanes(scores_[c * kTileVectors + v] > ceiling), [&](int r) {
+      const Floats score = tile.score(v, products_[c * kTileVectors + v], panels_.norms[c], panels_.offsets[c]);
+      for_each_bit(open & ~true_lanes(score > ceiling), [&](int r) {
         const double distance = squared_distance(x[r], panels_.centroids + c * d, d);
         if (distance < least[r]) least[r] = distance, label[r] = int32_t(c);
       });
@@ -209,7 +212,7 @@ class Nearest {
   }
 
   const Panels<T>& panels_;
-  Buffer<Floats> scores_;
+  Buffer<Vec<Code>> products_;
   Floats best_[kTileVectors], second_[kTileVectors];
 };
 

@@ -65,6 +65,11 @@ void convert_row(const Matrix& m, int64_t row, T* to) {
   }
 }
 
+// Asks for the first kilobyte at `start`; the processor's own prefetcher follows on from there.
+UCL_INLINE void prefetch(const void* start, int64_t bytes) {
+  for (int64_t at = 0; at < min<int64_t>(bytes, 1024); at += 64) __builtin_prefetch((const char*)start + at);
+}
+
 // One thread's access to a matrix. Rows that are already contiguous T are read in place; others are
 // converted into one of `slots` rows of scratch, so the matrix is never copied whole.
 template <class T>
@@ -80,6 +85,10 @@ class RowReader {
     T* to = scratch_ + slot * matrix_.cols;
     convert_row(matrix_, row, to);
     return to;
+  }
+
+  UCL_INLINE void will_read(int64_t row) const {
+    if (in_place_) prefetch((const T*)matrix_.data + row * matrix_.row_stride, matrix_.cols * sizeof(T));
   }
 
  private:

@@ -33,12 +33,13 @@ class Scorer {
     const bool tempered = wants(kMaxSoftmax) || wants(kEnergy) || wants(kEntropy);
     const T* rows[W];
     Vec<T> lanes[W];
-    for (int r = 0; r < count; ++r) {
-      rows[r] = read_(first + r, r);
-      // Where there are sums, they show a NaN at no cost.
-      lanes[r] = tempered ? max_by_lane<false>(rows[r], classes_) : max_by_lane<true>(rows[r], classes_);
+    for (int r = 0; r < W; ++r) rows[r] = r < count ? read_(first + r, r) : rows[0];
+    if (tempered && count == W) {  // where there are sums, they show a NaN at no cost
+      max_by_lane_of_rows(rows, classes_, lanes);
+    } else {
+      for (int r = 0; r < W; ++r)
+        lanes[r] = r >= count ? lanes[0] : tempered ? max_by_lane<false>(rows[r], classes_) : max_by_lane<true>(rows[r], classes_);
     }
-    for (int r = count; r < W; ++r) lanes[r] = lanes[0];
     T tops[W];
     const Vec<T> top = max_each(lanes);
     store(tops, top);
@@ -70,13 +71,21 @@ class Scorer {
   }
 
   template <bool kWeighted>
-  ExpSums<T> sum_rows(const T* const* rows, int count, const T* tops, T scale) const {
+  __attribute__((noinline)) ExpSums<T> sum_rows(const T* const* rows, int count, const T* tops, T scale) const {
     Vec<T> plain[W], weighted[W];
-    for (int r = 0; r < count; ++r) {
+    int r = 0;
+    if constexpr (W >= 4) {
+      for (; r < count && classes_ <= kTerms * W; r += 4) {
+        ExpSums<T> sums[4];
+        exp_sums_of_four<kWeighted>(rows + r, classes_, tops + r, scale, ahead_, sums);
+        UCL_UNROLL for (int u = 0; u < 4; ++u) plain[r + u] = sums[u].plain, weighted[r + u] = sums[u].weighted;
+      }
+    }
+    for (; r < count; ++r) {
       const ExpSums<T> sums = exp_sums<kWeighted>(rows[r], classes_, tops[r], scale, ahead_);
       plain[r] = sums.plain, weighted[r] = sums.weighted;
     }
-    for (int r = count; r < W; ++r) plain[r] = plain[0], weighted[r] = weighted[0];
+    for (; r < W; ++r) plain[r] = plain[0], weighted[r] = weighted[0];
     return {sum_each(plain), kWeighted ? sum_each(weighted) : Vec<T>{}};
   }
 

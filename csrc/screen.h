@@ -25,13 +25,7 @@ UCL_INLINE Vec<Code> encode(const float* values, float scale) {
   return (Vec<Code>)((rounded(0) & 0xffff) | rounded(kLanes) << 16);
 }
 
-UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) {
-  sum = add_pair_products(sum, a, b);
-#if !defined(__clang__) && !defined(UCL_EMULATE_AVX512)
-  asm("" : "+v"(sum));  // or GCC reorders the integer sums and spills them
-#endif
-  return sum;
-}
+UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) { return add_pair_products(sum, a, b); }
 #else
 using Code = float;
 constexpr int kPerCode = 1;
@@ -141,17 +135,27 @@ UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, Vec<Code>* to, int str
   }
 }
 
-// The inner loop of every search: sums[p][v] = start + the tile's codes . the panel's code p.
+// The inner loop of every search: `start` plus the products of a tile with consecutive panels.
+// It is never inlined, so that it has all registers to itself.
 template <int kVectors, int kCount>
-UCL_INLINE void multiply(const Vec<Code>* tile, const Code* panel, int64_t steps, Code start,
-                         Vec<Code> (&sums)[kCount][kVectors]) {
-  UCL_UNROLL for (int p = 0; p < kCount; ++p) {
-    UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = splat(start);
-  }
-  _Pragma("GCC unroll 2") for (int64_t j = 0; j < steps; ++j, tile += kVectors, panel += kCount) {
+__attribute__((noinline)) void multiply(const Vec<Code>* tile, const Code* panel, int64_t n_panels, int64_t steps,
+                                        Code start, Vec<Code>* products) {
+  for (; n_panels > 0; --n_panels) {
+    Vec<Code> sums[kCount][kVectors];
     UCL_UNROLL for (int p = 0; p < kCount; ++p) {
-      const Vec<Code> other = splat(panel[p]);
-      UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = add_products(sums[p][v], tile[v], other);
+      UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = splat(start);
+    }
+    const Vec<Code>* rows = tile;
+    _Pragma("GCC unroll 4") for (int64_t j = 0; j < steps; ++j, rows += kVectors, panel += kCount) {
+      Vec<Code> held[kVectors];
+      UCL_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = rows[v];
+      UCL_UNROLL for (int p = 0; p < kCount; ++p) {
+        const Vec<Code> other = splat(panel[p]);
+        UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[p][v] = add_products(sums[p][v], held[v], other);
+      }
+    }
+    UCL_UNROLL for (int p = 0; p < kCount; ++p) {
+      UCL_UNROLL for (int v = 0; v < kVectors; ++v) *products++ = sums[p][v];
     }
   }
 }

@@ -132,6 +132,14 @@ UCL_INLINE unsigned true_lanes(Ints mask) {
 #endif
 }
 
+// Stops the compiler from sorting interleaved chains of instructions back into one after another.
+template <class V>
+UCL_INLINE void keep_in_order([[maybe_unused]] V& v) {
+#if UCL_VECTOR_BYTES >= 32 && !defined(UCL_EMULATE_AVX512)
+  asm volatile("" : "+v"(v));
+#endif
+}
+
 template <class F>
 UCL_INLINE void for_each_bit(unsigned bits, F visit) {
   for (; bits; bits &= bits - 1) visit(__builtin_ctz(bits));
@@ -143,15 +151,19 @@ UCL_INLINE Floats sqrt(Floats v) {
 }
 
 #if UCL_VECTOR_BYTES >= 32
-// sum + the two products of the int16 pairs in each lane.
+// sum + the two products of the int16 pairs in each lane. The addition is in assembly because GCC
+// otherwise copies each sum to another register at each step.
 UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
-#if defined(UCL_VNNI)
-  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
-#elif UCL_VECTOR_BYTES == 64
-  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#if UCL_VECTOR_BYTES == 32
+  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+#elif defined(UCL_EMULATE_AVX512)
+  sum += emulated_madd_epi16(a, b);
+#elif defined(UCL_VNNI)
+  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  return sum + (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
 #endif
+  return sum;
 }
 
 UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {

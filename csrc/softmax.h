@@ -16,34 +16,32 @@ constexpr int kBias = sizeof(T) == 4 ? 127 : 1023;
 template <class T>
 constexpr T kRounder = T(uint64_t(3) << (kMantissa<T> - 1));
 
-// 2^f on [-1/2, 1/2]: a minimax fit with a relative error of 9e-8, and exactly 1 at 0.
-UCL_INLINE Floats exp2_fraction(Floats f) {
-  Floats p = f * 0.00132647273f + 0.00967151299f;
-  p = p * f + 0.0555073358f;
-  p = p * f + 0.240222424f;
-  p = p * f + 0.693147004f;
-  return p * f + 1.0f;
-}
-
-// The Taylor series, whose first dropped term is 2e-16.
-UCL_INLINE Doubles exp2_fraction(Doubles f) {
-  constexpr struct Terms {
-    double of[13];
-    constexpr Terms() : of{1} {
-      for (int i = 1; i < 13; ++i) of[i] = of[i - 1] * kLn2 / i;
-    }
-  } terms;
-  Doubles p = splat(terms.of[12]);
-  UCL_UNROLL for (int i = 11; i >= 0; --i) p = p * f + terms.of[i];
-  return p;
-}
-
-// 2^y for y in [-kBias, 0]. It is exactly 0 at the lower end, and NaN for NaN.
+// The coefficients of 2^f on [-1/2, 1/2], lowest first. For float, a minimax fit with a relative
+// error of 9e-8; for double, the Taylor series, whose first dropped term is 2e-16.
 template <class T>
-UCL_INLINE Vec<T> exp2(Vec<T> y) {
+struct Exp2Terms {
+  static constexpr int kDegree = sizeof(T) == 4 ? 5 : 12;
+  T of[13] = {1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f};
+  constexpr Exp2Terms() {
+    if (sizeof(T) == 8)
+      for (int i = 1; i <= kDegree; ++i) of[i] = T(of[i - 1] * kLn2 / i);
+  }
+};
+
+// 2^y for y in [-kBias, 0]: exactly 1 and 0 at the ends, and NaN for NaN. One exp is a chain of some
+// 40 cycles, too long for the processor to overlap by itself, so kCount of them go step by step.
+template <class T, int kCount>
+UCL_INLINE void exp2(const Vec<T> (&y)[kCount], Vec<T> (&result)[kCount]) {
   constexpr T shifter = kRounder<T> + kBias<T>;
-  const Vec<T> shifted = y + shifter;
-  return exp2_fraction(y - (shifted - shifter)) * (Vec<T>)((Bits<T>)shifted << kMantissa<T>);
+  constexpr Exp2Terms<T> terms;
+  Vec<T> fraction[kCount], p[kCount];
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) result[u] = y[u] + shifter;
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) fraction[u] = y[u] - (result[u] - shifter);
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) p[u] = splat(terms.of[terms.kDegree]);
+  UCL_UNROLL for (int i = terms.kDegree - 1; i >= 0; --i) {
+    UCL_UNROLL for (int u = 0; u < kCount; ++u) p[u] = p[u] * fraction[u] + terms.of[i], keep_in_order(p[u]);
+  }
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) result[u] = p[u] * (Vec<T>)((Bits<T>)result[u] << kMantissa<T>);
 }
 
 // ln x for a finite x of at least 1. With x = 2^e m, it is e ln 2 + 2 atanh((m - 1) / (m + 1)).
@@ -78,42 +76,85 @@ UCL_INLINE Vec<T> max_by_lane(const T* row, int64_t count) {
   return max(a, b);
 }
 
+// The same for a vector's width of rows, with no watch for NaN.
+template <class T>
+UCL_INLINE void max_by_lane_of_rows(const T* const* rows, int64_t count, Vec<T>* lanes) {
+  constexpr int W = kWidth<T>, kRows = W < 8 ? W : 8;  // as many pointers as the registers hold
+  const int64_t whole = count / W * W;
+  for (int first = 0; first < W; first += kRows, rows += kRows) {
+    Vec<T> tops[kRows];
+    UCL_UNROLL for (int r = 0; r < kRows; ++r) tops[r] = load_first(rows[r] + whole, int(count - whole), T(-kInf));
+    for (int64_t j = 0; j < whole; j += W) {
+      UCL_UNROLL for (int r = 0; r < kRows; ++r) tops[r] = max(tops[r], load(rows[r] + j));
+    }
+    UCL_UNROLL for (int r = 0; r < kRows; ++r) lanes[first + r] = tops[r];
+  }
+}
+
 // With y = (z - top) * scale: lanes that add up to the sum of 2^y, and to the sum of y 2^y.
 template <class T>
 struct ExpSums {
   Vec<T> plain{}, weighted{};
 };
 
-template <bool kWeighted, class T>
-UCL_INLINE ExpSums<T> exp_sums_of_run(const T* row, int64_t count, T top, T scale, intptr_t ahead) {
-  constexpr int W = kWidth<T>;
-  ExpSums<T> a, b;
-  const auto add = [&](ExpSums<T>& sums, Vec<T> z) {
-    const Vec<T> y = max(splat(T(-kBias<T>)), (z - top) * scale);
-    const Vec<T> e = exp2<T>(y);
-    sums.plain += e;
-    if constexpr (kWeighted) sums.weighted += e * y;
-  };
-  int64_t j = 0;
-  for (; j + 2 * W <= count; j += 2 * W) {
-    UCL_UNROLL for (int line = 0; line < 2 * kBytes; line += 64)
-      __builtin_prefetch((const void*)(intptr_t(row + j) + ahead + line));
-    add(a, load(row + j));
-    add(b, load(row + j + W));
+// Adds the logits z(u), whose maximum is top(u), to sums(u).
+template <bool kWeighted, int kCount, class T, class Logits, class Top, class Sums>
+UCL_INLINE void add_exps(Logits z, Top top, T scale, Sums sums) {
+  Vec<T> y[kCount], e[kCount];
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) y[u] = max(splat(T(-kBias<T>)), (top(u) - z(u)) * -scale);
+  exp2<T>(y, e);
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) {
+    sums(u).plain += e[u];
+    if constexpr (kWeighted) sums(u).weighted += e[u] * y[u];
   }
-  __builtin_prefetch((const void*)(intptr_t(row + j) + ahead));
-  if (j + W <= count) add(a, load(row + j)), j += W;
-  if (j < count) add(b, load_first(row + j, int(count - j), T(-kInf)));
-  return {a.plain + b.plain, a.weighted + b.weighted};
+}
+
+UCL_INLINE void prefetch_ahead(const void* at, intptr_t ahead) { __builtin_prefetch((const void*)(intptr_t(at) + ahead)); }
+
+// A lane that holds the 1 of the top logit drops up to 6e-8 at each addition, so no accumulator
+// takes more terms than this.
+constexpr int64_t kTerms = 32;
+
+// The sums of four rows of at most kTerms vectors each.
+template <bool kWeighted, class T>
+UCL_INLINE void exp_sums_of_four(const T* const* rows, int64_t count, const T* tops, T scale, intptr_t ahead,
+                                 ExpSums<T> (&sums)[4]) {
+  const auto top = [&](int u) { return tops[u]; };
+  const auto sum = [&](int u) -> auto& { return sums[u]; };
+  int64_t j = 0;
+  for (; j + kWidth<T> <= count; j += kWidth<T>) {
+    // The four rows lie side by side, and the next ones are fetched in the order of memory.
+    UCL_UNROLL for (int line = 0; line < 4 * kBytes; line += 64) prefetch_ahead(rows[0], ahead + 4 * j * sizeof(T) + line);
+    add_exps<kWeighted, 4>([&](int u) { return load(rows[u] + j); }, top, scale, sum);
+  }
+  UCL_UNROLL for (int line = 0; line < 4 * kBytes; line += 64) prefetch_ahead(rows[0], ahead + 4 * j * sizeof(T) + line);
+  if (j < count)
+    add_exps<kWeighted, 4>([&](int u) { return load_first(rows[u] + j, int(count - j), T(-kInf)); }, top, scale, sum);
+}
+
+template <bool kWeighted, class T>
+UCL_INLINE ExpSums<T> exp_sums_of_run(const T* row, int64_t count, T row_top, T scale, intptr_t ahead) {
+  constexpr int W = kWidth<T>;
+  ExpSums<T> sums[2];
+  const auto top = [&](int) { return row_top; };
+  const auto sum = [&](int u) -> auto& { return sums[u % 2]; };
+  int64_t j = 0;
+  for (; j + 4 * W <= count; j += 4 * W) {
+    UCL_UNROLL for (int line = 0; line < 4 * kBytes; line += 64) prefetch_ahead(row + j, ahead + line);
+    add_exps<kWeighted, 4>([&](int u) { return load(row + j + u * W); }, top, scale, sum);
+  }
+  for (; j < count; j += W) {
+    prefetch_ahead(row + j, ahead);
+    add_exps<kWeighted, 1>([&](int) { return load_first(row + j, int(min<int64_t>(W, count - j)), T(-kInf)); }, top, scale, sum);
+  }
+  return {sums[0].plain + sums[1].plain, sums[0].weighted + sums[1].weighted};
 }
 
 // The memory `ahead` bytes further on is prefetched meanwhile, so that the next rows arrive while
 // these are computed.
 template <bool kWeighted, class T>
 UCL_INLINE ExpSums<T> exp_sums(const T* row, int64_t count, T top, T scale, intptr_t ahead = 0) {
-  // A lane that holds the 1 of the top logit drops up to 6e-8 at each addition. So a run gives an
-  // accumulator 32 terms, and runs are added with Kahan's compensation.
-  constexpr int64_t kRun = 64 * kWidth<T>;
+  constexpr int64_t kRun = 2 * kTerms * kWidth<T>;  // runs are added with Kahan's compensation
   if (count <= kRun) return exp_sums_of_run<kWeighted>(row, count, top, scale, ahead);
   ExpSums<T> total, lost;
   const auto add = [](Vec<T>& sum, Vec<T>& error, Vec<T> term) {

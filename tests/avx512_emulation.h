@@ -25,11 +25,11 @@ inline __mmask16 emulated_movepi32_mask(__m512i v) {
   return __mmask16(mask);
 }
 
-inline __m512i emulated_dpwssd_epi32(__m512i start, __m512i left, __m512i right) {
+inline EmulatedInts emulated_madd_epi16(EmulatedInts left, EmulatedInts right) {
   const EmulatedShorts a = (EmulatedShorts)left, b = (EmulatedShorts)right;
-  EmulatedInts sums = (EmulatedInts)start;
-  for (int i = 0; i < 16; ++i) sums[i] += a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
-  return (__m512i)sums;
+  EmulatedInts sums = {};
+  for (int i = 0; i < 16; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sums;
 }
 
 }  // namespace
@@ -38,5 +38,3 @@ inline __m512i emulated_dpwssd_epi32(__m512i start, __m512i left, __m512i right)
 #define _mm512_min_ps(a, b) ((a) < (b) ? (a) : (b))
 #define _mm512_mask_loadu_ps emulated_mask_loadu_ps
 #define _mm512_movepi32_mask emulated_movepi32_mask
-#define _mm512_dpwssd_epi32 emulated_dpwssd_epi32
-#define _mm512_madd_epi16(a, b) emulated_dpwssd_epi32(__m512i{}, a, b)

@@ -34,7 +34,7 @@ def test_a_backend_that_cannot_run_is_an_error(monkeypatch):
 
 
 def test_auto_warns_once_when_it_falls_back(monkeypatch, request):
-    monkeypatch.setattr(backends, "_native_problem", "no extension")
+    monkeypatch.setattr(backends, "native_problem", "no extension")
     backends._resolve.cache_clear()
     request.addfinalizer(backends._resolve.cache_clear)
     with pytest.warns(RuntimeWarning, match="no extension") as caught:

@@ -96,7 +96,7 @@ def test_the_same_bits_for_a_seed_on_any_number_of_threads(backend, set_threads)
 
 def test_points_too_many_for_the_code_cache():
     points = torch.from_numpy(blobs(0, 3000, 5, 3)).float()
-    many = points.repeat(800, 1)  # over 64 MB of codes, at 32 bytes a row
+    many = points.repeat(800, 1)  # 32 bytes of codes a row or more, against 32 MB
     few, more = (uf.kmeans(x, 5, init=points[:5], max_iter=6) for x in (points, many))
     assert torch.equal(more.labels, few.labels.repeat(800))
 

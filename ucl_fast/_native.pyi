@@ -16,6 +16,9 @@ def scores(
     argmax: _Array | None,
     threads: int,
 ) -> None: ...
+def everyday_scores(
+    logits: _Array, kinds: tuple[int, ...], temperature: float, threads: int
+) -> list[_Array] | None: ...
 def task_confidence(
     logits: _Array, weight_norms: _Array, task_ends: _Array, out: _Array, threads: int
 ) -> None: ...

@@ -14,11 +14,11 @@ BACKENDS = ("auto", "triton", "native", "torch")
 try:
     import ucl_fast._native as native
 
-    _native_problem = ""
+    native_problem = ""
 except ImportError as error:
-    _native_problem = f"the C++ extension did not load ({error}); install the package with pip"
+    native_problem = f"the C++ extension did not load ({error}); install the package with pip"
 
-__all__ = ["BACKENDS", "Backend", "choose_backend", "native"]
+__all__ = ["BACKENDS", "Backend", "choose_backend", "native", "native_problem"]
 
 
 def choose_backend(backend: str | None, device: torch.device, *, has_triton: bool = True) -> str:
@@ -43,13 +43,13 @@ def _resolve(backend: str, device: torch.device, has_triton: bool) -> str:
     if chosen == "torch":
         return chosen
     if not has_triton:
-        chosen, problem = "native", _native_problem
+        chosen, problem = "native", native_problem
     elif chosen == "triton":
         problem = _triton_problem(device)
     elif device.type != "cpu":
         problem = f"it runs on the CPU, and the input is on {device}"
     else:
-        problem = _native_problem
+        problem = native_problem
     if not problem:
         return chosen
     if backend != "auto":

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 _library = torch.library.Library("ucl_fast", "DEF")
@@ -30,11 +31,11 @@ def define_operator(
 def needs_operator(tensor: Tensor) -> bool:
     """Whether a call must go through the dispatcher, which costs more than a small kernel does."""
     return (
-        is_compiling()
+        type(tensor) is not Tensor
+        or is_compiling()
         or tensor.requires_grad
-        or type(tensor) is not Tensor
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack() > 0
+        or _is_tracing()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack() > 0
         or tensor.is_neg()
     )

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
+from torch._C import _from_dlpack
 from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
@@ -55,22 +56,22 @@ def score_logits(
         temperature: For the first three: one number, or {score: T} with 1 for those left out.
         dtype: float32 or float64. The default is float64 for float64 logits, else float32.
     """
-    z = as_logits(logits)
     if isinstance(scores, str):
         raise TypeError(f"scores is the string {scores!r}; expected a list, as in [{scores!r}]")
     names = list(dict.fromkeys(scores))
     kinds = [_KINDS.get(name, -1) for name in names]
     if not kinds or -1 in kinds:
         raise ValueError(f"scores is {names}; expected one or more of {', '.join(SCORES)}")
+    if dtype is None and backend is None and (found := _everyday(logits, (*kinds,), temperature)):
+        return dict(zip(names, map(_from_dlpack, found), strict=True))
+    z = as_logits(logits)
     temperatures = _temperatures(temperature, names)
     values = _scores(z, kinds, temperatures, result_dtype(z.dtype, dtype), backend)
-    if z is not logits:
-        values = [like(value, logits) for value in values]
-    return dict(zip(names, values, strict=True))
+    return {name: like(value, logits) for name, value in zip(names, values, strict=True)}
 
 
 def _temperatures(temperature: float | Mapping[str, float], names: list[str]) -> list[float]:
-    if type(temperature) is float or not isinstance(temperature, Mapping):
+    if not isinstance(temperature, Mapping):
         return [check_real(temperature, "temperature")] * 3
     allowed = [name for name in SCORES[:3] if name in names]
     for name in temperature:
@@ -79,13 +80,27 @@ def _temperatures(temperature: float | Mapping[str, float], names: list[str]) ->
     return [check_real(temperature.get(name, 1.0), f"temperature of {name}") for name in SCORES[:3]]
 
 
+def _everyday(logits: Array, kinds: tuple[int, ...], temperature: object) -> list[Any] | None:
+    """A short cut for CPU tensors under the default options. None if the call needs more."""
+    if (
+        needs_operator(logits)
+        or not logits.is_cpu
+        or logits.layout is not torch.strided
+        or type(temperature) is not float
+        or backends.native_problem
+    ):
+        return None
+    return backends.native.everyday_scores(to_dlpack(logits), kinds, temperature, get_num_threads())
+
+
 def _one_score(
     logits: Array, kind: int, temperature: float, dtype: Any, backend: str | None
 ) -> Array:
+    if dtype is None and backend is None and (found := _everyday(logits, (kind,), temperature)):
+        return _from_dlpack(found[0])
     z = as_logits(logits)
     temperatures = [check_real(temperature, "temperature")] * 3
-    value = _scores(z, [kind], temperatures, result_dtype(z.dtype, dtype), backend)[0]
-    return value if z is logits else like(value, logits)
+    return like(_scores(z, [kind], temperatures, result_dtype(z.dtype, dtype), backend)[0], logits)
 
 
 def _scores(
@@ -117,23 +132,18 @@ def _run(
     if backend == "torch":
         return scores_torch(logits, kinds, temperatures, dtype)
     outputs = _outputs(logits, kinds, temperatures, dtype, backend)
-    in_double = (
-        dtype is torch.float64
-        or logits.dtype is torch.float64
-        or min(temperatures) < 1e-30  # 1 / T must fit float32
-        or max(temperatures) > 1e30
-    )
+    a, b, c = temperatures
+    in_range = 1e-30 < a < 1e30 and 1e-30 < b < 1e30 and 1e-30 < c < 1e30  # 1 / T fits float32
+    in_double = dtype is torch.float64 or logits.dtype is torch.float64 or not in_range
     slots: list[Any] = [None] * 5
+    for place, kind in enumerate(kinds):
+        slots[kind] = to_dlpack(outputs[place]) if backend == "native" else outputs[place]
     if backend == "native":
-        for kind, output in zip(kinds, outputs, strict=True):
-            slots[kind] = to_dlpack(output)
-        argmax, threads = slots.pop(), torch.get_num_threads()
+        argmax, threads = slots.pop(), get_num_threads()
         backends.native.scores(to_dlpack(logits), temperatures, in_double, slots, argmax, threads)
     else:
         from ucl_fast.kernels.scores import scores
 
-        for kind, output in zip(kinds, outputs, strict=True):
-            slots[kind] = output
         scores(logits, temperatures, in_double, slots)
     return outputs
 
