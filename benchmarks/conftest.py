@@ -25,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--threads", type=int, default=2, help="for us and for every peer")
     parser.addoption("--isa", choices=native.supported_isas(), help="force an instruction set")
     parser.addoption("--embeddings", type=Path, help="an .npz of real x_train, y_train, x_test")
+    parser.addoption("--images", type=Path, help="an .npz of CIFAR-100, to train a ResNet-32 on")
     parser.addoption("--table", type=Path, help="write the table here, and a .png beside it")
 
 

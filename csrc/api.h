@@ -45,6 +45,13 @@ struct TaskConfidenceJob {
   Reals out;
 };
 
+struct GeneralisedEntropyJob {
+  Matrix logits;
+  Matrix largest;  // each row's counted logits in falling order; read only if they are not all
+  double gamma;
+  Reals out;
+};
+
 // Centroids are contiguous, and they and the distances are float64 if `in_double`, else float32.
 struct AssignJob {
   Batch points;
@@ -52,6 +59,15 @@ struct AssignJob {
   int64_t n_clusters;
   bool in_double;
   int64_t* labels;
+  void* distances;
+};
+
+// The bank and the distances are as AssignJob's centroids and distances.
+struct KthDistanceJob {
+  Matrix queries;
+  const void* bank;
+  int64_t n_bank, k;
+  bool in_double;
   void* distances;
 };
 
@@ -88,7 +104,9 @@ struct HerdJob {
 struct Kernels {
   void (*scores)(const ScoresJob&, int threads);
   void (*task_confidence)(const TaskConfidenceJob&, int threads);
+  void (*generalised_entropy)(const GeneralisedEntropyJob&, int threads);
   bool (*assign)(const AssignJob&, int threads);  // false if a centroid is not finite
+  bool (*kth_distance)(const KthDistanceJob&, int threads);  // likewise
   KMeansReport (*kmeans)(const KMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
 };

@@ -136,6 +136,22 @@ bool assign(const Input& points, const Packed& centroids, const ArrayOf<int64_t>
   return run(&Kernels::assign, job, threads);
 }
 
+void generalised_entropy(const Input& logits, const Input& largest, double gamma, const Output& out, int threads) {
+  const GeneralisedEntropyJob job = {matrix_of(logits), matrix_of(largest), gamma, reals_of(out, logits.shape(0))};
+  require(job.largest.rows == job.logits.rows && job.largest.cols <= job.logits.cols, "largest is not of the logits");
+  run(&Kernels::generalised_entropy, job, threads);
+}
+
+bool kth_distance(const Input& queries, const Packed& bank, int64_t k, const Output& distances, int threads) {
+  const Matrix x = matrix_of(queries);
+  require(bank.ndim() == 2 && k > 0 && k <= int64_t(bank.shape(0)), "expected k rows or more in the bank");
+  const int64_t n_bank = cluster_count(bank.shape(0));
+  const bool in_double = dtype_of(bank) == Dtype::f64;
+  const KthDistanceJob job = {x, reals(bank, n_bank * x.cols, in_double), n_bank, k, in_double,
+                              reals(distances, x.rows, in_double)};
+  return run(&Kernels::kth_distance, job, threads);
+}
+
 bool interrupted() {
   const nb::gil_scoped_acquire acquire;
   return PyErr_CheckSignals() != 0;
@@ -200,6 +216,9 @@ NB_MODULE(_native, m) {
   m.def("task_confidence", &task_confidence, array("logits"), array("weight_norms"), array("task_ends"), array("out"),
         "threads"_a);
   m.def("assign", &assign, array("points"), array("centroids"), array("labels"), array("distances"), "threads"_a);
+  m.def("generalised_entropy", &generalised_entropy, array("logits"), array("largest"), "gamma"_a, array("out"),
+        "threads"_a);
+  m.def("kth_distance", &kth_distance, array("queries"), array("bank"), "k"_a, array("distances"), "threads"_a);
   m.def("kmeans", &kmeans, array("points"), array("weights").none(), array("starts").none(), array("draws").none(),
         "n_clusters"_a, "n_runs"_a, "max_iter"_a, "tol"_a, "spherical"_a, array("centroids"), array("labels"),
         array("inertia"), array("n_iter"), "threads"_a);

@@ -2,6 +2,6 @@
 
 namespace ucl::UCL_ISA {
 
-const Kernels kernels = {scores, task_confidence, assign, kmeans, herd};
+const Kernels kernels = {scores, task_confidence, generalised_entropy, assign, kth_distance, kmeans, herd};
 
 }

@@ -9,7 +9,9 @@ namespace ucl::UCL_ISA {
 
 void scores(const ScoresJob&, int threads);
 void task_confidence(const TaskConfidenceJob&, int threads);
+void generalised_entropy(const GeneralisedEntropyJob&, int threads);
 bool assign(const AssignJob&, int threads);
+bool kth_distance(const KthDistanceJob&, int threads);
 KMeansReport kmeans(const KMeansJob&, int threads);
 int64_t herd(const HerdJob&, int threads);
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ucl_fast.kernels import launch
-from ucl_fast.kernels.softmax import INF, LN2, add_tile, track_top
+from ucl_fast.kernels.softmax import INF, LN2, add_tile, load_logits, track_top
 from ucl_fast.kernels.tiles import score_tile
 
 
@@ -59,14 +59,9 @@ def scores_kernel(
     for first in range(0, n_classes, CLASSES):
         columns = first + tl.arange(0, CLASSES)
         inside = live[:, None] & (columns < n_classes)[None, :]
-        at = starts[:, None] + columns[None, :].to(tl.int64) * class_stride
-        z = tl.load(at, inside, 0)
-        if z.dtype != tl.float64:
-            z = z.to(tl.float32)
+        z = load_logits(starts, class_stride, columns, inside, REAL)
         old_top = top
-        z, top, winner, first_nan = track_top(
-            tl.where(inside, z.to(REAL), -INF), columns, top, winner, first_nan
-        )
+        z, top, winner, first_nan = track_top(z, columns, top, winner, first_nan)
         sum_c, weighted = add_tile(sum_c, weighted, z, old_top, top, scale_c)
         if not ONE_TEMPERATURE:
             sum_a = add_tile(sum_a, weighted, z, old_top, top, scale_a)[0]

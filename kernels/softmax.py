@@ -9,6 +9,17 @@ LN2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
+def load_logits(
+    starts: tl.tensor, stride: tl.int64, columns: tl.tensor, inside: tl.tensor, REAL: tl.constexpr
+) -> tl.tensor:
+    """A tile of the rows at `starts`, with -inf outside."""
+    z = tl.load(starts[:, None] + columns[None, :].to(tl.int64) * stride, inside, 0)
+    if z.dtype != tl.float64:
+        z = z.to(tl.float32)  # the interpreter converts bfloat16 to nothing else
+    return tl.where(inside, z.to(REAL), -INF)
+
+
+@triton.jit
 def exponents(z: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """(z - top) * scale, cut off where 2^y is 0 in any type, so that y * 2^y is never NaN."""
     return tl.maximum((z - tl.where(top == -INF, 0, top)) * scale, -1100)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ucl_fast.kernels import launch
-from ucl_fast.kernels.softmax import INF, LN2, add_tile, track_top
+from ucl_fast.kernels.softmax import INF, LN2, add_tile, load_logits, track_top
 from ucl_fast.kernels.tiles import score_tile
 
 
@@ -18,12 +18,8 @@ def _corrected(
     columns: tl.tensor,
     inside: tl.tensor,
 ) -> tl.tensor:
-    at = columns[None, :].to(tl.int64)
-    z = tl.load(starts[:, None] + at * class_stride, inside, 0)
-    if z.dtype != tl.float64:
-        z = z.to(tl.float32)
-    lengths = tl.load(tl.broadcast_to(norms + at, inside.shape), inside, 1)
-    return tl.where(inside, z.to(tl.float64) / lengths, -INF)
+    lengths = tl.load(tl.broadcast_to(norms + columns[None, :], inside.shape), inside, 1)
+    return load_logits(starts, class_stride, columns, inside, tl.float64) / lengths
 
 
 @triton.jit(do_not_specialize=["n_rows", "n_classes", "n_tasks", "row_stride", "class_stride"])

@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from ucl_fast.kernels import launch, tiles
 from ucl_fast.kernels.assign import assign
+from ucl_fast.kernels.generalised_entropy import generalised_entropy
 from ucl_fast.kernels.kmeans import lloyd
 from ucl_fast.kernels.scores import scores
 from ucl_fast.kernels.task_confidence import task_confidence
@@ -96,6 +97,9 @@ def compile_every_tile():
             if in_double:
                 ends, norms = torch.tensor([classes]), torch.ones(classes).double()
                 task_confidence(torch.empty(2, classes), norms, ends, torch.empty(2))
+                logits, output = torch.empty(2, classes), torch.empty(2)
+                generalised_entropy(logits, logits, 0.1, output)
+    generalised_entropy(torch.empty(2, 100), torch.empty(2, 10), 0.1, torch.empty(2).double())
     for dtype in HALVES:
         run_scores(2, 1000, dtype, temperatures=(1.0, 2.0, 3.0))
 

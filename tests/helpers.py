@@ -73,3 +73,56 @@ def snapshot(learner):
 
 def same_state(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+DATA_KINDS = ["plain", "offset", "tight", "midway", "uneven", "on_centroids"]
+
+
+def hard_data(rng, kind, n, k, d):
+    x, c = rng.normal(size=(n, d)), rng.normal(size=(k, d))
+    if kind == "offset":
+        return x + 1000, c + 1000
+    if kind == "tight":  # far groups of close centroids, with the points among them
+        groups = rng.normal(size=(3, d)) * 100
+        return groups[rng.integers(3, size=n)] + x / 100, groups[rng.integers(3, size=k)] + c / 100
+    if kind == "midway":  # each point nearly between two centroids
+        return (c[rng.integers(k, size=n)] + c[rng.integers(k, size=n)]) / 2 + x / 3000, c
+    if kind == "uneven":
+        return x * np.exp(2 * rng.normal(size=(n, 1))), c * np.exp(2 * rng.normal(size=(k, 1)))
+    return (c[rng.integers(k, size=n)], c) if kind == "on_centroids" else (x, c)
+
+
+class Classifier(nn.Module):
+    """A model with batch norm and dropout, whose encoder is both a part and a method."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = small_backbone()
+        self.head = nn.Linear(16, 6)
+        self.head.weight.data = torch.randn(6, 16, generator=torch.Generator().manual_seed(0)) * 3
+        self.head.bias.data.zero_()
+
+    def features(self, x):
+        return self.encoder(x)
+
+    def forward(self, x):
+        return self.head(self.encoder(x))
+
+
+def tensors(data, split):
+    images = torch.from_numpy(data[f"x_{split}"]).permute(0, 3, 1, 2).contiguous() / 255
+    return images, torch.from_numpy(data[f"y_{split}"])
+
+
+LOGITS_DETECTORS = ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "GEN"]
+FEATURES_DETECTORS = ["KNN", "Mahalanobis", "RMD", "NearestMean"]
+DETECTORS = [*LOGITS_DETECTORS, *FEATURES_DETECTORS, "ODIN", "TaskConfidence"]
+
+
+def make_detector(name, model, data, *, library=uf.detectors, encoder=None, **options):
+    """The named detector of that library, fitted on the training split."""
+    if name == "TaskConfidence":
+        options["task_sizes"] = [4, 2]
+    source = (encoder or model.encoder) if name in FEATURES_DETECTORS else model
+    x, y = tensors(data, "train")
+    return getattr(library, name)(source, **options).fit([(x[:50], y[:50]), (x[50:], y[50:])])

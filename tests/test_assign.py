@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import FLOATS, all_distances, as_double, layouts, numpy_layouts
+from helpers import DATA_KINDS, FLOATS, all_distances, as_double, hard_data, layouts, numpy_layouts
 
 import ucl_fast as uf
 
@@ -66,21 +66,7 @@ def test_a_nan_centroid_is_never_passed_over(backend):
         assert uf.assign(points, centres)[1].isnan().all()
 
 
-def hard_data(rng, kind, n, k, d):
-    x, c = rng.normal(size=(n, d)), rng.normal(size=(k, d))
-    if kind == "offset":
-        return x + 1000, c + 1000
-    if kind == "tight":  # far groups of close centroids, with the points among them
-        groups = rng.normal(size=(3, d)) * 100
-        return groups[rng.integers(3, size=n)] + x / 100, groups[rng.integers(3, size=k)] + c / 100
-    if kind == "midway":  # each point nearly between two centroids
-        return (c[rng.integers(k, size=n)] + c[rng.integers(k, size=n)]) / 2 + x / 3000, c
-    if kind == "uneven":
-        return x * np.exp(2 * rng.normal(size=(n, 1))), c * np.exp(2 * rng.normal(size=(k, 1)))
-    return (c[rng.integers(k, size=n)], c) if kind == "on_centroids" else (x, c)
-
-
-@pytest.mark.parametrize("kind", ["plain", "offset", "tight", "midway", "uneven", "on_centroids"])
+@pytest.mark.parametrize("kind", DATA_KINDS)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_against_float64(backend, kind, seed):
     rng = np.random.default_rng([seed, len(kind)])

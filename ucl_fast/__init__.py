@@ -15,7 +15,9 @@ from ucl_fast.ops.task_confidence import task_confidence
 
 if TYPE_CHECKING:
     from ucl_fast import detectors
+    from ucl_fast.cluster.kmeans import KMeans
     from ucl_fast.data.augment import CropFlip
+    from ucl_fast.detectors.calibration import Calibrated, calibrate
     from ucl_fast.experiment.protocol import run
     from ucl_fast.learning.learner import Learner
     from ucl_fast.learning.losses import distill_loss, lucir_loss
@@ -26,12 +28,15 @@ if TYPE_CHECKING:
 
 # All but the operations loads on first use.
 _LAZY = {
+    "Calibrated": "detectors.calibration",
     "CropFlip": "data.augment",
     "Distill": "learning.methods",
     "ExemplarMemory": "learning.memory",
+    "KMeans": "cluster.kmeans",
     "Learner": "learning.learner",
     "Lucir": "learning.methods",
     "Method": "learning.methods",
+    "calibrate": "detectors.calibration",
     "distill_loss": "learning.losses",
     "forgetting": "metrics",
     "lucir_loss": "learning.losses",
@@ -42,15 +47,18 @@ _LAZY = {
 }
 
 __all__ = [
+    "Calibrated",
     "CropFlip",
     "Distill",
     "EmptyClustersWarning",
     "ExemplarMemory",
+    "KMeans",
     "KMeansResult",
     "Learner",
     "Lucir",
     "Method",
     "assign",
+    "calibrate",
     "detectors",
     "distill_loss",
     "energy",

@@ -25,6 +25,12 @@ def task_confidence(
 def assign(
     points: _Array, centroids: _Array, labels: _Array, distances: _Array, threads: int
 ) -> bool: ...
+def generalised_entropy(
+    logits: _Array, largest: _Array, gamma: float, out: _Array, threads: int
+) -> None: ...
+def kth_distance(
+    queries: _Array, bank: _Array, k: int, distances: _Array, threads: int
+) -> bool: ...
 def kmeans(
     points: _Array,
     weights: _Array | None,

@@ -1,20 +1,38 @@
 """Post-hoc novelty detectors. Higher scores mean more novel."""
 
 from ucl_fast.detectors.base import Detector, FeaturesDetector, LogitsDetector
-from ucl_fast.detectors.logits import EnergyBased, Entropy, MaxLogit, MaxSoftmax, TaskConfidence
+from ucl_fast.detectors.gaussian import RMD, Mahalanobis
+from ucl_fast.detectors.logits import (
+    GEN,
+    EnergyBased,
+    Entropy,
+    MaxLogit,
+    MaxSoftmax,
+    TaskConfidence,
+)
+from ucl_fast.detectors.neighbours import KNN, NearestMean
 from ucl_fast.detectors.odin import ODIN
+from ucl_fast.detectors.openood import as_openood
 from ucl_fast.detectors.pytorch_ood import NoModelError, NotFittedError
+from ucl_fast.detectors.together import predict_together
 
 __all__ = [
+    "GEN",
+    "KNN",
     "ODIN",
+    "RMD",
     "Detector",
     "EnergyBased",
     "Entropy",
     "FeaturesDetector",
     "LogitsDetector",
+    "Mahalanobis",
     "MaxLogit",
     "MaxSoftmax",
+    "NearestMean",
     "NoModelError",
     "NotFittedError",
     "TaskConfidence",
+    "as_openood",
+    "predict_together",
 ]

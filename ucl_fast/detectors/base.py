@@ -1,7 +1,7 @@
 """What all detectors share. The methods are those of pytorch-ood's detectors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
@@ -10,7 +10,16 @@ from torch import Tensor
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.inputs import Array, as_labels, as_rows, as_tensor, check_finite, like
+from ucl_fast.ops.inputs import (
+    Array,
+    as_labels,
+    as_rows,
+    as_tensor,
+    check_finite,
+    like,
+    result_dtype,
+    row_blocks,
+)
 
 
 class Detector(ABC):
@@ -23,11 +32,13 @@ class Detector(ABC):
     hyperparameter_space: dict[str, list[Any]] = {}  # noqa: RUF012 - a search sets its own
     _pytorch_ood_base: ClassVar[str] = "Detector"
     _model_attribute: ClassVar[str] = "model"
+    _fitted: tuple[str, ...] = ()  # the attributes that fitting sets, all tensors
 
     def __init__(self, *, dtype: Any = None, backend: Backend | None = None) -> None:
         self.dtype = dtype
         self.backend = backend
         self._device: torch.device | None = None
+        vars(self).update(dict.fromkeys(self._fitted))
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -61,6 +72,22 @@ class Detector(ABC):
                 setattr(self, name, value.to(device))
             elif (module := owner_of(value)) is not None:
                 module.to(device)
+        return self
+
+    @property
+    def is_fitted(self) -> bool:
+        return all(getattr(self, name) is not None for name in self._fitted)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What was fitted, without the model."""
+        return {name: getattr(self, name) for name in self._fitted} if self.is_fitted else {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> Self:
+        if set(state) != set(self._fitted):
+            raise ValueError(
+                f"state has {sorted(state)}; {type(self).__name__} expects {sorted(self._fitted)}"
+            )
+        vars(self).update({name: self._placed(state[name], name).clone() for name in state})
         return self
 
     def get_hyperparameters(self) -> dict[str, Any]:
@@ -130,7 +157,6 @@ class FeaturesDetector(Detector):
     ) -> None:
         super().__init__(dtype=dtype, backend=backend)
         self.encoder = encoder
-        self._n_features: int | None = None
 
     @abstractmethod
     def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
@@ -141,8 +167,8 @@ class FeaturesDetector(Detector):
         """Outlier scores of features (n, d)."""
 
     @property
-    def is_fitted(self) -> bool:
-        return self._n_features is not None
+    def _n_features(self) -> int:
+        return int(getattr(self, self._fitted[0]).shape[1])
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
         batches = [(self._encode(x), as_tensor(y, "labels")) for x, y in data_loader]
@@ -159,7 +185,6 @@ class FeaturesDetector(Detector):
             raise ValueError("y has no label of 0 or more; expected rows of known classes")
         check_finite(torch.where(known[:, None], features, 0), "z")
         self._fit_rows(features[known], labels[known])
-        self._n_features = features.shape[1]
         return self
 
     def predict(self, x: Array) -> Array:
@@ -173,7 +198,8 @@ class FeaturesDetector(Detector):
             raise ValueError(
                 f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
             )
-        return like(self._score_rows(features), z)
+        scores = self._score_rows(features.to(getattr(self, self._fitted[0]).device))
+        return like(scores.to(features.device, result_dtype(features.dtype, self.dtype)), z)
 
     def _encode(self, x: Array) -> Tensor:
         with torch.no_grad():
@@ -182,3 +208,12 @@ class FeaturesDetector(Detector):
     def _rows(self, z: Array) -> Tensor:
         features = self._placed(z, "z")
         return as_rows(features.flatten(2).mean(2) if features.ndim > 2 else features, "z")
+
+
+def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each class's mean in float64, by rising label, and each row's index into them."""
+    classes, index = labels.unique(return_inverse=True)
+    sums = features.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
+    for rows in row_blocks(*features.shape):  # unlike index_add_, this repeats its bits on CUDA
+        sums.index_put_((index[rows],), features[rows].double(), accumulate=True)
+    return sums / index.bincount()[:, None], index

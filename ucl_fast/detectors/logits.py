@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ucl_fast.detectors.base import LogitsDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.inputs import Array, check_real
+from ucl_fast.ops.generalised_entropy import generalised_entropy
+from ucl_fast.ops.inputs import Array, check_count, check_real
 from ucl_fast.ops.scores import energy, max_softmax, score_logits
 from ucl_fast.ops.task_confidence import task_confidence
 
@@ -71,6 +72,39 @@ class Entropy(_Plain):
 
     def _score_rows(self, logits: Tensor) -> Tensor:
         return self._named_score(logits, "entropy")
+
+
+class GEN(LogitsDetector):
+    """Generalised entropy (Liu et al. 2023): the mean of (p (1 - p))^gamma over the `M` largest
+    probabilities, or over all. As in pytorch-ood, p is kept within [1e-7, 1 - 1e-7]."""
+
+    hyperparameter_space = {  # noqa: RUF012
+        "gamma": [0.01, 0.1, 0.5, 1, 2, 5, 10],
+        "M": [10, 50, 100, 200, 500, 1000],
+    }
+
+    def __init__(
+        self,
+        model: Model | None,
+        gamma: float = 0.1,
+        M: int | None = None,
+        *,
+        dtype: Any = None,
+        backend: Backend | None = None,
+    ) -> None:
+        super().__init__(model, dtype=dtype, backend=backend)
+        self.gamma, self.M = check_real(gamma, "gamma"), None if M is None else check_count(M, "M")
+
+    @classmethod
+    def score(cls, logits: Array, gamma: float = 0.1, M: int | None = None) -> Array:
+        """The outlier scores of `logits`, with no detector to set up."""
+        return cls(None, gamma, M).predict_logits(logits)
+
+    def _score_rows(self, logits: Tensor) -> Tensor:
+        scores: Tensor = generalised_entropy(
+            logits, gamma=self.gamma, top=self.M, dtype=self.dtype, backend=self.backend
+        )
+        return scores
 
 
 class TaskConfidence(LogitsDetector):

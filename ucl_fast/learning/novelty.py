@@ -13,7 +13,7 @@ from ucl_fast import detectors
 from ucl_fast.data.images import to_float
 from ucl_fast.learning.network import INFERENCE_BATCH, Network, Outputs
 
-# The paper's settings, which are not the classes' defaults.
+# The paper's settings are not the classes' defaults. KNN's k suits a class of 20 exemplars.
 NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
     "max_softmax": detectors.MaxSoftmax,
     "odin": functools.partial(detectors.ODIN, eps=0.001, temperature=1000.0),
@@ -22,6 +22,11 @@ NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
     "task_confidence": detectors.TaskConfidence,
     "max_logit": detectors.MaxLogit,
     "entropy": detectors.Entropy,
+    "gen": detectors.GEN,
+    "knn": functools.partial(detectors.KNN, k=10),
+    "mahalanobis": detectors.Mahalanobis,
+    "rmd": detectors.RMD,
+    "nearest_mean": detectors.NearestMean,
 }
 
 

@@ -83,6 +83,32 @@ def kmeans(
         sample_weight: A weight of at least 0 for each point.
         metric: "cosine" clusters a unit-length copy of the points around unit-length centroids.
     """
+    result, found = fit_kmeans(
+        points, n_clusters, init, n_init, max_iter, tol, seed, sample_weight, metric, backend
+    )
+    if found < n_clusters:
+        warnings.warn(
+            f"K-means filled only {found} of its {n_clusters} clusters: points has too few "
+            "distinct rows, or max_iter ended the fit early",
+            EmptyClustersWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def fit_kmeans(
+    points: Array,
+    n_clusters: int,
+    init: str | Array,
+    n_init: int,
+    max_iter: int,
+    tol: float,
+    seed: int | None,
+    sample_weight: Array | None,
+    metric: str,
+    backend: str | None,
+) -> tuple[KMeansResult, int]:
+    """`kmeans` without its warning: the result, and the fewest clusters that a problem filled."""
     given = as_rows(points, "points", batched=True)
     backend_name = choose_backend(backend, given.device)
     n_clusters, n_init = check_count(n_clusters, "n_clusters"), check_count(n_init, "n_init")
@@ -99,7 +125,7 @@ def kmeans(
 
     x = given if given.ndim == 3 else given[None]
     spherical = metric == "cosine"
-    weights = _as_weights(sample_weight, given)
+    weights = as_weights(sample_weight, given)
     if backend_name != "native":  # the C++ kernel checks as it reads
         check_finite(given, "points")
     if spherical:
@@ -114,18 +140,11 @@ def kmeans(
         fields, found = _fit_native(job, given.shape)
     else:
         fields, found = _fit_by_runs(job, backend_name)
-    if found < n_clusters:
-        warnings.warn(
-            f"K-means filled only {found} of its {n_clusters} clusters: points has too few "
-            "distinct rows, or max_iter ended the fit early",
-            EmptyClustersWarning,
-            stacklevel=2,
-        )
     results = (like(field, points) for field in fields)
-    return KMeansResult(*(field if given.ndim == 3 else field[0] for field in results))
+    return KMeansResult(*(field if given.ndim == 3 else field[0] for field in results)), found
 
 
-def _as_weights(sample_weight: Array | None, points: Tensor) -> Tensor | None:
+def as_weights(sample_weight: Array | None, points: Tensor) -> Tensor | None:
     if sample_weight is None:
         return None
     weights = as_tensor(sample_weight, "sample_weight").detach()

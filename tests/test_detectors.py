@@ -1,0 +1,157 @@
+import contextlib
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    DETECTORS,
+    FEATURES_DETECTORS,
+    Classifier,
+    assert_exact,
+    make_detector,
+    same_state,
+    tensors,
+)
+from scipy.spatial.distance import cdist
+from torch import nn
+
+import ucl_fast as uf
+from ucl_fast import detectors
+from ucl_fast.detectors import KNN, Mahalanobis, NearestMean, TaskConfidence, predict_together
+
+MODES = {
+    "plain": contextlib.nullcontext,
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", DETECTORS)
+def test_the_model_is_left_as_it_was_found(shapes, name, mode):
+    model, (x, _) = Classifier().eval(), tensors(shapes, "test")
+    expected = make_detector(name, model, shapes)(x).detach()
+    model.train().encoder[0].eval()
+    model.head.bias.grad = torch.ones(6)
+    state, modes = copy.deepcopy(model.state_dict()), [m.training for m in model.modules()]
+    with MODES[mode]():
+        got = make_detector(name, model, shapes)(x.clone())
+    assert same_state(model.state_dict(), state) and modes == [m.training for m in model.modules()]
+    assert [p.grad is not None for p in model.parameters()][-2:] == [False, True]
+    assert (model.head.bias.grad == 1).all() and got.dtype == torch.float32
+    if mode == "autocast":  # the model itself then computes in bfloat16
+        assert np.corrcoef(got.detach(), expected)[0, 1] > 0.9
+    else:
+        assert torch.equal(got, expected)
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m.features, lambda m: lambda x: m.encoder(x)])
+def test_a_method_or_a_function_runs_in_evaluation_mode_too(shapes, wrap):
+    model, (x, _) = Classifier(), tensors(shapes, "test")
+    got = make_detector("KNN", model, shapes, encoder=wrap(model))(x)
+    assert torch.equal(got, make_detector("KNN", Classifier().eval(), shapes)(x))
+    assert all(m.training for m in model.modules()) and model.encoder[1].num_batches_tracked == 0
+
+
+@pytest.mark.parametrize("name", DETECTORS)
+def test_every_backend_numpy_and_pickle(backend, shapes, name):
+    model, x = Classifier().to(backend.device), tensors(shapes, "test")[0][:5]
+    expected = make_detector(name, model, shapes, backend="torch", dtype=torch.float64)(x)
+    got = pickle.loads(pickle.dumps(make_detector(name, model, shapes)))(x.numpy())
+    assert isinstance(got, np.ndarray) and expected.dtype == torch.float64
+    assert_exact(got, expected.numpy(force=True))
+
+
+def test_singular_covariance(backend):
+    detector = Mahalanobis(None)
+    detector.fit_features(backend.tensor([[0, 0], [2, 0], [10, 0], [12, 0]]), [0, 0, 1, 1])
+    assert_exact(
+        detector.predict_features(backend.tensor([[1, 0], [3, 0], [6, 0]])), [0, 0.5, 25 / 8]
+    )
+
+
+def test_cosine_distances_with_zero_rows(backend):
+    rng = np.random.default_rng(0)
+    bank, queries, labels = rng.normal(size=(30, 5)), rng.normal(size=(4, 5)), np.arange(30) % 3 * 7
+    means = np.stack([bank[labels == label].mean(0) for label in (0, 7, 14)])
+    with_zero = backend.tensor(np.vstack([queries, np.zeros(5)]))
+    nearest = NearestMean(None).fit_features(backend.tensor(bank), labels)
+    assert_exact(nearest.predict_features(with_zero), [*cdist(queries, means, "cosine").min(1), 1])
+    knn = KNN(None, k=2, metric="cosine").fit_features(backend.tensor(bank), labels)
+    assert_exact(
+        knn.predict_features(with_zero), [*np.sort(cdist(queries, bank, "cosine"))[:, 1], 1]
+    )
+
+
+@pytest.mark.parametrize("name", FEATURES_DETECTORS)
+def test_fitting_drops_unknown_rows_and_keeps_no_view(name):
+    z = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
+    y, queries = torch.arange(120) % 3 * 5 - 1, z[:9] + 0.1
+    make = getattr(detectors, name)
+    expected = make(None).fit_features(z[y >= 0], y[y >= 0]).predict_features(queries)
+    z[0] = torch.nan
+    detector = make(None).fit_features(z, y)
+    z.zero_()
+    queries[4] = expected[4] = torch.nan
+    torch.testing.assert_close(detector.predict_features(queries), expected, equal_nan=True)
+
+
+def test_task_confidence_reads_the_head_of_any_model(shapes):
+    model, (x, _) = Classifier().eval(), tensors(shapes, "test")
+    expected = -uf.task_confidence(model(x), model.head.weight.norm(dim=1), [4, 2])
+    chain = nn.Sequential(model.encoder, model.head)
+    torch.testing.assert_close(TaskConfidence(chain, head=chain[1], task_sizes=[4, 2])(x), expected)
+    with pytest.raises(ValueError, match="head is None"):
+        TaskConfidence(chain, task_sizes=[4, 2])(x)
+
+
+@pytest.mark.parametrize("mode", ["plain", "inference_mode"])
+@pytest.mark.parametrize("by_method", [False, True])
+@pytest.mark.parametrize("with_odin", [False, True])
+def test_several_detectors_share_one_forward_pass(shapes, by_method, with_odin, mode):
+    model, (x, _) = Classifier(), tensors(shapes, "test")
+    names = [name for name in DETECTORS if with_odin or name != "ODIN"]
+    encoder = model.features if by_method else None
+    all_of_them = {name: make_detector(name, model, shapes, encoder=encoder) for name in names}
+    all_of_them["bright"] = lambda images: images.mean((1, 2, 3))
+    expected = {name: detector(x).detach() for name, detector in all_of_them.items()}
+    passes = []
+    model.encoder[0].register_forward_hook(lambda *_: passes.append(1))
+    with MODES[mode]():
+        got = predict_together(all_of_them, x.clone(), head=model.head if by_method else None)
+    assert len(passes) == 1 + with_odin and same_state(got, expected)
+
+
+def test_a_part_that_sees_changed_inputs_is_called_by_itself(shapes):
+    inner, (x, _) = Classifier(), tensors(shapes, "test")
+    pair = {
+        "knn": make_detector("KNN", inner, shapes),
+        "energy": detectors.EnergyBased(lambda images: inner(images.mul_(2))),
+    }
+    assert torch.equal(predict_together(pair, x)["knn"], pair["knn"](x))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda z: KNN(None).predict_features(z), detectors.NotFittedError, "KNN is not fitted"),
+        (lambda z: detectors.Entropy(None)(z), detectors.NoModelError, "Entropy has no model"),
+        (lambda z: KNN(None).fit_features(z, [0, 0, 1]), ValueError, "k is 50.*3 known rows"),
+        (lambda z: KNN(None, metric="manhattan"), ValueError, "does not support metric='manh"),
+        (lambda z: KNN(None).set_hyperparameters(t=1), ValueError, "no hyperparameter t"),
+        (lambda z: NearestMean(None).fit_features(z, [-1] * 3), ValueError, "no label of 0"),
+        (lambda z: NearestMean(None).fit_features(z / 0, [0] * 3), ValueError, "NaN.*row 0"),
+        (
+            lambda z: NearestMean(None).fit_features(z, [0] * 3).predict_features(z.T),
+            ValueError,
+            "z has 3 features; expected 2",
+        ),
+        (lambda z: detectors.MaxLogit(lambda x: (x, x))(z), TypeError, "returned a tuple"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(3, 2))

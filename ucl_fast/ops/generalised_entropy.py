@@ -1,0 +1,102 @@
+"""The score of the GEN detector."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ucl_fast.ops import backends
+from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.inputs import (
+    Array,
+    as_logits,
+    check_count,
+    check_real,
+    like,
+    result_dtype,
+    row_blocks,
+    widest_float,
+)
+from ucl_fast.ops.operators import define_operator, needs_operator
+
+FLOOR = 1e-7
+
+
+def generalised_entropy(
+    logits: Array,
+    *,
+    gamma: float = 0.1,
+    top: int | None = None,
+    dtype: Any = None,
+    backend: Backend | None = None,
+) -> Array:
+    """The mean of (p (1 - p))^gamma over the `top` largest probabilities of each row, or all.
+
+    p is kept within [1e-7, 1 - 1e-7], as in pytorch-ood. With a small gamma that floor is a large
+    part of the score.
+    """
+    z, gamma = as_logits(logits), check_real(gamma, "gamma")
+    counted = z.shape[1] if top is None else min(check_count(top, "M"), z.shape[1])
+    run = torch.ops.ucl_fast.generalised_entropy if needs_operator(z) else _run
+    return like(run(z, gamma, counted, result_dtype(z.dtype, dtype), backend), logits)
+
+
+def _output(logits: Tensor, gamma: float, counted: int, dtype: torch.dtype, backend: Any) -> Tensor:
+    return logits.new_empty(logits.shape[0], dtype=dtype)
+
+
+def _run(
+    logits: Tensor, gamma: float, counted: int, dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    backend = choose_backend(backend, logits.device)
+    output = _output(logits, gamma, counted, dtype, backend)
+    if backend == "torch":
+        for rows in row_blocks(*logits.shape):
+            output[rows] = generalised_entropy_torch(logits[rows], gamma, counted)
+        return output
+    everything = counted == logits.shape[1]
+    for rows in [slice(None)] if everything else row_blocks(len(logits), counted):
+        z, out = logits[rows], output[rows]
+        largest = z if everything else z.topk(counted).values
+        if backend == "native":
+            backends.native.generalised_entropy(
+                to_dlpack(z), to_dlpack(largest), gamma, to_dlpack(out), torch.get_num_threads()
+            )
+        else:
+            from ucl_fast.kernels.generalised_entropy import generalised_entropy as kernel
+
+            kernel(z, largest, gamma, out)
+    return output
+
+
+def generalised_entropy_torch(logits: Tensor, gamma: float, counted: int) -> Tensor:
+    """The plain twin, in float64."""
+    p = logits.to(widest_float(logits)).softmax(1).topk(counted).values.clamp(FLOOR, 1 - FLOOR)
+    return ((p * (1 - p)) ** gamma).mean(1)
+
+
+def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    logits, ctx.gamma, ctx.counted, _, _ = inputs
+    ctx.save_for_backward(logits)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """With g = p times a term's slope, the derivative by the logits is (g - p sum(g)) / counted."""
+    (logits,) = ctx.saved_tensors
+    p = logits.to(widest_float(logits)).softmax(1)
+    counted, places = p.topk(ctx.counted)
+    q = counted.clamp(FLOOR, 1 - FLOOR)
+    slopes = ctx.gamma * (q * (1 - q)) ** ctx.gamma * (1 - 2 * q) / (1 - q) * (q == counted)
+    g = torch.zeros_like(p).scatter(1, places, slopes)
+    by_logit = grad[:, None] * (g - p * g.sum(1, keepdim=True)) / ctx.counted
+    return by_logit.to(logits.dtype), None, None, None, None
+
+
+define_operator(
+    "generalised_entropy",
+    "(Tensor logits, float gamma, SymInt counted, ScalarType dtype, str? backend) -> Tensor",
+    _run,
+    _output,
+    backward=(_keep_for_backward, _backward),
+)
