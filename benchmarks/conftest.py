@@ -36,11 +36,18 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.fixture(autouse=True)
-def level_ground(pytestconfig: pytest.Config) -> Iterator[None]:
-    """The same threads for all, and a heap that spares torch most of its page faults."""
+def level_ground(pytestconfig: pytest.Config, heap: None) -> Iterator[None]:
+    """The same threads for all."""
     torch.set_num_threads(pytestconfig.getoption("--threads"))
     native.set_isa(pytestconfig.getoption("--isa") or native.active_isa())
-    with threadpool_limits(torch.get_num_threads()), warm_heap():
+    with threadpool_limits(torch.get_num_threads()):
+        yield
+
+
+@pytest.fixture
+def heap() -> Iterator[None]:
+    """Spares eager torch most of the page faults of its temporaries."""
+    with warm_heap():
         yield
 
 

@@ -57,20 +57,30 @@ def same_aurocs(note, title, encoder, model, train, test, is_novel):
     if theirs is None:
         note(f"AUROC on {title}: pytorch-ood MISSING.")
         return
-    figures = {}
-    for name in [*ON_LOGITS, "ODIN", *ON_FEATURES]:
-        for library in (uf.detectors, theirs):
-            detector = getattr(library, name)(encoder if name in ON_FEATURES else model).to("cpu")
-            detector.fit(zip(*(part.split(250) for part in train), strict=True))
-            with torch.no_grad():
-                scores = torch.cat([detector(batch) for batch in test.split(250)])
-            figures.setdefault(name, []).append(
-                uf.ood_metrics(scores[~is_novel], scores[is_novel]).auroc
-            )
-    gap = max(abs(ours - peer) for ours, peer in figures.values())
-    listed = ", ".join(f"{name} {ours:.4f}" for name, (ours, _) in figures.items())
-    note(f"AUROC on {title}: {listed}. pytorch-ood's differ by at most {gap:.1e}.")
-    assert gap < 5e-5, figures
+
+    def auroc(library, name, dtype=torch.float32):
+        source = (lambda x: encoder(x).to(dtype)) if name in ON_FEATURES else model
+        detector = getattr(library, name)(source).to("cpu")
+        batches = list(zip(*(part.split(250) for part in train), strict=True))
+        torch.set_default_dtype(dtype)  # which pytorch-ood makes its scatter matrices in
+        try:
+            detector.fit(batches)
+        finally:
+            torch.set_default_dtype(torch.float32)
+        with torch.no_grad():
+            scores = torch.cat([detector(batch) for batch in test.split(250)])
+        return uf.ood_metrics(scores[~is_novel], scores[is_novel]).auroc
+
+    ours = {name: auroc(uf.detectors, name) for name in [*ON_LOGITS, "ODIN", *ON_FEATURES]}
+    gaps = {name: abs(value - auroc(theirs, name)) for name, value in ours.items()}
+    listed = ", ".join(f"{name} {ours[name]:.4f} ({gaps[name]:.0e})" for name in ours)
+    # pytorch-ood inverts in float32. Where that is off, its own code in float64 is the judge.
+    for name in ("Mahalanobis", "RMD"):
+        if gaps[name] >= 5e-5:
+            gaps[name] = abs(ours[name] - auroc(theirs, name, torch.float64))
+            listed += f"; with pytorch-ood's {name} in float64, {gaps[name]:.0e}"
+    note(f"AUROC on {title}, with its distance from pytorch-ood's: {listed}.")
+    assert max(gaps.values()) < 5e-5, gaps
 
 
 def test_auroc_on_embeddings(benchmark, note, embeddings):

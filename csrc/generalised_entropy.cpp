@@ -9,28 +9,34 @@ namespace {
 
 constexpr double kFloor = 1e-7;
 
-// The sum of the terms of logits whose p is at most a half. `log_total` is log2 of the softmax's sum.
+// The terms of logits z(u) whose p is at most a half. `log_total` is log2 of the softmax's sum.
+template <int kCount, class T, class Logits>
+UCL_INLINE Vec<T> terms_of(Logits z, T top, T log_total, T gamma) {
+  constexpr T kLog2e = T(1 / kLn2);
+  Vec<T> y[kCount], p[kCount], sum{};
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) y[u] = max(splat(T(__builtin_log2(kFloor))), (z(u) - top) * kLog2e - log_total);
+  exp2<T>(y, p);
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) {
+    // ln(1 - p) = -2 atanh(s), and s is at most a third.
+    const Vec<T> s = p[u] / (2 - p[u]), series = atanh_series<T, sizeof(T) == 4 ? 11 : 31>(s * s);
+    y[u] = max(splat(T(-kBias<T>)), gamma * (y[u] - series * s * kLog2e));
+  }
+  exp2<T>(y, p);
+  UCL_UNROLL for (int u = 0; u < kCount; ++u) sum += p[u];
+  return sum;
+}
+
 template <class T>
 double sum_terms(const T* z, int64_t count, T top, T log_total, T gamma) {
   constexpr int W = kWidth<T>;
-  constexpr T kLog2e = T(1 / kLn2);
-  const Vec<T> floor = splat(T(__builtin_log2(kFloor)));
   double total = 0;
-  for (int64_t j = 0; j < count; j += 4 * W) {
-    Vec<T> y[4], p[4], terms[4], sum{};
-    int left[4];
-    UCL_UNROLL for (int u = 0; u < 4; ++u) {
-      left[u] = int(max<int64_t>(0, min<int64_t>(W, count - j - u * W)));
-      y[u] = max(floor, (load_first(z + min(count, j + u * W), left[u], top) - top) * kLog2e - log_total);
-    }
-    exp2<T>(y, p);
-    UCL_UNROLL for (int u = 0; u < 4; ++u) {
-      const Vec<T> log_rest = log<T>(max(splat(T(1)), 2 - 2 * p[u])) * kLog2e - 1;
-      y[u] = max(splat(T(-kBias<T>)), gamma * (y[u] + log_rest));
-    }
-    exp2<T>(y, terms);
-    UCL_UNROLL for (int u = 0; u < 4; ++u) sum += lane_numbers<T>() < T(left[u]) ? terms[u] : Vec<T>{};
-    total += sum_lanes(sum);
+  int64_t j = 0;
+  for (; j + 4 * W <= count; j += 4 * W)
+    total += sum_lanes(terms_of<4>([&](int u) { return load(z + j + u * W); }, top, log_total, gamma));
+  for (; j < count; j += W) {
+    const int left = int(min<int64_t>(W, count - j));
+    const Vec<T> terms = terms_of<1>([&](int) { return load_first(z + j, left, top); }, top, log_total, gamma);
+    total += sum_lanes(lane_numbers<T>() < T(left) ? terms : Vec<T>{});
   }
   return total;
 }

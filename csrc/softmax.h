@@ -44,14 +44,20 @@ UCL_INLINE void exp2(const Vec<T> (&y)[kCount], Vec<T> (&result)[kCount]) {
   UCL_UNROLL for (int u = 0; u < kCount; ++u) result[u] = p[u] * (Vec<T>)((Bits<T>)result[u] << kMantissa<T>);
 }
 
+// 2 atanh(s) / s, up to the power kLast - 1 of s.
+template <class T, int kLast>
+UCL_INLINE Vec<T> atanh_series(Vec<T> square) {
+  Vec<T> series = splat(T(2.0 / kLast));
+  UCL_UNROLL for (int odd = kLast - 2; odd > 0; odd -= 2) series = series * square + T(2.0 / odd);
+  return series;
+}
+
 // ln x for a finite x of at least 1. With x = 2^e m, it is e ln 2 + 2 atanh((m - 1) / (m + 1)).
 template <class T>
 UCL_INLINE Vec<T> log(Vec<T> x) {
   const Bits<T> e = ((Bits<T>)x - (Bits<T>)splat(T(0.7071067811865476))) >> kMantissa<T>;
   const Vec<T> m = (Vec<T>)((Bits<T>)x - (e << kMantissa<T>));
-  const Vec<T> s = (m - 1) / (m + 1), square = s * s;
-  Vec<T> series{};
-  UCL_UNROLL for (int odd = sizeof(T) == 4 ? 9 : 21; odd > 0; odd -= 2) series = series * square + T(2.0 / odd);
+  const Vec<T> s = (m - 1) / (m + 1), series = atanh_series<T, sizeof(T) == 4 ? 9 : 21>(s * s);
   return ((Vec<T>)((Bits<T>)splat(kRounder<T>) + e) - kRounder<T>) * T(kLn2) + series * s;
 }
 

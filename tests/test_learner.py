@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import same_state, small_backbone, small_learner, snapshot, task
 from sklearn.mixture import GaussianMixture
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucl_fast as uf
 from ucl_fast.detectors import ODIN, MaxSoftmax, TaskConfidence
@@ -184,6 +185,40 @@ def test_a_failure_leaves_the_learner_as_it_was(learner, shapes):
 def test_a_loss_that_turns_nan_names_its_place(shapes):
     with pytest.raises(FloatingPointError, match="task 1, epoch 1"):
         small_learner(lr=1e30).learn(*task(shapes, [0, 1, 2]))
+
+
+@pytest.mark.parametrize("option", ["mixed_precision", "cuda_graph"])
+@pytest.mark.parametrize("method", METHODS)
+def test_faster_paths_follow_the_plain_one(shapes, method, option):
+    if option == "cuda_graph" and not torch.cuda.is_available():
+        with pytest.raises(ValueError, match="cuda_graph is on, and device is cpu"):
+            small_learner(cuda_graph=True)
+        pytest.skip("needs a GPU")
+    losses = []
+    for on in (False, True):
+        learner = small_learner(backbone=small_backbone()[:4], method=method, **{option: on})
+        tasks = [learner.learn(*task(shapes, classes)) for classes in ([0, 1, 2], [3, 4])]
+        losses.append([learned.losses for learned in tasks])
+    np.testing.assert_allclose(*losses, rtol=0.1, atol=0.02)
+    assert option == "cuda_graph" or losses[0] != losses[1]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_reads_nothing_back_from_the_device(shapes, method):
+    operations, steps = [], []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            operations.append(func.__name__.split(".")[0])
+            return func(*args, **(kwargs or {}))
+
+    learner = uf.Learner(method=method, epochs=1, batch_size=8, memory=4)
+    learner.learn(*(part[:8] for part in task(shapes, [0, 1])))
+    with Watching():
+        learner.learn(*task(shapes, [2]), progress=lambda *_: steps.append(len(operations)))
+    between = set(operations[steps[0] : steps[-1]])
+    assert "convolution_backward" in between
+    assert not between & {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}
 
 
 def test_the_papers_schedule_drops_at_each_quarter():

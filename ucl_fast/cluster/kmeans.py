@@ -31,6 +31,9 @@ from ucl_fast.ops.inputs import (
 )
 from ucl_fast.ops.kmeans import as_weights, fit_kmeans
 
+# The default is a single run, so its start matters: twice scikit-learn's trials for each centre.
+_SEEDING_EFFORT = 2
+
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """K-means with scikit-learn's parameters, attributes and methods.
@@ -86,7 +89,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         fits = [
             fit_kmeans(
                 x, self.n_clusters, init, n_init, self.max_iter, self.tol, seed, weights,
-                self.metric, self.backend,
+                self.metric, self.backend, _SEEDING_EFFORT,
             )
             for init, n_init in self._starts(like(x, X), seed)
         ]  # fmt: skip

@@ -32,6 +32,8 @@ class Recipe:
     schedule: str = "step"
     pad: int | None = None
     flip: bool = True
+    mixed_precision: bool = False
+    cuda_graph: bool = False
 
     def changed(self, **settings: Any) -> "Recipe":
         """A copy with those settings that are not None. `epochs` alone sets every task's."""

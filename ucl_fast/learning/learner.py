@@ -57,6 +57,8 @@ class Learner:
             starts at `lr` and divides it by 10 after each quarter.
         augment: True for `CropFlip()`, False for none, or a function of a float batch and a
             `torch.Generator`.
+        mixed_precision: Trains the backbone in bfloat16.
+        cuda_graph: Replays each step's forward and backward pass as one CUDA graph.
     """
 
     def __init__(
@@ -77,6 +79,8 @@ class Learner:
         weight_decay: float = 5e-4,
         schedule: str = "one_cycle",
         augment: bool | Augment = True,
+        mixed_precision: bool = False,
+        cuda_graph: bool = False,
     ) -> None:
         if not isinstance(backbone, nn.Module) and backbone != "resnet32":
             error = ValueError if isinstance(backbone, str) else TypeError
@@ -97,8 +101,11 @@ class Learner:
         self._backbone, self._clusterer, self._detector = backbone, clusterer, detector
         self._augment = CropFlip() if augment is True else augment or None
         self._training = Training(
-            epochs, first_epochs, batch_size, lr, momentum, weight_decay, schedule
-        )
+            epochs, first_epochs, batch_size, lr, momentum, weight_decay, schedule,
+            bool(mixed_precision), bool(cuda_graph),
+        )  # fmt: skip
+        if cuda_graph and self.device.type != "cuda":
+            raise ValueError(f"cuda_graph is on, and device is {self.device}; expected CUDA")
         self._model: Network | None = None
         self._knowledge: Knowledge | None = None
         self._image_shape: tuple[int, ...] | None = None

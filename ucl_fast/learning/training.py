@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.optim import lr_scheduler
 
 from ucl_fast.data.images import to_float
+from ucl_fast.learning.cuda_graph import Replayed
 from ucl_fast.learning.methods import Method, Step
 from ucl_fast.learning.network import Network
 from ucl_fast.ops.inputs import check_count, check_real
@@ -31,6 +32,8 @@ class Training:
     momentum: float
     weight_decay: float
     schedule: str
+    mixed_precision: bool = False
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epochs", "first_epochs", "batch_size"):
@@ -71,6 +74,7 @@ class Trainer:
             weight_decay=training.weight_decay,
             fused=generator.device.type in ("cpu", "cuda"),
         )
+        self._gradients = Replayed(self._backward) if training.cuda_graph else self._backward
 
     def fit(self, images: Tensor, targets: Tensor, progress: Progress | None) -> list[float]:
         """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
@@ -99,21 +103,34 @@ class Trainer:
         x = to_float(images)
         if self.augment is not None:
             x = self.augment(x, self.generator)
-        loss = self._loss(x, targets)
-        self.optimiser.zero_grad()
-        loss.backward()
+        loss = self._gradients(x, targets)
         self.optimiser.step()
+        return loss
+
+    def _backward(self, x: Tensor, targets: Tensor) -> Tensor:
+        self.optimiser.zero_grad()
+        loss = self._loss(x, targets)
+        loss.backward()
         return loss.detach()
 
     def _loss(self, x: Tensor, targets: Tensor) -> Tensor:
         if self.teacher is None:
-            return F.cross_entropy(self.student(x), targets)
+            return F.cross_entropy(self.student.head(self._encode(self.student, x)), targets)
         with torch.no_grad():
-            teacher_features = self.teacher.encoder(x)
-        features = self.student.encoder(x)
+            teacher_features = self._encode(self.teacher, x)
+        features = self._encode(self.student, x)
         return self.method.loss(
             Step(features, self.student.head, teacher_features, self.teacher.head, targets)
         )
+
+    def _encode(self, network: Network, x: Tensor) -> Tensor:
+        """Only the backbone runs in bfloat16; heads and losses stay in float32."""
+        if not self.training.mixed_precision:
+            features: Tensor = network.encoder(x)
+            return features
+        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
+            features = network.encoder(x)
+        return features.float()
 
     def _batches(self, n_rows: int, count: int) -> Tensor:
         """Rows for one epoch. The last batch is filled up from the first, so all have one size."""

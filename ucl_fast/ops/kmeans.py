@@ -107,6 +107,7 @@ def fit_kmeans(
     sample_weight: Array | None,
     metric: str,
     backend: str | None,
+    seeding_effort: int = 1,
 ) -> tuple[KMeansResult, int]:
     """`kmeans` without its warning: the result, and the fewest clusters that a problem filled."""
     given = as_rows(points, "points", batched=True)
@@ -130,7 +131,7 @@ def fit_kmeans(
         check_finite(given, "points")
     if spherical:
         x = unit_rows(x)
-    starts, draws = _start(init, x, weights, n_clusters, n_init, seed)
+    starts, draws = _start(init, x, weights, n_clusters, n_init, seed, seeding_effort)
     if starts is not None:
         starts = starts.to(result_dtype(x.dtype))
         starts = (unit_rows(starts) if spherical else starts).contiguous()
@@ -167,11 +168,12 @@ def _start(
     n_clusters: int,
     n_init: int,
     seed: int | None,
+    effort: int,
 ) -> tuple[Tensor | None, np.ndarray | None]:
     """Either each run's first centroids, or the draws that k-means++ makes them from."""
     if isinstance(init, str):
         if init == "k-means++":
-            return None, seeding_draws(np.random.default_rng(seed), n_init, n_clusters)
+            return None, seeding_draws(np.random.default_rng(seed), n_init, n_clusters, effort)
         if init == "random":
             return random_starts(np.random.default_rng(seed), x, weights, n_init, n_clusters), None
         raise ValueError(f"init is {init!r}; expected 'k-means++', 'random' or centroids")

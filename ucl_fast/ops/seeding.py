@@ -9,9 +9,14 @@ from torch import Tensor
 from ucl_fast.ops.inputs import row_blocks, widest_float
 
 
-def seeding_draws(rng: np.random.Generator, n_runs: int, n_clusters: int) -> np.ndarray:
-    """Uniform numbers for greedy k-means++, (n_runs, n_clusters, trials for each centre)."""
-    return rng.random((n_runs, n_clusters, 2 + int(math.log(n_clusters))))
+def seeding_draws(
+    rng: np.random.Generator, n_runs: int, n_clusters: int, effort: int
+) -> np.ndarray:
+    """Uniform numbers for greedy k-means++, (n_runs, n_clusters, trials for each centre).
+
+    An `effort` of 1 gives the usual 2 + ln k trials.
+    """
+    return rng.random((n_runs, n_clusters, effort * (2 + int(math.log(n_clusters)))))
 
 
 def random_starts(
