@@ -1,7 +1,6 @@
 """Times our call beside its peers, checks that the answers agree, and prints the ratios."""
 
 import platform
-import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import pytest
 import table
 import torch
 from threadpoolctl import threadpool_limits
-from timing import rounds_for, times, waited
+from timing import take_turns
 
 from ucl_fast.learning.allocator import warm_heap
 from ucl_fast.ops.backends import native
@@ -82,17 +81,13 @@ def compare(benchmark: Any) -> Callable[..., None]:
         limit: float | None = None,
     ) -> None:
         """A peer that is None is not installed. `limit` is the least time for the job."""
-        answer, ours = ours(), waited(ours)
-        benchmark.group = group
-        benchmark.pedantic(ours, rounds=rounds_for(ours))
-        row = table.Row(group, case, benchmark.stats["median"], {}, limit=limit)
-        for name, peer in peers.items():
-            if peer is None:
-                row.missing.append(name)
-            else:
-                agree(answer, peer())
-                row.peers[name] = statistics.median(times(peer))
-        benchmark.extra_info.update(row.peers)
+        present = {name: peer for name, peer in peers.items() if peer is not None}
+        answers, seconds = benchmark.pedantic(take_turns, [{"ours": ours, **present}])
+        for name in present:
+            agree(answers["ours"], answers[name])
+        benchmark.extra_info.update(seconds)
+        missing = [name for name in peers if name not in present]
+        row = table.Row(group, case, seconds.pop("ours"), seconds, missing, limit)
         ROWS.append(row)
 
     return run

@@ -55,14 +55,13 @@ def from_one_start(compare, group, x, k, iterations):
     (n, d), start = x.shape, x[:k].copy()
 
     def ours():
-        return uf.kmeans(x, k, init=start, max_iter=iterations, tol=0)
+        result = uf.kmeans(x, k, init=start, max_iter=iterations, tol=0)
+        assert result.n_iter == iterations
+        return result.inertia
 
-    assert ours().n_iter == iterations
     limit = n * d * k * (iterations + 1) / limits.multiply_adds_per_second("cpu")
     case = f"{n:,} x {d}, k = {k:,}, {iterations} iterations"
-    compare(
-        group, case, lambda: ours().inertia, cpu_peers(x, k, iterations, start), within(1e-3), limit
-    )
+    compare(group, case, ours, cpu_peers(x, k, iterations, start), within(1e-3), limit)
 
 
 def whole_fit(compare, group, x):

@@ -61,6 +61,7 @@ def test_scores(compare, device, shape, job):
     z, (ours, eager) = logits(shape, device), JOBS[job]
     torch.compiler.reset()
     compiled = torch.compile(four_by_hand if eager is four else eager, dynamic=False)
+    compiled(z)
     peers = {"eager torch": lambda: eager(z), "torch.compile": lambda: compiled(z)}
     if eager is four:
         peers["eager, fused by hand"] = lambda: four_by_hand(z)

@@ -121,6 +121,7 @@ class Lloyd {
 
  private:
   static constexpr int64_t kMaxChunk = 2048;
+  static constexpr int64_t kCodesInCache = 1 << 18;  // a megabyte, which needs no prefetching
 
   struct Move {
     int32_t offset, from;  // the row's place in its chunk, and its earlier cluster or -1
@@ -147,45 +148,63 @@ class Lloyd {
     return moved;
   }
 
-  int32_t assign_chunk(int64_t begin, RowReader<T>& read, Nearest<T>& nearest) {
-    int32_t* const label = labels;
-    float *const margin = margins_, *const erosion = erosion_ + 1;
-    int64_t open[kMaxChunk + 2 * kTile];
-    int64_t n_open = 0;
-    const int64_t end = min(n_, begin + chunk_);
-    // The factor outweighs the rounding. A label of -1 reads the spare entry before the clusters'.
-#pragma omp simd
-    for (int64_t i = begin; i < end; ++i) margin[i] = margin[i] * (1 - 1e-6f) - erosion[label[i]];
-    for (int64_t i = begin; i < end; ++i) open[n_open] = i, n_open += !(margin[i] > 0);
+  // Wears down the margins, lists the rows that have none left, and returns their number. Where
+  // that is most of them, searching all is quicker than gathering, and all are listed.
+  int64_t list_open_rows(int64_t begin, int64_t end, int64_t* open) {
+    const int32_t* const label = labels;
+    float *const margin = margins_, *const erosion = erosion_ + 1;  // a label of -1 reads the spare entry
+    int32_t closed = 0;
+#pragma omp simd reduction(+ : closed)
+    for (int64_t i = begin; i < end; ++i) {
+      margin[i] = margin[i] * (1 - 1e-6f) - erosion[label[i]];  // the factor outweighs the rounding
+      closed += margin[i] > 0;
+    }
     // Gathering a row costs about as much as searching ten centroids.
-    const bool whole_tiles = problem_.cached && n_open * (k_ + 20) > (end - begin) * (k_ + 10);
-    if (whole_tiles)
-      for (n_open = 0; n_open < end - begin; ++n_open) open[n_open] = begin + n_open;
+    if (problem_.cached && closed * (k_ + 20) < (end - begin) * 10) {
+      for (int64_t i = begin; i < end; ++i) open[i - begin] = i;
+      return end - begin;
+    }
+    int64_t count = 0;
+    for (int64_t first = begin; first < end; first += 32) {
+      unsigned bits = 0;
+      for (int64_t i = first; i < min(end, first + 32); i += kLanes)
+        bits |= true_lanes(~(load_first(margin + i, int(min<int64_t>(kLanes, end - i)), 1.0f) > 0)) << (i - first);
+      for_each_bit(bits, [&](int r) { open[count++] = first + r; });
+    }
+    return count;
+  }
+
+  int32_t assign_chunk(int64_t begin, RowReader<T>& read, Nearest<T>& nearest) {
+    const int64_t end = min(n_, begin + chunk_), width = problem_.frame.shape.width;
+    int64_t open[kMaxChunk + 2 * kTile];
+    const int64_t n_open = list_open_rows(begin, end, open);
     fill<int64_t>(open + n_open, 2 * kTile, begin);
 
+    int32_t* const label = labels;
+    float* const margin = margins_;
     Move* const moves = moves_ + begin;
     int32_t moved = 0;
     for (int64_t at = 0; at < n_open; at += kTile) {
       const int64_t* index = open + at;
       const int count = int(min<int64_t>(kTile, n_open - at));
       const auto row = [&](int r) { return read(index[r], r); };
-      const int64_t width = problem_.frame.shape.width;
-      if (whole_tiles) {
-        nearest.tile.borrow(problem_.tiles + *index / kLanes * width, problem_.norms + *index);
-      } else if (problem_.cached) {
-        nearest.tile.gather(problem_.codes, problem_.norms, index);
-        for (int r = 0; r < kTile; ++r) prefetch(problem_.codes + index[kTile + r] * width, width * sizeof(Code));
-      } else {
+      if (!problem_.cached) {
         nearest.tile.encode(row, count);
         for (int r = 0; r < kTile; ++r) read.will_read(index[kTile + r]);
+      } else if (n_open == end - begin) {
+        nearest.tile.borrow(problem_.tiles + *index / kLanes * width, problem_.norms + *index);
+      } else {
+        nearest.tile.gather(problem_.codes, problem_.norms, index);
+        if (n_ * width > kCodesInCache)
+          for (int r = 0; r < kTile; ++r) prefetch(problem_.codes + index[kTile + r] * width, width * sizeof(Code));
       }
       nearest.search(row, count);
       for (int r = 0; r < count; ++r) {
         const int64_t i = index[r];
-        moves[moved] = {int32_t(i - begin), label[i]};
-        moved += label[i] != nearest.labels[r];
-        label[i] = nearest.labels[r];
         margin[i] = nearest.margins[r];
+        if (label[i] == nearest.labels[r]) continue;
+        moves[moved++] = {int32_t(i - begin), label[i]};
+        label[i] = nearest.labels[r];
       }
     }
     return moved;

@@ -135,7 +135,7 @@ template <class T>
 void score_all(const ScoresJob& job, int threads) {
   const int64_t rows = job.logits.rows, cols = job.logits.cols;
   const int64_t chunk = cols > 4096 ? 1 : round_up(ceil_div(min<int64_t>(rows * cols / 16, 65536), cols) + 1, 16);
-  threads = threads_for(double(rows) * (ceil_div(cols, kWidth<T>) + 2) * 14, threads);
+  threads = threads_for(double(rows) * (ceil_div(cols, kWidth<T>) + 2) * 10, threads);
   parallel(threads, ceil_div(rows, chunk), [&](Items items) {
     Scorer<T> scorer(job);
     for (int64_t i; items.next(i);) scorer.score(i * chunk, min(rows, (i + 1) * chunk));

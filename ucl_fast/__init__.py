@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ucl_fast.cluster.kmeans import KMeans
     from ucl_fast.data.augment import CropFlip
     from ucl_fast.detectors.calibration import Calibrated, calibrate
+    from ucl_fast.experiment.evaluation import evaluate
     from ucl_fast.experiment.protocol import run
     from ucl_fast.learning.learner import Learner
     from ucl_fast.learning.losses import distill_loss, lucir_loss
@@ -38,6 +39,7 @@ _LAZY = {
     "Method": "learning.methods",
     "calibrate": "detectors.calibration",
     "distill_loss": "learning.losses",
+    "evaluate": "experiment.evaluation",
     "forgetting": "metrics",
     "lucir_loss": "learning.losses",
     "matched_accuracy": "metrics",
@@ -62,6 +64,7 @@ __all__ = [
     "detectors",
     "distill_loss",
     "energy",
+    "evaluate",
     "forgetting",
     "herd",
     "herd_by_class",

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import torch
 
 from ucl_fast.data.images import as_images
-from ucl_fast.ops.inputs import Array
+from ucl_fast.ops.inputs import Array, as_tensor
 
 DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Dataset"
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
@@ -28,6 +29,14 @@ class Dataset:
     x_test: Array
     y_test: np.ndarray
     class_names: list[str]
+
+    def checksum(self) -> str:
+        """Tells one data set from another of the same name."""
+        crc = 0
+        for part in (self.x_train, self.y_train, self.x_test, self.y_test):
+            values = as_tensor(part, "data").detach().cpu().contiguous().view(torch.uint8)
+            crc = zlib.crc32(values.numpy().data, crc)
+        return f"{crc:08x}"
 
 
 def load_dataset(source: DataSource) -> Dataset:

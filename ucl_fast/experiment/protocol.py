@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
 from ucl_fast.data.images import as_images, to_float
+from ucl_fast.experiment.report import write_report
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
     Detectors,
@@ -42,6 +43,7 @@ def run(
     order_seed: int = 1993,
     detectors: Detectors | None = None,
     out: str | os.PathLike[str] | None = None,
+    reuse: bool = False,
     progress: Callable[[int, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Takes a new learner through the tasks, and returns what results.json holds.
@@ -56,7 +58,8 @@ def run(
         tasks: Stop after this many tasks.
         order_seed: Fixes the order of the classes.
         detectors: Names or objects, in a list or a dict. The default is the paper's.
-        out: A folder for results.json and each step's logits and features.
+        out: A folder for results.json, report.html, and each step's logits and features.
+        reuse: If `out` holds this very run, finished, return its results and train nothing.
         progress: Called with the task's number, the steps done in it, and its steps in all.
     """
     if learner.task_sizes:
@@ -68,6 +71,7 @@ def run(
     learner.memory.quota(sum(map(len, plan)))
     config = {
         "data": dataset.name,
+        "data_checksum": dataset.checksum(),
         "step_size": int(step_size),
         "first_task": len(plan[0]),
         "tasks": len(plan),
@@ -77,8 +81,9 @@ def run(
         "detectors": describe_detectors(named),
     }
     folder = None if out is None else RunFolder(out)
-    if folder:
-        folder.claim(config)
+    earlier = folder.claim(config) if folder else None
+    if reuse and earlier and len(earlier["steps"]) == len(plan):
+        return earlier
 
     steps: list[dict[str, Any]] = []
     results = {"format": FORMAT, "config": config, "backends": used, "machine": _machine(learner)}
@@ -100,6 +105,8 @@ def run(
         if folder:
             folder.write_step(index, record)
             folder.write_results(results)
+    if folder:
+        write_report([folder.path], folder.path)
     return results
 
 
@@ -135,7 +142,7 @@ def _test(
     is_novel = ~np.isin(labels, np.concatenate(plan[: index + 1]))
     outputs = learner.model.outputs(images)
     scores = {
-        name: learner._score(detector, images, outputs).cpu()
+        name: learner._score(detector, images, outputs, refit=True).cpu()
         for name, detector in (detectors.items() if is_novel.any() else ())
     }
     assert learner._knowledge is not None

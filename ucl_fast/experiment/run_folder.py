@@ -35,10 +35,11 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.results_path = self.path / "results.json"
 
-    def claim(self, config: dict[str, Any]) -> None:
-        """Makes the folder. It may hold an earlier run only if that had the same configuration."""
-        if self.results_path.exists():
-            theirs = self.read_results()["config"]
+    def claim(self, config: dict[str, Any]) -> dict[str, Any] | None:
+        """Makes the folder. It may hold a run of this configuration, whose results are returned."""
+        earlier = self.read_results() if self.results_path.exists() else None
+        if earlier:
+            theirs = earlier["config"]
             ours = json.loads(json.dumps(config))
             if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
                 raise FileExistsError(
@@ -47,6 +48,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if not os.access(self.path, os.W_OK):
             raise PermissionError(f"{self.path} is not writable")
+        return earlier
 
     def write(self, name: str, content: bytes) -> None:
         """A reader, or a kill, sees the whole old file or the whole new one."""
@@ -101,7 +103,11 @@ class RunFolder:
                 held["labels"],
                 held["is_novel"],
                 Knowledge(reference, held["reference_labels"], held["weight_norms"], sizes),
-                {k.removeprefix("scores."): v for k, v in held.items() if k.startswith("scores.")},
+                {
+                    k.removeprefix("scores."): held[k]
+                    for k in sorted(held)
+                    if k.startswith("scores.")
+                },
                 held["samples"],
             )
         except (safetensors.SafetensorError, KeyError) as error:

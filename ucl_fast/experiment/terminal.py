@@ -13,9 +13,11 @@ from ucl_fast.experiment.tables import detector_table, step_table
 
 
 @contextlib.contextmanager
-def training_bars() -> Iterator[Callable[[int, int, int], None]]:
+def training_bars(heading: str = "") -> Iterator[Callable[[int, int, int], None]]:
     """A bar for each task. In a log file, a line at each quarter of a task."""
     console = Console(stderr=True)
+    if heading:
+        console.print(heading, markup=False, highlight=False)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     progress = Progress(*columns, console=console)
     bars: dict[int, TaskID] = {}

@@ -232,11 +232,14 @@ class Learner:
     def _ids_of(self, outputs: Outputs) -> Tensor:
         return torch.tensor(self._classes, device=self.device)[outputs.logits.argmax(1)]
 
-    def _score(self, detector: Any, x: Tensor, outputs: Outputs | None = None) -> Tensor:
+    def _score(
+        self, detector: Any, x: Tensor, outputs: Outputs | None = None, *, refit: bool = False
+    ) -> Tensor:
         if not novelty.reads_outputs(detector, self.model):
             return novelty.score_images(detector, x, self.model)
         assert self._knowledge is not None
-        return novelty.score_outputs(detector, outputs or self.model.outputs(x), self._knowledge)
+        outputs = outputs or self.model.outputs(x)
+        return novelty.score_outputs(detector, outputs, self._knowledge, refit=refit)
 
     def _as_images(self, images: Array) -> Tensor:
         x = as_images(images)

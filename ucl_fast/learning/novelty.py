@@ -62,13 +62,17 @@ def reads_outputs(detector: Any, model: Network | None) -> bool:
     return reads and (own is None or model is None or own is model or own is model.encoder)
 
 
-def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge) -> Tensor:
-    """Scores from logits or features. One that needs fitting is copied, and the copy is fitted."""
+def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge, *, refit: bool) -> Tensor:
+    """Scores from logits or features. Where the detector needs fitting, a copy is fitted.
+
+    Without `refit`, one that is fitted already is used as it is.
+    """
+    unfitted = refit or not getattr(detector, "is_fitted", False)
     field = "logits" if hasattr(detector, "predict_logits") else "features"
     if isinstance(detector, detectors.TaskConfidence):
         detector = copy.copy(detector)
         detector.task_sizes, detector.weight_norms = knowledge.task_sizes, knowledge.weight_norms
-    elif getattr(detector, "requires_fit", False) and not getattr(detector, "is_fitted", False):
+    elif getattr(detector, "requires_fit", False) and unfitted:
         models = (getattr(detector, name, None) for name in ("model", "encoder"))
         detector = copy.deepcopy(detector, {id(model): model for model in models})
         fit = getattr(detector, f"fit_{field}")

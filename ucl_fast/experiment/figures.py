@@ -1,0 +1,104 @@
+"""The report's plots. They use no pyplot, whose state is global."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from sklearn.metrics import roc_curve
+
+from ucl_fast.experiment.run_folder import StepRecord
+
+Runs: TypeAlias = Mapping[str, dict[str, Any]]
+
+
+def _panels(count: int, width: float = 3.7) -> tuple[Figure, list[Axes]]:
+    columns = min(count, 3)
+    rows = -(-count // columns)
+    figure = Figure(figsize=(width * columns, 3.1 * rows), layout="constrained")
+    panels = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _text(label: str) -> str:
+    """Matplotlib reads dollars as mathematics, and hides a label that starts with an underscore."""
+    return " " * label.startswith("_") + label.replace("$", r"\$")
+
+
+def _line(axes: Axes, results: dict[str, Any], values: list[float | None], label: str) -> None:
+    classes = [step["classes"] for step in results["steps"]]
+    axes.plot(classes, np.array(values, dtype=float), marker="o", label=_text(label))
+    axes.set_xlabel("Classes learned")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+
+
+def by_step(runs: Runs) -> Figure:
+    """Accuracy, pseudo labels and AUROC: of each detector, or for several runs of a shared one."""
+    figure, (accuracy, pseudo, auroc) = _panels(3)
+    detectors = [list(results["average"]["ood"] or ()) for results in runs.values()]
+    shared = [name for name in detectors[0] if all(name in others for others in detectors)]
+    if len(runs) > 1:
+        shared = ["task_confidence"] if "task_confidence" in shared else shared[:1]
+    for run, results in runs.items():
+        steps = results["steps"]
+        _line(accuracy, results, [step["accuracy"] for step in steps], run)
+        _line(pseudo, results, [step["pseudo_label_accuracy"] for step in steps], run)
+        for name in shared:
+            values = [step["ood"] and step["ood"][name]["auroc"] for step in steps]
+            _line(auroc, results, values, run if len(runs) > 1 else name)
+    accuracy.set(title="Accuracy, after matching", ylim=(0, 1.03))
+    pseudo.set(title="Pseudo labels right", ylim=(0, 1.03))
+    subject = f"{_text(shared[0])} AUROC" if len(runs) > 1 and shared else "AUROC"
+    auroc.set_title(f"{subject}, next task as novel", fontsize=11)
+    auroc.axhline(0.5, color="grey", linestyle=":", label="chance")
+    auroc.legend(fontsize=8, framealpha=0.7)
+    if len(runs) > 1:
+        accuracy.legend(fontsize=8, frameon=False)
+    return figure
+
+
+def histograms(record: StepRecord) -> Figure:
+    """The outer 2% at each end are counted in the outer bins."""
+    figure, panels = _panels(len(record.scores))
+    is_novel = record.is_novel.numpy()
+    for axes, (name, scores) in zip(panels, record.scores.items(), strict=True):
+        values = scores.double().numpy()
+        low, high = np.quantile(values, [0.02, 0.98], method="nearest").clip(-1e300, 1e300)
+        edges = np.histogram_bin_edges([low, high], bins=30).tolist()
+        for label, rows in (("known", ~is_novel), ("novel", is_novel)):
+            share = np.full(rows.sum(), 1 / rows.sum())
+            axes.hist(values[rows].clip(low, high), edges, weights=share, alpha=0.55, label=label)
+        axes.set(title=_text(name), xlabel="Outlier score", ylabel="Share of images")
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    panels[0].legend(frameon=False)
+    return figure
+
+
+def roc_curves(record: StepRecord) -> Figure:
+    figure, (axes,) = _panels(1, width=5)
+    for name, scores in record.scores.items():
+        ranks = scores.unique(return_inverse=True)[1]
+        axes.plot(*roc_curve(record.is_novel, ranks)[:2], label=_text(name))
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+    axes.set(xlabel="Known images rejected", ylabel="Novel images caught", aspect="equal")
+    figure.legend(loc="outside right center", fontsize=8, frameon=False)
+    return figure
+
+
+def cluster_sheet(record: StepRecord) -> Figure:
+    """A column of exemplars for each class of the task."""
+    samples = record.samples.numpy()
+    samples = samples[:, :, :3] if samples.shape[2] >= 3 else samples[:, :, :1].repeat(3, axis=2)
+    framed = np.pad(samples, [(0, 0)] * 3 + [(1, 1)] * 2, constant_values=255)
+    classes, count, _, height, width = framed.shape
+    figure = Figure(figsize=(min(12, 0.6 + 0.5 * classes), 4.4), layout="constrained")
+    axes = figure.subplots()
+    sheet = framed.transpose(1, 3, 0, 4, 2).reshape(count * height, classes * width, 3)
+    axes.imshow(sheet, extent=(0.5, classes + 0.5, count * height / width, 0))
+    axes.set(yticks=[], xticks=range(1, classes + 1, 1 + classes // 25), frame_on=False)
+    axes.set_xlabel("Cluster")
+    return figure

@@ -1,0 +1,68 @@
+"""The paper's table: two methods at three step sizes."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from ucl_fast.data.datasets import DataSource, load_dataset
+from ucl_fast.experiment import protocol
+from ucl_fast.experiment.recipes import Recipe
+from ucl_fast.experiment.tables import number
+
+# Task confidence on CIFAR-100: AUROC, AUPR and FPR95, from the supplement of arXiv 2204.05462.
+PUBLISHED = {
+    ("distill", 5): (0.754, 0.959, 0.793),
+    ("distill", 10): (0.736, 0.915, 0.824),
+    ("distill", 20): (0.729, 0.874, 0.814),
+    ("lucir", 5): (0.762, 0.963, 0.786),
+    ("lucir", 10): (0.742, 0.921, 0.819),
+    ("lucir", 20): (0.734, 0.879, 0.806),
+}
+
+
+def reproduce(
+    data: DataSource,
+    recipe: Recipe,
+    methods: Sequence[str],
+    step_sizes: Sequence[int],
+    seeds: Sequence[int],
+    out: Path,
+    device: str | None,
+    watch: Callable[[str], AbstractContextManager[Any]],
+) -> list[list[str]]:
+    """Runs the cells that `out` does not hold finished, and returns the table as rows of text.
+
+    `watch` is entered around each cell, with its name, and gives its progress function.
+    """
+    dataset = load_dataset(data)
+    cells = {
+        (method, step, seed): recipe.changed(method=method, step_size=step, seed=seed)
+        for method, step, seed in itertools.product(methods, step_sizes, seeds)
+    }
+    for cell in cells.values():  # so that a mistake in the last cell does not wait for the first
+        cell.learner(device)
+        if len(protocol.split_classes(len(dataset.class_names), **cell.protocol())) < 2:
+            raise ValueError("tasks is 1; the table needs a second task to detect")
+
+    figures: dict[tuple[str, int], list[list[float]]] = {}
+    for (method, step, seed), cell in cells.items():
+        folder = out / f"{method}-step{step}-seed{seed}"
+        with watch(folder.name) as progress:
+            results = protocol.run(
+                cell.learner(device), dataset, **cell.protocol(), out=folder, reuse=True,
+                progress=progress,
+            )  # fmt: skip
+        metrics = results["average"]["ood"]["task_confidence"]
+        found = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]
+        figures.setdefault((method, step), []).append(found)
+
+    rows = [["Method", "Step", "Seeds", "Ours", "Published"]]
+    for (method, step), runs in figures.items():
+        means = map(statistics.fmean, zip(*runs, strict=True))
+        cited = PUBLISHED.get((method, step), ())
+        shown = (" / ".join(map(number, values)) for values in (means, cited))
+        rows.append([method, str(step), str(len(runs)), *shown])
+    return rows
