@@ -29,6 +29,16 @@ UCL_INLINE void add_scaled(double* __restrict to, const T* __restrict x, double 
   for (int64_t j = 0; j < count; ++j) to[j] += x[j] * scale;
 }
 
+// For a row whose squares overflow or vanish. It is 0 for a row of zeros.
+template <class T>
+double inverse_length(const T* x, int64_t count) {
+  double largest = 0, square = 0;
+  for (int64_t j = 0; j < count; ++j) largest = max(largest, __builtin_fabs(x[j]));
+  if (largest < 1e-308) return 0;
+  for (int64_t j = 0; j < count; ++j) square += (x[j] / largest) * (x[j] / largest);
+  return 1 / largest / __builtin_sqrt(square);
+}
+
 // One thread's scratch, for classes of up to `capacity` rows.
 template <class T>
 class Herder {
@@ -82,8 +92,9 @@ class Herder {
         read_.will_read(rows_[min(n_ - 1, first + r + kLanes)]);
         const T* x = read_(rows_[first + r]);
         const double square = dot(x, x, d);
-        if (!__builtin_isfinite(square)) return rows_[first + r];
-        scales_[first + r] = square > 0 ? 1 / __builtin_sqrt(square) : 0;
+        const bool usual = square > 1e-280 && square < kInf;
+        if (!usual && !all_finite(x, d)) return rows_[first + r];
+        scales_[first + r] = usual ? 1 / __builtin_sqrt(square) : inverse_length(x, d);
       }
       for (int r = 0; r < count; ++r) {
         const T* x = read_(rows_[first + r]);

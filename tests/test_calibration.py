@@ -86,3 +86,13 @@ def test_bad_input():
         uf.calibrate(itself, torch.ones(30), accept=95)
     with pytest.raises(ValueError, match="row 0 of known has a NaN score"):
         uf.calibrate(itself, torch.arange(30.0) / 0)
+    with pytest.raises(TypeError, match="known is a tuple"):
+        uf.calibrate(itself, (torch.ones(30), torch.ones(30)))
+
+
+def test_loading_leaves_the_model_on_its_device():
+    model = nn.Linear(2, 2, device="meta")
+    state = uf.calibrate(itself, torch.arange(30.0)).state_dict()
+    guard = uf.Calibrated(EnergyBased(model))
+    guard.float().load_state_dict(state, strict=False, assign=True)
+    assert model.weight.is_meta and len(guard.known_scores) == 30

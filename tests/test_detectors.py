@@ -155,3 +155,27 @@ def test_a_part_that_sees_changed_inputs_is_called_by_itself(shapes):
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3, 2))
+
+
+def test_a_loader_that_reuses_its_buffer_and_gives_float_labels():
+    rows, buffer = torch.arange(12.0).view(3, 2, 2), torch.empty(2, 2)
+    batches = ((buffer.copy_(batch), torch.zeros(2)) for batch in rows)
+    assert torch.equal(KNN(nn.Identity(), 1, normalize=False).fit(batches).bank, rows.view(6, 2))
+
+
+def test_a_wrapped_method_sees_evaluation_mode():
+    model, x = nn.Dropout(), torch.ones(9, 1)
+    assert (detectors.MaxLogit(lambda rows: model.forward(rows))(x) == -1).all() and model.training
+
+
+def test_a_part_that_is_called_with_keywords_is_called_by_itself():
+    class Scaled(nn.Module):
+        def forward(self, x, scale=1):
+            return x * scale
+
+    part, x = Scaled(), torch.eye(3)
+    pair = {
+        "knn": KNN(part, 1, normalize=False).fit_features(x, labels=[0, 0, 0]),
+        "energy": detectors.EnergyBased(lambda rows: part(rows, scale=3)),
+    }
+    assert predict_together(pair, x)["knn"].tolist() == [0, 0, 0]

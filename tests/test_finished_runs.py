@@ -35,7 +35,7 @@ def test_evaluate_gives_what_the_run_would_have(finished):
     )
     assert again == results and (folder / "results.json").read_bytes() == before
     with pytest.raises(ValueError, match="odin needs the model and the images"):
-        uf.evaluate(folder, {"odin": ODIN(None, eps=0.5)})
+        uf.evaluate(folder, {"odin": ODIN(None, eps=0.001, dtype=torch.float64)})
 
 
 def test_evaluate_on_the_command_line(finished, capsys):

@@ -83,3 +83,9 @@ def test_bad_input():
         uf.herd_by_class(torch.eye(3), torch.ones(3), 1)
     with pytest.raises(ValueError, match=r"labels has shape \(2,\); expected \(3,\)"):
         uf.herd_by_class(torch.eye(3), [0, 1], 1)
+
+
+@pytest.mark.parametrize("scale", [1e-170, 1e160])
+def test_rows_whose_squares_leave_float64(backend, scale):
+    features = backend.tensor(np.random.default_rng(0).normal(size=(20, 3)), torch.float64)
+    assert uf.herd(features * scale, 5).tolist() == reference(features, 5)

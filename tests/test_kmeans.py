@@ -32,6 +32,21 @@ def test_an_empty_cluster_is_repaired(backend):
     assert sizes(result) == [1, 1, 2] and result.inertia == 0.5
 
 
+def test_repair_is_scikit_learns_where_no_cluster_would_lose_its_last_row():
+    compared = 0
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        points, start = rng.normal(size=(100, 2)), rng.normal(size=(8, 2)) * 4
+        labels, distances = uf.assign(points, start)
+        members = np.bincount(labels, minlength=8)
+        taken = np.bincount(labels[np.argsort(-distances)[: (members == 0).sum()]], minlength=8)
+        if taken.any() and (taken < members)[members > 0].all():
+            compared += 1
+            theirs = KMeans(8, init=start, max_iter=1).fit(points).inertia_
+            assert uf.kmeans(points, 8, init=start, max_iter=1).inertia == pytest.approx(theirs)
+    assert compared > 20
+
+
 def test_repair_never_takes_the_last_row_of_a_cluster(backend):
     start = backend.column([0.5, 60, 1e3, 1e30])
     assert sizes(uf.kmeans(backend.column([0, 1, 2, 100]), 4, init=start)) == [1, 1, 1, 1]

@@ -6,6 +6,8 @@ import pytest
 import torch
 from helpers import same_state, small_backbone, small_learner, snapshot, task
 from sklearn.mixture import GaussianMixture
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Normalizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucl_fast as uf
@@ -103,7 +105,12 @@ def test_a_method_of_ones_own_gets_a_frozen_teacher(shapes):
 
 @pytest.mark.parametrize(
     "clusterer",
-    ["cosine", GaussianMixture(covariance_type="diag"), lambda f, k: uf.kmeans(f, k).labels * 5],
+    [
+        "cosine",
+        GaussianMixture(covariance_type="diag"),
+        make_pipeline(Normalizer(), uf.KMeans(n_init=5)),
+        lambda f, k: uf.kmeans(f, k).labels * 5,
+    ],
 )
 def test_other_clusterers(shapes, clusterer):
     learner = small_learner(clusterer=clusterer, epochs=2)
@@ -256,3 +263,16 @@ def test_the_papers_schedule_drops_at_each_quarter():
 def test_bad_input(learner, shapes, call, message):
     with pytest.raises(ValueError, match=message):
         call(learner, shapes["x_test"])
+
+
+def test_a_callers_autocast_does_not_reach_training(shapes):
+    plain = small_learner(epochs=2, device="cpu").learn(*task(shapes, [0, 1])).losses
+    with torch.autocast("cpu", torch.bfloat16):
+        assert small_learner(epochs=2, device="cpu").learn(*task(shapes, [0, 1])).losses == plain
+
+
+def test_the_model_refuses_bytes_and_tokens(learner, shapes):
+    with pytest.raises(TypeError, match="expects floats"):
+        MaxSoftmax(learner.model)(shapes["x_test"])
+    with pytest.raises(ValueError, match="backbone returned"):
+        small_learner(backbone=torch.nn.Flatten(2)).learn(*task(shapes, [0, 1]))

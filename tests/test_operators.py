@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import Classifier, make_detector, tensors
 from torch import nn
+from torch.autograd import forward_ad
 
 import ucl_fast as uf
 import ucl_fast.detectors  # which registers the detectors' operators
@@ -94,3 +95,17 @@ def test_energy_trains_a_model():
         (uf.energy(logits) + 5).square().sum().backward()
         optimiser.step()
     torch.testing.assert_close(uf.energy(logits), torch.full((3,), -5.0))
+
+
+@pytest.mark.parametrize(
+    "score", [uf.energy, lambda z: uf.task_confidence(z, None, [1, 6]), uf.detectors.GEN.score]
+)
+def test_torch_func_and_forward_mode(score):
+    z, direction = rows(5, 7, grad=True), rows(7, 5).T
+    (expected,) = torch.autograd.grad(score(z).sum(), z)
+    z = z.detach()
+    torch.testing.assert_close(torch.func.grad(lambda v: score(v).sum())(z), expected)
+    torch.testing.assert_close(torch.vmap(score)(z[None])[0], score(z))
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(score(forward_ad.make_dual(z, direction))).tangent
+    torch.testing.assert_close(tangent, (expected * direction).sum(1))

@@ -171,15 +171,18 @@ class FeaturesDetector(Detector):
         return int(getattr(self, self._fitted[0]).shape[1])
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
-        batches = [(self._encode(x), as_tensor(y, "labels")) for x, y in data_loader]
+        batches = [(self._encode(x), as_tensor(y, "labels").clone()) for x, y in data_loader]
         if not batches:
             raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
-        features, labels = zip(*batches, strict=True)
-        return self.fit_features(torch.cat(features), torch.cat(labels))
+        with torch.autocast(batches[0][0].device.type, enabled=False):
+            features, labels = map(torch.cat, zip(*batches, strict=True))
+        return self.fit_features(features, labels)
 
     def fit_features(self, z: Array, y: Array) -> Self:
-        features = self._rows(z)
-        labels = as_labels(y, "y", len(features)).to(features.device)
+        features, given = self._rows(z), as_tensor(y, "y")
+        if given.is_floating_point() and (given == given.round()).all():
+            given = given.long()
+        labels = as_labels(given, "y", len(features)).to(features.device)
         known = labels >= 0
         if not known.any():
             raise ValueError("y has no label of 0 or more; expected rows of known classes")
@@ -202,8 +205,9 @@ class FeaturesDetector(Detector):
         return like(scores.to(features.device, result_dtype(features.dtype, self.dtype)), z)
 
     def _encode(self, x: Array) -> Tensor:
+        """A copy: a class token is a view of all the tokens, and a buffer may be filled again."""
         with torch.no_grad():
-            return self._rows(call_model(self._model(), self._placed(x, "x")))
+            return self._rows(call_model(self._model(), self._placed(x, "x"))).clone()
 
     def _rows(self, z: Array) -> Tensor:
         features = self._placed(z, "z")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.detectors.base import Detector
-from ucl_fast.detectors.models import owner_of
+from ucl_fast.detectors.models import device_of, owner_of
 from ucl_fast.ops.inputs import Array, as_tensor, check_real, like
 
 _BATCH = 256
@@ -41,8 +41,9 @@ class Calibrated(nn.Module):
         self.detector = detector
         source = getattr(detector, "model", getattr(detector, "encoder", None))
         self.model = None if isinstance(detector, nn.Module) else owner_of(source)
-        self.register_buffer("known_scores", torch.empty(0, dtype=torch.float64))
-        self.register_buffer("threshold", torch.tensor(torch.nan, dtype=torch.float64))
+        options: Any = {"dtype": torch.float64, "device": device_of(source) or device_of(detector)}
+        self.register_buffer("known_scores", torch.empty(0, **options))
+        self.register_buffer("threshold", torch.tensor(torch.nan, **options))
 
     def forward(self, x: Array) -> Decision:
         """Decides on the model's inputs; on logits or features if the detector has no model."""
@@ -76,8 +77,9 @@ class Calibrated(nn.Module):
         super()._apply(fn, recurse)
         device = self.threshold.device
         self.known_scores, self.threshold = (tensor.to(device) for tensor in kept)
-        if not isinstance(self.detector, nn.Module) and hasattr(self.detector, "to"):
-            self.detector.to(device)
+        follows = not isinstance(self.detector, nn.Module) and hasattr(self.detector, "to")
+        if follows and device != kept[0].device:
+            self.detector.to(device)  # type: ignore[attr-defined]
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -92,7 +94,7 @@ class Calibrated(nn.Module):
         keys = [key for key in state if key.startswith(f"{prefix}fitted_")]
         if isinstance(self.detector, Detector) and (keys or scores is not None):
             fitted = {key.removeprefix(f"{prefix}fitted_"): state.pop(key) for key in keys}
-            self.detector.load_state_dict(fitted).to(self.threshold.device)
+            self.detector.load_state_dict(fitted)
         super()._load_from_state_dict(state, prefix, *rest)
 
 
@@ -127,6 +129,8 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
 
 
 def _known_scores(module: Calibrated, known: Any) -> Tensor:
+    if isinstance(known, tuple):
+        raise TypeError("known is a tuple; give the inputs alone, or [(inputs, labels)]")
     if isinstance(known, torch.utils.data.Dataset):
         known = torch.utils.data.DataLoader(known, _BATCH, generator=torch.Generator())
     elif isinstance(known, Tensor | np.ndarray):

@@ -1,6 +1,8 @@
 """Calling a user's model without changing it."""
 
 import contextlib
+import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -25,6 +27,16 @@ def device_of(model: object) -> torch.device | None:
     return None
 
 
+def _named_modules(function: object) -> list[nn.Module]:
+    values: list[object] = []
+    if isinstance(function, functools.partial):
+        values = [function.func, *function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        names = inspect.getclosurevars(function)
+        values = [*names.nonlocals.values(), *names.globals.values()]
+    return [owner for owner in map(owner_of, values) if owner is not None]
+
+
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
     """Runs the model's modules in evaluation mode, and then gives each its own mode back."""
@@ -40,7 +52,9 @@ def evaluating(model: object) -> Iterator[None]:
     if (owner := owner_of(model)) is not None:
         switch(owner.modules())
     elif not torch.compiler.is_compiling():
-        # A plain function hides its modules, so catch them as this thread calls them.
+        # A plain function: switch the modules that it names, and others as this thread calls them.
+        for named in _named_modules(model):
+            switch(named.modules())
         thread = threading.get_ident()
 
         def on_call(module: nn.Module, _: Any) -> None:

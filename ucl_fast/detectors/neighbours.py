@@ -1,6 +1,6 @@
 """Detectors that measure the distance to known features."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from ucl_fast.detectors.base import FeaturesDetector, class_means
 from ucl_fast.detectors.models import Model
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.inputs import check_count, result_dtype, unit_rows
+from ucl_fast.ops.inputs import Array, check_count, result_dtype, unit_rows
 from ucl_fast.ops.kth_distance import kth_distance
 
 # The options of scikit-learn's NearestNeighbors that we can honour. Every algorithm is exact.
@@ -62,6 +62,9 @@ class KNN(FeaturesDetector):
     @property
     def _n_features(self) -> int:
         return self.bank.shape[1] - 2 * (self.metric == "cosine")
+
+    def fit_features(self, z: Array, labels: Array) -> Self:  # pytorch-ood's name, for KNN alone
+        return super().fit_features(z, labels)
 
     def _prepared(self, features: Tensor, is_query: bool) -> Tensor:
         features = features.to(result_dtype(features.dtype, self.dtype))

@@ -53,7 +53,7 @@ class _Adapter:
             if self.detector.encoder is not None:
                 return net(data), self.detector._encode(data)
             logits, features = net(data, return_feature=True)
-            return logits, features
+            return logits, features.clone()
 
 
 class _Argmax(LogitsDetector):

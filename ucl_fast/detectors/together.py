@@ -69,8 +69,8 @@ def _picking_up(encoders: list[Model], x: Tensor, outputs: dict[Model, Tensor]) 
     version = x._version
     called: set[nn.Module] = set()
 
-    def before(module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        if len(arguments) == 1 and arguments[0] is x and x._version == version:
+    def before(module: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        if not keywords and len(arguments) == 1 and arguments[0] is x and x._version == version:
             called.add(module)
 
     def after(module: nn.Module, _: Any, output: Any) -> None:
@@ -80,6 +80,6 @@ def _picking_up(encoders: list[Model], x: Tensor, outputs: dict[Model, Tensor]) 
     with contextlib.ExitStack() as hooks:
         for encoder in encoders:
             if isinstance(encoder, nn.Module) and not isinstance(encoder, torch.jit.ScriptModule):
-                hooks.enter_context(encoder.register_forward_pre_hook(before))
+                hooks.enter_context(encoder.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(encoder.register_forward_hook(after))
         yield

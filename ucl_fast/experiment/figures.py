@@ -68,7 +68,7 @@ def histograms(record: StepRecord) -> Figure:
     for axes, (name, scores) in zip(panels, record.scores.items(), strict=True):
         values = scores.double().numpy()
         low, high = np.quantile(values, [0.02, 0.98], method="nearest").clip(-1e300, 1e300)
-        edges = np.histogram_bin_edges([low, high], bins=30).tolist()
+        edges = np.linspace(low, max(high, low + 1e-12 * max(1, abs(low))), 31).tolist()
         for label, rows in (("known", ~is_novel), ("novel", is_novel)):
             share = np.full(rows.sum(), 1 / rows.sum())
             axes.hist(values[rows].clip(low, high), edges, weights=share, alpha=0.55, label=label)

@@ -56,6 +56,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     if len(set(names)) < len(names):
         names = [str(run.path) for run in runs]
     results = {name: run.read_results() for name, run in zip(names, runs, strict=True)}
+    out = out.expanduser()
     files = _Files(out / "report")
     overview = files.image("by-step", "", figures.by_step(results))
     summary = files.table("summary", tables.summary_table(results))

@@ -34,18 +34,16 @@ def name_detectors(detectors: Detectors) -> dict[str, Any]:
 
 
 def describe_detectors(detectors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each detector's class and its plain parameters."""
-    return {
-        name: {
-            "class": describe(detector),
-            **{
-                key: value
-                for key, value in getattr(detector, "__dict__", {}).items()
-                if isinstance(value, int | float | str) and not key.startswith("_")
-            },
-        }
-        for name, detector in detectors.items()
-    }
+    """Each detector's class and its parameters."""
+    described: dict[str, dict[str, Any]] = {}
+    for name, detector in detectors.items():
+        described[name] = {"class": describe(detector)}
+        for key, value in getattr(detector, "__dict__", {}).items():
+            if isinstance(value, int | float | str) and not key.startswith("_"):
+                described[name][key] = value
+            elif key in ("norm_std", "criterion", "dtype") and value is not None:
+                described[name][key] = describe(value) if callable(value) else str(value)
+    return described
 
 
 def ood_by_detector(scores: Mapping[str, Tensor], is_novel: Tensor) -> dict[str, Any] | None:

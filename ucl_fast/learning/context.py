@@ -14,10 +14,13 @@ def check_device(device: str | torch.device | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device
+        chosen = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"device is {device!r}, which torch cannot use: {reason}") from None
+    if chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"device is {device!r}; the learner runs on the CPU and on CUDA")
+    return chosen
 
 
 @contextlib.contextmanager
@@ -31,7 +34,8 @@ def training_context(seed: int, device: torch.device) -> Iterator[None]:
         torch.default_generator.manual_seed(seed)
         for card in cards:
             torch.cuda.default_generators[card].manual_seed(seed)
-        with warm_heap():
+        # A caller's autocast would go on using its cached casts of the first step's weights.
+        with warm_heap(), torch.autocast(device.type, enabled=False):
             yield
 
 

@@ -49,17 +49,21 @@ class Encoder(nn.Module):
         self.register_buffer("std", std.view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            raise TypeError(
+                f"x has dtype {x.dtype}; the model expects floats (n, c, h, w) in [0, 1]"
+            )
         features = self.backbone((x - self.mean) / self.std)
-        if not isinstance(features, Tensor) or features.ndim < 2:
+        if not isinstance(features, Tensor) or features.ndim not in (2, 4):
             came = getattr(features, "shape", type(features).__name__)
-            raise ValueError(f"backbone returned {came}; expected features of shape (n, d)")
+            raise ValueError(f"backbone returned {came}; expected (n, d) or (n, d, h, w)")
         return features.flatten(2).mean(2) if features.ndim > 2 else features
 
     def extract(self, images: Tensor) -> Tensor:
         """The features of stored images, a batch at a time, in evaluation mode."""
         with torch.no_grad(), evaluating(self):
             batches = (batch.to(self.mean.device) for batch in images.split(INFERENCE_BATCH))
-            return torch.cat([self(to_float(batch)) for batch in batches])
+            return torch.cat([self(to_float(batch)).clone() for batch in batches])
 
 
 class Network(nn.Module):

@@ -57,9 +57,11 @@ class Knowledge:
 
 def reads_outputs(detector: Any, model: Network | None) -> bool:
     """Whether the detector can be given our logits or features, in place of images."""
-    own = getattr(detector, "model", getattr(detector, "encoder", None))
-    reads = hasattr(detector, "predict_logits") or hasattr(detector, "predict_features")
-    return reads and (own is None or model is None or own is model or own is model.encoder)
+    if hasattr(detector, "predict_logits"):
+        return model is None or getattr(detector, "model", None) in (None, model)
+    if hasattr(detector, "predict_features"):
+        return model is None or getattr(detector, "encoder", None) in (None, model.encoder)
+    return False
 
 
 def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge, *, refit: bool) -> Tensor:

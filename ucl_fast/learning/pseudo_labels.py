@@ -43,12 +43,14 @@ def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Ten
 def _configured(estimator: Any, n_clusters: int, seed: int) -> Any:
     """A copy of a scikit-learn estimator with this task's count, and a seed if it had none."""
     from sklearn.base import clone
+    from sklearn.pipeline import Pipeline
 
     estimator = clone(estimator, safe=False)
+    last = estimator[-1] if isinstance(estimator, Pipeline) else estimator
     for name in ("n_clusters", "n_components"):
-        if hasattr(estimator, name):
-            setattr(estimator, name, n_clusters)
+        if hasattr(last, name):
+            setattr(last, name, n_clusters)
             break
-    if getattr(estimator, "random_state", seed) is None:
-        estimator.random_state = seed
+    if getattr(last, "random_state", seed) is None:
+        last.random_state = seed
     return estimator

@@ -72,7 +72,7 @@ class Trainer:
             lr=training.lr,
             momentum=training.momentum,
             weight_decay=training.weight_decay,
-            fused=generator.device.type in ("cpu", "cuda"),
+            fused=True,
         )
         self._gradients = Replayed(self._backward) if training.cuda_graph else self._backward
 

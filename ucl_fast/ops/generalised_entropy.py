@@ -18,7 +18,7 @@ from ucl_fast.ops.inputs import (
     row_blocks,
     widest_float,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 
 FLOOR = 1e-7
 
@@ -38,6 +38,10 @@ def generalised_entropy(
     """
     z, gamma = as_logits(logits), check_real(gamma, "gamma")
     counted = z.shape[1] if top is None else min(check_count(top, "M"), z.shape[1])
+    if needs_twin():
+        return like(
+            generalised_entropy_torch(z, gamma, counted).to(result_dtype(z.dtype, dtype)), logits
+        )
     run = torch.ops.ucl_fast.generalised_entropy if needs_operator(z) else _run
     return like(run(z, gamma, counted, result_dtype(z.dtype, dtype), backend), logits)
 

@@ -71,5 +71,9 @@ def kth_distance_torch(queries: Tensor, bank: Tensor, k: int) -> Tensor:
 
 
 define_operator(
-    "kth_distance", "(Tensor queries, Tensor bank, int k, str? backend) -> Tensor", _run, _output
+    "kth_distance",
+    "(Tensor queries, Tensor bank, int k, str? backend) -> Tensor",
+    _run,
+    _output,
+    waits=True,
 )

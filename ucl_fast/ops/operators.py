@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 _library = torch.library.Library("ucl_fast", "DEF")
@@ -18,9 +19,14 @@ def define_operator(
     shapes: Callable[..., Any],
     *,
     backward: tuple[Callable[..., None], Callable[..., Any]] | None = None,
+    waits: bool = False,
 ) -> None:
-    """Defines torch.ops.ucl_fast.<name>. `backward` is what keeps its inputs, and the rule."""
-    _library.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    """Defines torch.ops.ucl_fast.<name>. `backward` is what keeps its inputs, and the rule.
+
+    An operator that `waits` for the device is kept out of torch.compile's CUDA graphs.
+    """
+    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits]
+    _library.define(name + schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ucl_fast::{name}", shapes, lib=_library)
     if backward:
@@ -36,6 +42,14 @@ def needs_operator(tensor: Tensor) -> bool:
         or tensor.requires_grad
         or _is_tracing()
         or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         or tensor.is_neg()
     )
+
+
+def needs_twin() -> bool:
+    """Under torch.func and in forward mode, which an operator's backward rule does not serve."""
+    if is_compiling():
+        return False
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0

@@ -19,7 +19,7 @@ from ucl_fast.ops.inputs import (
     row_blocks,
     widest_float,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 
 # A score's place here is its `kind` in the kernels. The first three take a temperature.
 SCORES = ("max_softmax", "energy", "entropy", "max_logit", "argmax")
@@ -110,6 +110,8 @@ def _scores(
     dtype: torch.dtype,
     backend: str | None,
 ) -> list[Tensor]:
+    if needs_twin():
+        return scores_torch(logits, kinds, temperatures, dtype)
     run = torch.ops.ucl_fast.scores if needs_operator(logits) else _run
     return run(logits, kinds, temperatures, dtype, backend)
 

@@ -20,7 +20,7 @@ from ucl_fast.ops.inputs import (
     row_blocks,
     widest_float,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 
 
 def task_confidence(
@@ -54,6 +54,8 @@ def task_confidence(
                 f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
             )
     ends = list(itertools.accumulate(sizes))
+    if needs_twin():
+        return like(task_confidence_torch(z, norms, ends).to(result_dtype(z.dtype, dtype)), logits)
     run = torch.ops.ucl_fast.task_confidence if needs_operator(z) or needs_operator(norms) else _run
     return like(run(z, norms, ends, result_dtype(z.dtype, dtype), backend), logits)
 
@@ -100,8 +102,9 @@ def _run(
 def task_confidence_torch(logits: Tensor, norms: Tensor, task_ends: list[int]) -> Tensor:
     """The plain twin, in the type of `norms`."""
     z, _, in_task, size = _corrected(logits, norms, task_ends)
-    nats = torch.special.entr(z.masked_fill(~in_task, -torch.inf).softmax(1)).sum(1)
-    return z.softmax(1).amax(1) / (torch.where(size == 1, 1, nats / size.log()) + 1e-5)
+    log_q = z.masked_fill(~in_task, -torch.inf).log_softmax(1)
+    nats = -(log_q.exp() * log_q.clamp_min(-1e4)).sum(1)
+    return z.softmax(1).amax(1) / (torch.where(size == 1, 1, nats / size.clamp_min(2).log()) + 1e-5)
 
 
 def _corrected(
@@ -142,4 +145,5 @@ define_operator(
     _run,
     _output,
     backward=(_keep_for_backward, _backward),
+    waits=True,
 )
