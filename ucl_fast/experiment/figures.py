@@ -69,11 +69,14 @@ def histograms(record: StepRecord) -> Figure:
         values = scores.double().numpy()
         low, high = np.quantile(values, [0.02, 0.98], method="nearest").clip(-1e300, 1e300)
         edges = np.linspace(low, max(high, low + 1e-12 * max(1, abs(low))), 31).tolist()
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        if low < 30 * high < 0:  # task confidence spans orders of magnitude
+            edges = np.geomspace(low, high, 31).tolist()
+            axes.set_xscale("symlog", linthresh=-high)
         for label, rows in (("known", ~is_novel), ("novel", is_novel)):
             share = np.full(rows.sum(), 1 / rows.sum())
             axes.hist(values[rows].clip(low, high), edges, weights=share, alpha=0.55, label=label)
         axes.set(title=_text(name), xlabel="Outlier score", ylabel="Share of images")
-        axes.xaxis.set_major_locator(MaxNLocator(4))
     panels[0].legend(frameon=False)
     return figure
 

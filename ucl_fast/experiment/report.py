@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jinja2
@@ -92,6 +92,9 @@ def _details(run: RunFolder, files: _Files) -> list[_Section]:
     scored = [index for index, step in enumerate(results["steps"]) if step["ood"]]
     if scored:
         record = run.read_step(scored[-1])
+        # In the run's order, so that a detector has one colour in all plots.
+        ordered = {name: record.scores[name] for name in results["config"]["detectors"]}
+        record = replace(record, scores=ordered)
         when = f"after task {scored[-1] + 1}"
         images = [
             files.image("roc", f"ROC curves {when}", figures.roc_curves(record)),
