@@ -83,6 +83,7 @@ def test_a_recipe_as_a_windows_editor_saves_it(folder):
     [
         (b"epoch = 3", "unknown key 'epoch'; the nearest known one is 'epochs'"),
         (b'epochs = "3"', "epochs is '3'; expected a whole number"),
+        (b"", "holds no settings"),
         (b"flip = 0", "expected true or false"),
         (b"lr = 0,1", "not valid TOML.*line 1"),
         (b'base = "long"', "base is 'long'"),

@@ -77,7 +77,8 @@ def histograms(record: StepRecord) -> Figure:
             share = np.full(rows.sum(), 1 / rows.sum())
             axes.hist(values[rows].clip(low, high), edges, weights=share, alpha=0.55, label=label)
         axes.set(title=_text(name), xlabel="Outlier score", ylabel="Share of images")
-    panels[0].legend(frameon=False)
+    handles = panels[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 

@@ -77,6 +77,8 @@ def load_recipe(source: str) -> Recipe:
         raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML: {error}") from None
+    if not settings:
+        raise ValueError(f"{path} holds no settings")
     base = settings.pop("base", "short")
     if base not in list(RECIPES):
         raise ValueError(f"{path}: base is {base!r}; expected one of {', '.join(RECIPES)}")

@@ -103,11 +103,7 @@ class RunFolder:
                 held["labels"],
                 held["is_novel"],
                 Knowledge(reference, held["reference_labels"], held["weight_norms"], sizes),
-                {
-                    k.removeprefix("scores."): held[k]
-                    for k in sorted(held)
-                    if k.startswith("scores.")
-                },
+                {k.removeprefix("scores."): v for k, v in held.items() if k.startswith("scores.")},
                 held["samples"],
             )
         except (safetensors.SafetensorError, KeyError) as error:
