@@ -8,6 +8,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import jinja2
 from matplotlib.figure import Figure
@@ -62,7 +63,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     summary = files.table("summary", tables.summary_table(results))
     sections = [_Section("Overview", images=[overview], rows=summary)]
     if len(runs) == 1:
-        sections += _details(runs[0], files)
+        sections += _details(runs[0], results[names[0]], files)
     else:
         aurocs = files.table("auroc", tables.auroc_table(results))
         differences = files.table("differences", tables.difference_table(results))
@@ -86,8 +87,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     return out / "report.html"
 
 
-def _details(run: RunFolder, files: _Files) -> list[_Section]:
-    results = run.read_results()
+def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[_Section]:
     sections = [_Section("After each task", rows=files.table("steps", tables.step_table(results)))]
     scored = [index for index, step in enumerate(results["steps"]) if step["ood"]]
     if scored:

@@ -50,7 +50,8 @@ class ExemplarMemory:
         new = ids.unique().tolist()
         if held := [label for label in new if label in self._rows]:
             raise ValueError(f"labels has the classes {held}, which are held; expected new classes")
-        for old in list(self._rows.values())[:1]:
+        if self._rows:
+            old = next(iter(self._rows.values()))
             if (old.shape[1:], old.dtype, old.device) != (rows.shape[1:], rows.dtype, rows.device):
                 raise ValueError(
                     f"images has rows of {tuple(rows.shape[1:])}, {rows.dtype}, on {rows.device}; "
