@@ -87,7 +87,7 @@ def test_incremental_steps(compare, device):
     training = Training(1, 1, 128, RATE, 0.9, 5e-4, "step", on_card, on_card)
     trainer = Trainer(
         student,
-        learner.model.as_teacher(),
+        learner.model.as_teacher(on_card),
         uf.Distill(),
         training,
         uf.CropFlip(),

@@ -42,3 +42,15 @@ def assign_tile(n_features: int, item_size: int, capability: int) -> AssignTile:
     features = power_of_two(n_features, 16, 128) if n_features <= 128 else 64
     # Only sm_90 has the shared memory for 128 centroids; the others fit the 99 KB of sm_86.
     return AssignTile(128, 128 if capability == 90 else 64, features, 8, 3)
+
+
+class NormTile(NamedTuple):
+    rows: int
+    parts: int
+    num_warps: int
+
+
+def norm_tile(channels: int) -> NormTile:
+    """For a power of two up to 64 channels."""
+    # Every program reads all partial sums, so those are held to 16 KB. A thread takes 16 values.
+    return NormTile(4096 // channels, 2048 // channels, 8)

@@ -17,7 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ucl_fast.kernels import launch, tiles
+from ucl_fast.kernels import batch_norm, launch, tiles
 from ucl_fast.kernels.assign import assign
 from ucl_fast.kernels.generalised_entropy import generalised_entropy
 from ucl_fast.kernels.kmeans import lloyd
@@ -89,7 +89,15 @@ def run_lloyd(n, k, d, dtype, spherical=False, n_runs=2):
     lloyd(torch.ones(1, n, d, dtype=dtype), None, starts, 1, torch.zeros(1).double(), spherical)
 
 
+def run_batch_norm(channels):
+    x, norm = torch.empty(2, channels, 1, 1, dtype=torch.bfloat16), torch.nn.BatchNorm2d(channels)
+    y, statistics = batch_norm.forward(x, x, norm, True)
+    batch_norm.backward(x, x, y, statistics, norm.weight, True)
+
+
 def compile_every_tile():
+    for channels in (16, 64):
+        run_batch_norm(channels)
     widths = [1 << power for power in range(19)]
     for in_double in (False, True):
         for classes in one_for_each(lambda c, wide=in_double: tiles.score_tile(c, wide), widths):

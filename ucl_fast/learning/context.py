@@ -35,8 +35,20 @@ def training_context(seed: int, device: torch.device) -> Iterator[None]:
         for card in cards:
             torch.cuda.default_generators[card].manual_seed(seed)
         # A caller's autocast would go on using its cached casts of the first step's weights.
-        with warm_heap(), torch.autocast(device.type, enabled=False):
+        with warm_heap(), torch.autocast(device.type, enabled=False), _repeatable_cudnn():
             yield
+
+
+@contextlib.contextmanager
+def _repeatable_cudnn() -> Iterator[None]:
+    """Some of cuDNN's backward passes add with float atomics, and its timed search varies."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 class Clock:

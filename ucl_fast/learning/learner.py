@@ -175,7 +175,8 @@ class Learner:
             if self._model is None:
                 student, teacher = self._new_model(x, seeds[1]), None
             else:
-                student, teacher = copy.deepcopy(self._model), self._model.as_teacher()
+                student = copy.deepcopy(self._model)
+                teacher = self._model.as_teacher(self._training.mixed_precision)
             with clock("features"):  # of the first task, the head needs only their width
                 features = student.encoder.extract(x if teacher else x[:1])
             if given is None:

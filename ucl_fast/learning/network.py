@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ucl_fast.data.images import channel_statistics, to_float
 from ucl_fast.detectors.models import evaluating
 from ucl_fast.learning.heads import Head
-from ucl_fast.learning.resnet import fold_batch_norms
+from ucl_fast.learning.resnet import fold_batch_norms, halve_convolutions
 
 INFERENCE_BATCH = 128
 
@@ -84,10 +84,12 @@ class Network(nn.Module):
         with torch.no_grad():
             return Outputs(features, self.head(features))
 
-    def as_teacher(self) -> "Network":
+    def as_teacher(self, mixed_precision: bool = False) -> "Network":
         """A frozen copy, in evaluation mode."""
         teacher = copy.deepcopy(self).eval()
-        fold_batch_norms(teacher)
+        # On a card, the fused batch norm is cheaper than a folded one's bias, shortcut and ReLU.
+        fused = mixed_precision and self.encoder.mean.is_cuda
+        (halve_convolutions if fused else fold_batch_norms)(teacher)
         return teacher.requires_grad_(False)
 
     def adopt(self, trained: "Network") -> None:

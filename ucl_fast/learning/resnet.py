@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
+from ucl_fast.ops.batch_norm import batch_norm
 from ucl_fast.ops.inputs import check_count
 
 WIDTHS = (16, 32, 64)
@@ -36,9 +37,9 @@ class Block(nn.Module):
         self.norm2: nn.Module = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu_()))
-        y += F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
-        return y.relu_() if self.final_relu else y
+        y = self.conv2(batch_norm(self.conv1(x), self.norm1, None, True))
+        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
+        return batch_norm(y, self.norm2, shortcut, self.final_relu)
 
 
 class ResNet32(nn.Module):
@@ -59,7 +60,7 @@ class ResNet32(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        features: Tensor = self.blocks(self.norm(self.conv(x)).relu_()).mean((2, 3))
+        features: Tensor = self.blocks(batch_norm(self.conv(x), self.norm, None, True)).mean((2, 3))
         return features
 
 
@@ -72,6 +73,15 @@ def resnet32(*, in_channels: int = 3, final_relu: bool = True, seed: int = 0) ->
     """
     generator = torch.Generator().manual_seed(check_count(seed, "seed", least=0))
     return ResNet32(check_count(in_channels, "in_channels"), final_relu, generator)
+
+
+def halve_convolutions(network: nn.Module) -> None:
+    """Stores a frozen ResNet-32's convolutions in bfloat16, which spares autocast a cast a step."""
+    for module in network.modules():
+        if type(module) is ResNet32:
+            for conv in module.modules():
+                if isinstance(conv, nn.Conv2d):
+                    conv.bfloat16()
 
 
 def fold_batch_norms(network: nn.Module) -> None:
