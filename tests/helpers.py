@@ -56,6 +56,7 @@ def small_learner(**settings):
         "batch_size": 16,
         "lr": 0.03,
         "memory": 60,
+        "holdout": 0,
         "augment": uf.CropFlip(1, False),
     }
     return uf.Learner(**{"backbone": small_backbone(), **defaults, **settings})

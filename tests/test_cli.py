@@ -27,7 +27,7 @@ def test_the_main_job(folder, capsys):
 
 
 def test_options_change_the_recipe_and_a_second_run_gets_its_own_folder(folder):
-    (folder / "runs/shapes-lucir").mkdir(parents=True)
+    main(["run", "--data", "shapes.npz", "--method", "lucir", "--step-size", "5", "--epochs", "1"])
     options = "--recipe paper --method lucir --step-size 2 --tasks 2 --epochs 1 --order-seed 3"
     assert main(["run", "--data", "shapes.npz", *options.split()]) == 0
     config = json.loads((folder / "runs/shapes-lucir-2/results.json").read_text())["config"]

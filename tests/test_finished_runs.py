@@ -48,8 +48,8 @@ def test_evaluate_on_the_command_line(finished, capsys):
     ("name", "content", "message"),
     [
         ("results.json", b'{"format": 2, "config": {}, "steps": []}', "has format 2"),
-        ("results.json", b"{", "not valid JSON"),
-        ("step-01.safetensors", b"cut", "step-01.safetensors is damaged"),
+        ("results.json", b"{", "results.json is cut short"),
+        ("step-01.safetensors", b"cut", "step-01.safetensors is cut short"),
     ],
 )
 def test_a_damaged_folder_is_refused_by_name(finished, tmp_path, name, content, message):

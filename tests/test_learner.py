@@ -14,7 +14,7 @@ import ucl_fast as uf
 from ucl_fast.detectors import ODIN, MaxSoftmax, TaskConfidence
 from ucl_fast.learning.training import Training
 
-METHODS = ["distill", "lucir"]
+METHODS = ["distill", "lucir", "refine"]
 
 
 @pytest.fixture
@@ -229,14 +229,19 @@ def test_a_step_reads_nothing_back_from_the_device(shapes, method):
 
 
 def test_the_papers_schedule_drops_at_each_quarter():
-    optimiser = torch.optim.SGD([torch.zeros(1)], lr=0.1)
-    scheduler = Training(120, 120, 128, 0.1, 0.9, 5e-4, "step").scheduler(optimiser, 120)
-    rates = []
-    for _ in range(120):
-        rates.append(optimiser.param_groups[0]["lr"])
-        optimiser.step()
-        scheduler.step()
+    rates = [Training(120, 120, 128, 0.1, 0.9, 5e-4, "step").rate(i, 120) for i in range(120)]
     assert rates == pytest.approx(np.repeat([0.1, 0.01, 0.001, 0.0001], 30))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 7, 20, 385])
+def test_one_cycle_is_torchs(steps):
+    optimiser = torch.optim.SGD([torch.zeros(1)])
+    theirs = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.1, steps, pct_start=0.15)
+    for step in range(steps):
+        ours = Training(1, 1, 128, 0.1, 0.9, 5e-4, "one_cycle").rate(step, steps)
+        assert ours == pytest.approx(theirs.get_last_lr()[0], rel=1e-9)
+        optimiser.step()
+        theirs.step()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def test_the_class_order_is_lucirs():
     assert [len(classes) for classes in split_classes(10, 3, 5, None, 0)] == [5, 3, 2]
 
 
-@pytest.mark.parametrize("method", ["distill", "lucir"])
+@pytest.mark.parametrize("method", ["distill", "lucir", "refine"])
 def test_true_labels_of_later_tasks_cannot_reach_the_learner(shapes, method):
     def state_after(shuffled_tasks):
         labels = shapes["y_train"].copy()
@@ -83,6 +83,6 @@ def test_detectors_of_ones_own(shapes):
 def test_another_runs_folder_is_not_overwritten(shapes, tmp_path):
     uf.run(small_learner(epochs=1, memory=0), shapes, step_size=3, out=tmp_path)
     before = (tmp_path / "results.json").read_bytes()
-    with pytest.raises(FileExistsError, match="another seed;"):
+    with pytest.raises(FileExistsError, match=r"another seed \(0 there, 1 here\);"):
         uf.run(small_learner(epochs=1, memory=0, seed=1), shapes, step_size=3, out=tmp_path)
     assert (tmp_path / "results.json").read_bytes() == before

@@ -17,26 +17,37 @@ if TYPE_CHECKING:
     from ucl_fast import detectors
     from ucl_fast.cluster.kmeans import KMeans
     from ucl_fast.data.augment import CropFlip
+    from ucl_fast.data.folders import ImageFolder, SkippedFilesWarning
     from ucl_fast.detectors.calibration import Calibrated, calibrate
     from ucl_fast.experiment.evaluation import evaluate
     from ucl_fast.experiment.protocol import run
-    from ucl_fast.learning.learner import Learner
+    from ucl_fast.learning.discovery import Discovery
+    from ucl_fast.learning.learner import LearnedTask, Learner
     from ucl_fast.learning.losses import distill_loss, lucir_loss
     from ucl_fast.learning.memory import ExemplarMemory
-    from ucl_fast.learning.methods import Distill, Lucir, Method
+    from ucl_fast.learning.methods import Distill, Lucir, Method, Prototypes
+    from ucl_fast.learning.refine import Refine
     from ucl_fast.learning.resnet import resnet32
+    from ucl_fast.learning.scoring import Decisions
     from ucl_fast.metrics import forgetting, matched_accuracy, ood_metrics
 
 # All but the operations loads on first use.
 _LAZY = {
     "Calibrated": "detectors.calibration",
     "CropFlip": "data.augment",
+    "Decisions": "learning.scoring",
+    "Discovery": "learning.discovery",
     "Distill": "learning.methods",
     "ExemplarMemory": "learning.memory",
+    "ImageFolder": "data.folders",
     "KMeans": "cluster.kmeans",
+    "LearnedTask": "learning.learner",
     "Learner": "learning.learner",
     "Lucir": "learning.methods",
     "Method": "learning.methods",
+    "Prototypes": "learning.methods",
+    "Refine": "learning.refine",
+    "SkippedFilesWarning": "data.folders",
     "calibrate": "detectors.calibration",
     "distill_loss": "learning.losses",
     "evaluate": "experiment.evaluation",
@@ -51,14 +62,21 @@ _LAZY = {
 __all__ = [
     "Calibrated",
     "CropFlip",
+    "Decisions",
+    "Discovery",
     "Distill",
     "EmptyClustersWarning",
     "ExemplarMemory",
+    "ImageFolder",
     "KMeans",
     "KMeansResult",
+    "LearnedTask",
     "Learner",
     "Lucir",
     "Method",
+    "Prototypes",
+    "Refine",
+    "SkippedFilesWarning",
     "assign",
     "calibrate",
     "detectors",

@@ -1,7 +1,6 @@
 """The labelled data sets that the protocol runs on."""
 
 import os
-import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ from typing import TypeAlias
 import numpy as np
 import torch
 
-from ucl_fast.data.images import as_images
+from ucl_fast.data.arrays import Archive, label_vector
+from ucl_fast.data.images import as_embeddings, as_images
 from ucl_fast.ops.inputs import Array, as_tensor
 
 DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Dataset"
@@ -21,7 +21,7 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images in a form that the learner takes, and labels that index `class_names`."""
+    """Images or embeddings as the learner takes them, and labels that index `class_names`."""
 
     name: str
     x_train: Array
@@ -87,28 +87,25 @@ def _cifar100() -> Dataset:
 def _npz(path: Path) -> Dataset:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; expected digits, cifar100 or an .npz file")
-    if not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not an .npz file, or is cut short")
-    try:
-        with np.load(path) as archive:
-            wanted = (*_KEYS, "class_names")
-            arrays = {key: archive[key] if key in wanted else None for key in archive.files}
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise ValueError(f"{path} cannot be read: {error}") from error
-    return _from_arrays(path.name, arrays)
+    with Archive(path) as archive:
+        wanted = (*_KEYS, "class_names")
+        return _from_arrays(
+            path.name, {k: archive[k] if k in wanted else None for k in archive.keys}
+        )
 
 
 def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
     if missing := [key for key in _KEYS if key not in arrays]:
         raise ValueError(f"{name} lacks {', '.join(missing)}; it holds {', '.join(arrays)}")
-    train, test = (as_images(arrays[key], key) for key in ("x_train", "x_test"))
+    convert = as_embeddings if np.ndim(arrays["x_train"]) == 2 else as_images
+    train, test = (convert(arrays[key], key) for key in ("x_train", "x_test"))
     if train.shape[1:] != test.shape[1:]:
         raise ValueError(
-            f"x_test has images of (c, h, w) = {tuple(test.shape[1:])}; expected "
+            f"x_test has rows of {tuple(test.shape[1:])}; expected "
             f"{tuple(train.shape[1:])}, as in x_train"
         )
-    y_train = _labels(arrays["y_train"], "y_train", len(train))
-    y_test = _labels(arrays["y_test"], "y_test", len(test))
+    y_train = label_vector(arrays["y_train"], "y_train", len(train))
+    y_test = label_vector(arrays["y_test"], "y_test", len(test))
     classes = np.unique(y_train)
     if unpaired := set(classes.tolist()) ^ set(y_test.tolist()):
         listed = ", ".join(sorted(map(repr, unpaired))[:5])
@@ -124,16 +121,3 @@ def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
             raise ValueError(f"class_names has {len(given)} names; expected {len(classes)}")
     y_train, y_test = classes.searchsorted(y_train), classes.searchsorted(y_test)
     return Dataset(name, arrays["x_train"], y_train, arrays["x_test"], y_test, names)
-
-
-def _labels(value: Array, name: str, n_images: int) -> np.ndarray:
-    """Whole numbers or names, as a vector or as a column."""
-    labels = np.asarray(value)
-    if labels.shape not in ((n_images,), (n_images, 1)):
-        raise ValueError(f"{name} has shape {labels.shape}; expected ({n_images},), one an image")
-    labels = labels.reshape(n_images)
-    if labels.dtype.kind in "US":
-        return labels.astype(str)
-    if labels.dtype.kind not in "iubf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
-        raise ValueError(f"{name} holds {labels.dtype} values that are not whole numbers or names")
-    return labels.astype(np.int64)

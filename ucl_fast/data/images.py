@@ -1,16 +1,18 @@
-"""Images as users give them, and as the learner holds them."""
+"""Images and embeddings as users give them, and as the learner holds them."""
+
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from ucl_fast.ops.inputs import Array, as_tensor, row_blocks
+from ucl_fast.ops.inputs import Array, as_tensor, not_finite
 
 _EXPECTED = "uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in [0, 1]"
 _MAX_CHANNELS = 4
 
 
-def as_images(value: Array, name: str = "images") -> Tensor:
-    """A view of the images as (n, c, h, w), in their own type: uint8 or a float."""
+def as_images(value: Array, name: str = "images", rows: slice = slice(None)) -> Tensor:
+    """A view of these rows of the images as (n, c, h, w), in their own type: uint8 or a float."""
     given = as_tensor(value, name).detach()
     images = None
     if given.dtype == torch.uint8 and given.ndim in (3, 4):
@@ -22,16 +24,31 @@ def as_images(value: Array, name: str = "images") -> Tensor:
             f"{name} is {str(given.dtype).removeprefix('torch.')} of shape {tuple(given.shape)}; "
             f"expected {_EXPECTED}, with 1 to {_MAX_CHANNELS} channels"
         )
+    images = images[rows]
     if images.is_floating_point() and len(images):
         low, high = images.amin((1, 2, 3)), images.amax((1, 2, 3))
         outside = ~((low >= -1e-5) & (high <= 1 + 1e-5))  # resizing rounds a little past the ends
         if outside.any():
             index = int(outside.nonzero()[0])
             raise ValueError(
-                f"{name}[{index}] has values from {low[index]:g} to {high[index]:g}; expected "
-                "floats in [0, 1], not yet normalised"
+                f"{name}[{(rows.start or 0) + index}] has values from {low[index]:g} to "
+                f"{high[index]:g}; expected floats in [0, 1], not yet normalised"
             )
     return images
+
+
+def as_embeddings(value: Array, name: str, rows: slice = slice(None)) -> Tensor:
+    """These rows of embeddings (n, d), in float32."""
+    given = as_tensor(value, name).detach()
+    if given.ndim != 2 or given.shape[1] == 0 or given.is_complex():
+        raise ValueError(
+            f"{name} has shape {tuple(given.shape)}; a learner with no backbone expects real "
+            "embeddings (n, d)"
+        )
+    embeddings = given[rows].float()
+    if (bad := ~embeddings.isfinite().all(1)).any():
+        raise not_finite(name, (rows.start or 0) + int(bad.nonzero()[0]), given.shape)
+    return embeddings
 
 
 def to_float(images: Tensor) -> Tensor:
@@ -41,12 +58,14 @@ def to_float(images: Tensor) -> Tensor:
     return batch.div_(255) if images.dtype == torch.uint8 else batch
 
 
-def channel_statistics(images: Tensor) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and standard deviation. A constant channel gets a deviation of 1."""
-    sums = torch.zeros(2, images.shape[1], dtype=torch.float64)
-    for rows in row_blocks(len(images), images[0].numel()):
-        block = to_float(images[rows]).cpu().double()
-        sums += torch.stack([block.sum((0, 2, 3)), block.square().sum((0, 2, 3))])
-    mean, mean_square = sums / images[:, 0].numel()
-    deviation = (mean_square - mean.square()).clamp_min(0).sqrt()
+def channel_statistics(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and standard deviation, (c, 1, 1). A constant channel's is 1."""
+    sums = []
+    for batch in batches:
+        values = to_float(batch).cpu().double().transpose(0, 1).flatten(1)
+        count = torch.full_like(values[:, 0], values.shape[1])
+        sums.append(torch.stack([values.sum(1), values.square().sum(1), count]))
+    total, squares, count = torch.stack(sums).sum(0)[:, :, None, None]
+    mean = total / count
+    deviation = (squares / count - mean.square()).clamp_min(0).sqrt()
     return mean.float(), torch.where(deviation > 1e-6, deviation, 1).float()

@@ -15,6 +15,7 @@ from ucl_fast.detectors.odin import ODIN
 from ucl_fast.detectors.openood import as_openood
 from ucl_fast.detectors.pytorch_ood import NoModelError, NotFittedError
 from ucl_fast.detectors.together import predict_together
+from ucl_fast.detectors.whitened import MeanAndNeighbour
 
 __all__ = [
     "GEN",
@@ -29,6 +30,7 @@ __all__ = [
     "Mahalanobis",
     "MaxLogit",
     "MaxSoftmax",
+    "MeanAndNeighbour",
     "NearestMean",
     "NoModelError",
     "NotFittedError",

@@ -18,7 +18,6 @@ from ucl_fast.ops.inputs import (
     check_finite,
     like,
     result_dtype,
-    row_blocks,
 )
 
 
@@ -212,12 +211,3 @@ class FeaturesDetector(Detector):
     def _rows(self, z: Array) -> Tensor:
         features = self._placed(z, "z")
         return as_rows(features.flatten(2).mean(2) if features.ndim > 2 else features, "z")
-
-
-def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's mean in float64, by rising label, and each row's index into them."""
-    classes, index = labels.unique(return_inverse=True)
-    sums = features.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
-    for rows in row_blocks(*features.shape):  # unlike index_add_, this repeats its bits on CUDA
-        sums.index_put_((index[rows],), features[rows].double(), accumulate=True)
-    return sums / index.bincount()[:, None], index

@@ -8,8 +8,9 @@ often close to singular.
 import torch
 from torch import Tensor
 
+from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import FeaturesDetector, class_means
+from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.ops.assign import assign
 
 _RIDGE = 1e-6

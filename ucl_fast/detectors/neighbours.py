@@ -5,7 +5,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.base import FeaturesDetector, class_means
+from ucl_fast.cluster.whitening import class_means
+from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend

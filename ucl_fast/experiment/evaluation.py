@@ -12,7 +12,8 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import RunFolder
-from ucl_fast.learning.novelty import reads_outputs, score_outputs
+from ucl_fast.learning.files import sealed
+from ucl_fast.learning.novelty import prepared, reads_outputs
 
 
 def evaluate(run_folder: str | os.PathLike[str], detectors: Detectors) -> dict[str, Any]:
@@ -48,9 +49,9 @@ def evaluate(run_folder: str | os.PathLike[str], detectors: Detectors) -> dict[s
         scores = {
             name: record.scores[name]
             if name in stored
-            else score_outputs(detector, record.outputs, record.knowledge, refit=True)
+            else prepared(detector, record.knowledge, refit=True)(record.outputs)
             for name, detector in named.items()
         }
         step["ood"] = ood_by_detector(scores, record.is_novel)
     results["config"]["detectors"] = described
-    return results | {"average": average_steps(results["steps"])}
+    return sealed(results | {"average": average_steps(results["steps"])})

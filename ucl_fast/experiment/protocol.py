@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
-from ucl_fast.data.images import as_images, to_float
-from ucl_fast.experiment.report import write_report
+from ucl_fast.data.images import to_float
+from ucl_fast.data.sources import ArraySource
+from ucl_fast.experiment.checkpoint import Checkpoint
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
     Detectors,
@@ -23,9 +24,11 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import FORMAT, RunFolder, StepRecord
-from ucl_fast.learning.allocator import warm_heap
-from ucl_fast.learning.context import Clock
+from ucl_fast.learning.context import Clock, training_context
+from ucl_fast.learning.files import sealed
 from ucl_fast.learning.learner import LearnedTask, Learner
+from ucl_fast.learning.scoring import Scorer
+from ucl_fast.learning.state import read_rows
 from ucl_fast.metrics import forgetting, matched_accuracy, matched_hits
 from ucl_fast.ops import backends
 from ucl_fast.ops.inputs import check_count
@@ -43,7 +46,6 @@ def run(
     order_seed: int = 1993,
     detectors: Detectors | None = None,
     out: str | os.PathLike[str] | None = None,
-    reuse: bool = False,
     progress: Callable[[int, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Takes a new learner through the tasks, and returns what results.json holds.
@@ -57,15 +59,17 @@ def run(
         first_task: Classes in the first task, if not `step_size`.
         tasks: Stop after this many tasks.
         order_seed: Fixes the order of the classes.
-        detectors: Names or objects, in a list or a dict. The default is the paper's.
-        out: A folder for results.json, report.html, and each step's logits and features.
-        reuse: If `out` holds this very run, finished, return its results and train nothing.
+        detectors: Names or objects, in a list or a dict. The default is the paper's, and the
+            learner's own.
+        out: A folder for results.json, report.html, each step's logits and features, and the
+            learner. If it holds this very run, the run goes on from where it had come.
         progress: Called with the task's number, the steps done in it, and its steps in all.
     """
     if learner.task_sizes:
         raise ValueError("learner has learned already; the protocol needs a new one")
-    named = name_detectors(PAPER_DETECTORS if detectors is None else detectors)
-    used = _backends(learner.device)
+    own = learner._settings.detector
+    default = dict.fromkeys([*PAPER_DETECTORS, *[own] * isinstance(own, str)])
+    named = name_detectors(list(default) if detectors is None else detectors)
     dataset = load_dataset(data)
     plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
     learner.memory.quota(sum(map(len, plan)))
@@ -78,36 +82,62 @@ def run(
         "order_seed": int(order_seed),
         "classes": [[dataset.class_names[c] for c in task] for task in plan],
         **learner.config,
+        "device": learner.device.type,
+        "ranks": learner._ranks.size,
         "detectors": describe_detectors(named),
     }
-    folder = None if out is None else RunFolder(out)
-    earlier = folder.claim(config) if folder else None
-    if reuse and earlier and len(earlier["steps"]) == len(plan):
-        return earlier
+    header = {
+        "format": FORMAT,
+        "config": config,
+        "backends": _backends(learner.device),
+        "machine": _machine(learner),
+    }
 
-    steps: list[dict[str, Any]] = []
-    results = {"format": FORMAT, "config": config, "backends": used, "machine": _machine(learner)}
-    for index, classes in enumerate(plan):
-        rows = np.isin(dataset.y_train, classes)
-        images, truth = dataset.x_train[rows], dataset.y_train[rows]
-        report = functools.partial(progress, index + 1) if progress else None
-        if index == 0:
-            learned = learner.learn(images, truth, progress=report)
-        else:
-            learned = learner.learn(images, n_classes=len(classes), progress=report)
-        clock = Clock(learner.device)
-        with clock("evaluation"), warm_heap():
-            record = _test(learner, dataset, plan, index, named, learned)
-        step = _measure(record, plan[: index + 1], steps)
-        step["pseudo_label_accuracy"] = matched_accuracy(learned.labels, truth) if index else None
-        steps.append(step | {"loss": learned.losses, "seconds": learned.seconds | clock.seconds})
-        results |= {"steps": steps, "average": average_steps(steps)}
-        if folder:
-            folder.write_step(index, record)
-            folder.write_results(results)
-    if folder:
-        write_report([folder.path], folder.path)
-    return results
+    def results(steps: list[dict[str, Any]]) -> dict[str, Any]:
+        return sealed(header | {"steps": steps, "average": average_steps(steps)})
+
+    next_step = functools.partial(_next_step, learner, dataset, plan, named, progress)
+    if out is None:
+        steps: list[dict[str, Any]] = []
+        for _ in plan:
+            steps.append(next_step(steps, None)[0])
+        return results(steps)
+    with Checkpoint(RunFolder(out), learner, header).opened() as checkpoint:
+        if checkpoint.finished:
+            return checkpoint.finished
+        while len(checkpoint.steps) < len(plan):
+            checkpoint.add_step(*next_step(checkpoint.steps, checkpoint))
+            checkpoint.write_results(results(checkpoint.steps))
+        checkpoint.finish(results(checkpoint.steps))
+        return results(checkpoint.steps)
+
+
+def _next_step(
+    learner: Learner,
+    dataset: Dataset,
+    plan: list[np.ndarray],
+    detectors: dict[str, Any],
+    progress: Callable[[int, int, int], None] | None,
+    earlier: list[dict[str, Any]],
+    checkpoint: Checkpoint | None,
+) -> tuple[dict[str, Any], StepRecord]:
+    index = len(earlier)
+    rows = np.isin(dataset.y_train, plan[index])
+    images, truth = dataset.x_train[rows], dataset.y_train[rows]
+    report = functools.partial(progress, index + 1) if progress else None
+    labels, n_classes = (None, len(plan[index])) if index else (truth, None)
+    learned = learner._learn(images, labels, n_classes, report, checkpoint)
+    clock = Clock(learner.device)
+    with clock("evaluation"), training_context(0, learner.device):
+        record = _test(learner, dataset, plan, index, detectors, learned)
+    seconds = learned.seconds | clock.seconds
+    if checkpoint and checkpoint.earlier_seconds:
+        seconds["training"] += checkpoint.earlier_seconds
+    return _measure(record, plan[: index + 1], earlier) | {
+        "pseudo_label_accuracy": matched_accuracy(learned.labels, truth) if index else None,
+        "loss": learned.losses,
+        "seconds": seconds,
+    }, record
 
 
 def split_classes(
@@ -138,19 +168,19 @@ def _test(
     learned: LearnedTask,
 ) -> StepRecord:
     rows = np.isin(dataset.y_test, np.concatenate(plan[: index + 2]))
-    images, labels = as_images(dataset.x_test[rows]), dataset.y_test[rows]
+    state, ranks, labels = learner._state, learner._ranks, dataset.y_test[rows]
+    images = torch.cat([*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)])
     is_novel = ~np.isin(labels, np.concatenate(plan[: index + 1]))
-    outputs = learner.model.outputs(images)
+    outputs = state.model.outputs(images, ranks)
     scores = {
-        name: learner._score(detector, images, outputs, refit=True).cpu()
+        name: Scorer(state, detector, refit=True, ranks=ranks)(images, outputs).cpu()
         for name, detector in (detectors.items() if is_novel.any() else ())
     }
-    assert learner._knowledge is not None
     return StepRecord(
         outputs,
         torch.from_numpy(labels),
         torch.from_numpy(is_novel),
-        learner._knowledge,
+        state.knowledge,
         scores,
         _samples(learner, learned.classes),
     )
@@ -159,6 +189,8 @@ def _test(
 def _samples(learner: Learner, classes: list[int]) -> Tensor:
     """The first exemplars of each class; a class with too few is filled up with black."""
     images, labels = learner.memory.images, learner.memory.labels
+    if images.ndim != 4:
+        return torch.empty(0, dtype=torch.uint8)
     samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
     for row, label in zip(samples, classes, strict=True):
         first = images[labels == label][:_SAMPLES]

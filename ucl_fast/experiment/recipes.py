@@ -22,7 +22,8 @@ class Recipe:
     seed: int = 0
     order_seed: int = 1993
     memory: int = 2000
-    clusterer: str = "kmeans"
+    holdout: float = 0.0
+    clusterer: str | None = None
     epochs: int = 120
     first_epochs: int | None = None
     batch_size: int = 128
@@ -47,10 +48,12 @@ class Recipe:
         keys = ("step_size", "first_task", "tasks", "order_seed")
         return {key: getattr(self, key) for key in keys}
 
-    def learner(self, device: str | None = None) -> Learner:
+    def learner(self, device: str | None = None, **more: Any) -> Learner:
+        """`more` are further arguments of `Learner`."""
         others = {*self.protocol(), "pad", "flip"}
         settings = {key: value for key, value in vars(self).items() if key not in others}
-        return Learner(**settings, augment=CropFlip(self.pad, self.flip), device=device)
+        settings["augment"] = CropFlip(self.pad, self.flip)
+        return Learner(**settings | more, device=device)
 
 
 RECIPES = {
@@ -89,7 +92,7 @@ def load_recipe(source: str) -> Recipe:
             raise ValueError(f"{path}: unknown key {key!r}; the nearest known one is {nearest!r}")
         allowed = int | float if types[key] is float else types[key]
         if not isinstance(value, allowed) or isinstance(value, bool) != (types[key] is bool):
-            words = {str: "text", bool: "true or false", float: "a number"}
+            words: Any = {str: "text", str | None: "text", bool: "true or false", float: "a number"}
             expected = words.get(types[key], "a whole number")
             raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")
     return RECIPES[base].changed(**settings)

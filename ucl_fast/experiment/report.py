@@ -1,28 +1,18 @@
 """A page that needs no network, for one run or to compare several, with its PNG and CSV files."""
 
-import base64
-import csv
 import io
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
 from ucl_fast.experiment import figures, tables
+from ucl_fast.experiment.pages import Section, data_uri, write_page
 from ucl_fast.experiment.run_folder import RunFolder
-
-
-@dataclass(frozen=True)
-class _Section:
-    title: str
-    note: str = ""
-    images: Sequence[tuple[str, str]] = ()  # caption, and base64 of the PNG
-    rows: Sequence[Sequence[str]] = ()
 
 
 class _Files:
@@ -36,18 +26,11 @@ class _Files:
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=100)
         (self.folder / f"{name}.png").write_bytes(png.getvalue())
-        return caption, base64.b64encode(png.getvalue()).decode()
+        return caption, data_uri("png", png.getvalue())
 
     def table(self, name: str, rows: list[list[str]]) -> list[list[str]]:
-        with (self.folder / f"{name}.csv").open("w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file).writerows([map(_as_text, row) for row in rows])
+        tables.write_csv(self.folder / f"{name}.csv", rows)
         return rows
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =A1 as a formula. Negative figures stay numbers."""
-    is_figure = cell.removeprefix("-").replace(".", "", 1).isdigit()
-    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not is_figure else cell
 
 
 def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
@@ -61,17 +44,16 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     files = _Files(out / "report")
     overview = files.image("by-step", "", figures.by_step(results))
     summary = files.table("summary", tables.summary_table(results))
-    sections = [_Section("Overview", images=[overview], rows=summary)]
+    sections = [Section("Overview", images=[overview], rows=summary)]
     if len(runs) == 1:
         sections += _details(runs[0], results[names[0]], files)
     else:
         aurocs = files.table("auroc", tables.auroc_table(results))
         differences = files.table("differences", tables.difference_table(results))
         sections += [
-            _Section("Average AUROC", rows=aurocs),
-            _Section("Settings that differ", rows=differences),
+            Section("Average AUROC", rows=aurocs),
+            Section("Settings that differ", rows=differences),
         ]
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__), autoescape=True)
     settings = {
         name: json.dumps(
             {key: run[key] for key in ("config", "backends", "machine")},
@@ -80,15 +62,12 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
         )
         for name, run in results.items()
     }
-    page = environment.get_template("report.html").render(
-        title=" and ".join(names), sections=sections, settings=settings
-    )
-    RunFolder(out).write("report.html", page.encode())
+    write_page(out / "report.html", " and ".join(names), sections, settings)
     return out / "report.html"
 
 
-def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[_Section]:
-    sections = [_Section("After each task", rows=files.table("steps", tables.step_table(results)))]
+def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[Section]:
+    sections = [Section("After each task", rows=files.table("steps", tables.step_table(results)))]
     scored = [index for index, step in enumerate(results["steps"]) if step["ood"]]
     if scored:
         record = run.read_step(scored[-1])
@@ -106,15 +85,14 @@ def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[_Se
         ]
         note = "Known: the test images of all tasks so far. Novel: those of the next task."
         rows = files.table("detectors", tables.detector_table(results))
-        sections.append(_Section("Detectors, averaged over the steps", note, images, rows))
-    later = range(1, len(results["steps"]) if results["config"]["memory"] else 0)
+        sections.append(Section("Detectors, averaged over the steps", note, images, rows))
+    later = ((index + 1, run.read_step(index)) for index in range(1, len(results["steps"])))
     sheets = [
-        files.image(
-            f"clusters-{i + 1:02}", f"Task {i + 1}", figures.cluster_sheet(run.read_step(i))
-        )
-        for i in later
+        files.image(f"clusters-{task:02}", f"Task {task}", figures.cluster_sheet(record))
+        for task, record in later
+        if record.samples.ndim == 5
     ]
     if sheets:
-        sections.append(_Section("Clusters", "Each column: a cluster's first exemplars.", sheets))
+        sections.append(Section("Clusters", "Each column: a cluster's first exemplars.", sheets))
     seconds = files.table("seconds", tables.time_table(results))
-    return [*sections, _Section("Where the time went, in seconds", rows=seconds)]
+    return [*sections, Section("Where the time went, in seconds", rows=seconds)]

@@ -52,9 +52,8 @@ def reproduce(
         folder = out / f"{method}-step{step}-seed{seed}"
         with watch(folder.name) as progress:
             results = protocol.run(
-                cell.learner(device), dataset, **cell.protocol(), out=folder, reuse=True,
-                progress=progress,
-            )  # fmt: skip
+                cell.learner(device), dataset, **cell.protocol(), out=folder, progress=progress
+            )
         metrics = results["average"]["ood"]["task_confidence"]
         found = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]
         figures.setdefault((method, step), []).append(found)

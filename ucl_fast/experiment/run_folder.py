@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
 from torch import Tensor
 
+from ucl_fast.learning.files import (
+    check_seal,
+    digest,
+    pack,
+    read_json,
+    section,
+    unpack,
+    write_whole,
+)
 from ucl_fast.learning.network import Outputs
 from ucl_fast.learning.novelty import Knowledge
 
@@ -27,7 +34,7 @@ class StepRecord:
     knowledge: Knowledge
     scores: dict[str, Tensor]
     samples: Tensor
-    """(this task's classes, up to 8, c, h, w) uint8: the first exemplars of each."""
+    """(this task's classes, up to 8, c, h, w) uint8: the first exemplars of each; or empty."""
 
 
 class RunFolder:
@@ -35,46 +42,21 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.results_path = self.path / "results.json"
 
-    def claim(self, config: dict[str, Any]) -> dict[str, Any] | None:
-        """Makes the folder. It may hold a run of this configuration, whose results are returned."""
-        earlier = self.read_results() if self.results_path.exists() else None
-        if earlier:
-            theirs = earlier["config"]
-            ours = json.loads(json.dumps(config))
-            if keys := [key for key in ours | theirs if ours.get(key) != theirs.get(key)]:
-                raise FileExistsError(
-                    f"{self.path} holds a run with another {', '.join(keys)}; choose a new folder"
-                )
-        self.path.mkdir(parents=True, exist_ok=True)
-        if not os.access(self.path, os.W_OK):
-            raise PermissionError(f"{self.path} is not writable")
-        return earlier
-
-    def write(self, name: str, content: bytes) -> None:
-        """A reader, or a kill, sees the whole old file or the whole new one."""
-        partial = self.path / f".{name}.partial"
-        partial.write_bytes(content)
-        partial.replace(self.path / name)
-
     def write_results(self, results: dict[str, Any]) -> None:
-        self.write(self.results_path.name, (json.dumps(results, indent=2) + "\n").encode())
+        write_whole(self.results_path, (json.dumps(results, indent=2) + "\n").encode())
 
     def read_results(self) -> dict[str, Any]:
-        if not self.results_path.is_file():
+        if not self.results_path.exists():
             raise FileNotFoundError(f"{self.path} is not a run folder: it has no results.json")
-        try:
-            results = json.loads(self.results_path.read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{self.results_path} is not valid JSON: {error}") from None
-        if not isinstance(results, dict) or not {"format", "config", "steps"} <= results.keys():
+        results = read_json(self.results_path, FORMAT)
+        if not {"config", "steps"} <= results.keys():
             raise ValueError(f"{self.results_path} was not written by ucl_fast")
-        if results["format"] != FORMAT:
-            raise ValueError(
-                f"{self.results_path} has format {results['format']}; this version reads {FORMAT}"
-            )
+        if "checksum" in results:
+            check_seal(results, self.results_path)
         return results
 
-    def write_step(self, step: int, record: StepRecord) -> None:
+    def write_step(self, step: int, record: StepRecord) -> str:
+        """Returns the file's checksum."""
         knowledge = record.knowledge
         tensors = {
             "features": record.outputs.features,
@@ -89,13 +71,14 @@ class RunFolder:
             "samples": record.samples,
             **{f"scores.{name}": scores for name, scores in record.scores.items()},
         }
-        packed = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-        self.write(_step_name(step), safetensors.torch.save(packed))
+        content = pack(tensors)
+        write_whole(self.path / _step_name(step), content)
+        return digest(content)
 
     def read_step(self, step: int) -> StepRecord:
         path = self.path / _step_name(step)
+        held = unpack(path, self.read_results()["steps"][step].get("checksum"))
         try:
-            held = safetensors.torch.load(path.read_bytes())
             reference = Outputs(held["reference_features"], held["reference_logits"])
             sizes = held["task_sizes"].tolist()
             return StepRecord(
@@ -103,11 +86,11 @@ class RunFolder:
                 held["labels"],
                 held["is_novel"],
                 Knowledge(reference, held["reference_labels"], held["weight_norms"], sizes),
-                {k.removeprefix("scores."): v for k, v in held.items() if k.startswith("scores.")},
+                section(held, "scores"),
                 held["samples"],
             )
-        except (safetensors.SafetensorError, KeyError) as error:
-            raise ValueError(f"{path} is damaged: {error}") from None
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: it lacks {error}") from None
 
 
 def _step_name(step: int) -> str:

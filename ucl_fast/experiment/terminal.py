@@ -1,6 +1,7 @@
 """Progress bars and tables for the terminal."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from ucl_fast.experiment.tables import detector_table, step_table
 
 
 @contextlib.contextmanager
-def training_bars(heading: str = "") -> Iterator[Callable[[int, int, int], None]]:
+def training_bars(
+    heading: str = "", label: str = "Task {}", unit: str = "step "
+) -> Iterator[Callable[[int, int, int], None]]:
     """A bar for each task. In a log file, a line at each quarter of a task."""
     console = Console(stderr=True)
     if heading:
@@ -21,15 +24,17 @@ def training_bars(heading: str = "") -> Iterator[Callable[[int, int, int], None]
     columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
     progress = Progress(*columns, console=console)
     bars: dict[int, TaskID] = {}
+    quarters: dict[int, int] = {}
 
     def advance(task: int, done: int, total: int) -> None:
         if not console.is_terminal:
-            if 4 * done // total > 4 * (done - 1) // total:
-                console.print(f"Task {task}: step {done} of {total}")
+            if 4 * done // total > quarters.get(task, 0):
+                quarters[task] = 4 * done // total
+                console.print(f"{label.format(task)}: {unit}{done} of {total}")
             return
         if task not in bars:
             progress.start()
-            bars[task] = progress.add_task(f"Task {task}", total=total)
+            bars[task] = progress.add_task(label.format(task), total=total)
         progress.update(bars[task], completed=done)
 
     try:
@@ -39,13 +44,19 @@ def training_bars(heading: str = "") -> Iterator[Callable[[int, int, int], None]
             progress.stop()
 
 
+@contextlib.contextmanager
+def bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    with training_bars(label=label, unit="") as advance:
+        yield functools.partial(advance, 0)
+
+
 def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     """The first row is the header. Cells are text, never markup."""
     first, *others = rows[0]
     columns = [Column(first, overflow="fold"), *(Column(name, justify="right") for name in others)]
     table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
     for row in rows[1:]:
-        table.add_row(*row)
+        table.add_row(*(cell.encode(errors="backslashreplace").decode() for cell in row))
     Console(markup=False, highlight=False, emoji=False).print(table)
 
 

@@ -1,5 +1,7 @@
 """Classifiers that grow by one block of classes a task."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -7,6 +9,9 @@ from torch.nn import functional as F
 
 class Head(nn.Module):
     """Maps features (n, d) to the logits of all classes so far, in the order they were learned."""
+
+    starts_from_features: ClassVar[bool] = True
+    """Whether `grow` reads a later task's features. If not, only their width counts."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -30,6 +35,15 @@ class Head(nn.Module):
         """Adds the classes 0 to `labels.max()`, whose features come from the model so far."""
         raise NotImplementedError
 
+    def keep(self, kept: Tensor) -> None:
+        """Removes the classes where `kept` is False, and the tasks that this leaves empty."""
+        masks = kept.split(self.task_sizes)
+        for name, blocks in self.named_children():
+            if isinstance(blocks, nn.ParameterList):
+                pairs = zip(blocks, masks, strict=True)
+                left = (nn.Parameter(b[mask], b.requires_grad) for b, mask in pairs if mask.any())
+                setattr(self, name, nn.ParameterList(left))
+
 
 def _uniform(shape: tuple[int, ...], features: Tensor, generator: torch.Generator) -> nn.Parameter:
     """The start that nn.Linear gives its weights and biases."""
@@ -38,6 +52,8 @@ def _uniform(shape: tuple[int, ...], features: Tensor, generator: torch.Generato
 
 
 class LinearHead(Head):
+    starts_from_features = False
+
     def __init__(self) -> None:
         super().__init__()
         self.biases = nn.ParameterList()

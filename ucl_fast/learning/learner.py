@@ -1,37 +1,40 @@
 """A classifier that learns task after task, with labels or without."""
 
-import copy
-import dataclasses
-from dataclasses import dataclass
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.augment import CropFlip
-from ucl_fast.data.images import as_images, to_float
-from ucl_fast.learning import novelty
-from ucl_fast.learning.context import Clock, check_device, training_context
+from ucl_fast.data.sources import Inputs, open_source
+from ucl_fast.learning import discovery, scoring, storage
+from ucl_fast.learning.context import check_device
+from ucl_fast.learning.discovery import Discovery
 from ucl_fast.learning.heads import Head
+from ucl_fast.learning.labels import new_ids
 from ucl_fast.learning.memory import ExemplarMemory
-from ucl_fast.learning.methods import METHODS, Method
-from ucl_fast.learning.network import ContiguousInput, Encoder, Network, Outputs
-from ucl_fast.learning.novelty import Knowledge
-from ucl_fast.learning.pseudo_labels import check_clusterer, cluster
-from ucl_fast.learning.resnet import resnet32
-from ucl_fast.learning.training import Augment, Progress, Trainer, Training
-from ucl_fast.ops.inputs import Array, as_labels, check_count, like
+from ucl_fast.learning.methods import Method, Prototypes
+from ucl_fast.learning.network import Encoder, Network
+from ucl_fast.learning.ranks import Ranks
+from ucl_fast.learning.scoring import Decisions, Scorer
+from ucl_fast.learning.settings import make_settings, restored
+from ucl_fast.learning.state import Progress, State, read_rows
+from ucl_fast.learning.tasks import Task
+from ucl_fast.learning.training import Augment, Keeper
+from ucl_fast.ops.inputs import Array, check_count, like
 
 
 @dataclass(frozen=True)
 class LearnedTask:
-    """What one call of `learn` did."""
+    """What one call of `learn` or `accept` did."""
 
     classes: list[int]
     """The ids of the new classes."""
     labels: Array
-    """The id that each image was trained with."""
+    """The id that each image was given."""
     losses: list[float]
     """Each epoch's mean loss."""
     seconds: dict[str, float]
@@ -39,19 +42,31 @@ class LearnedTask:
 
 
 class Learner:
-    """Learns new classes from labelled or unlabelled images, and keeps the old ones.
+    """Learns new classes from labelled, unlabelled or mixed images, and keeps the old ones.
 
-    Images are uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in [0, 1].
+    Wherever it takes images, it takes an array, a torch `Dataset`, an `ImageFolder`, or the path of
+    a folder, an .npy or an .npz file. Arrays are uint8 (n, h, w, c) or (n, h, w), or float
+    (n, c, h, w) in [0, 1]; with no backbone, embeddings (n, d). A call that raises leaves the
+    learner as it was. `progress` is called with the work done and the work in all.
 
     Args:
-        backbone: "resnet32", or a module from normalised images to features, which is copied.
-        method: "distill", "lucir" or a `Method`.
-        memory: How many exemplars are kept, over all classes.
+        backbone: "resnet32", trained from scratch; a pretrained "dinov2-small", "timm:NAME" or
+            "torchvision:NAME"; a module from normalised images to features, which is copied; or
+            None for embeddings.
+        method: "distill", "lucir", "refine", a `Method`, or "prototypes", which leaves the backbone
+            frozen. The default is "prototypes" for a pretrained backbone or none, else "distill".
+        memory: How many exemplars are kept, over all classes. The default is 2,000 images, or
+            10,000 rows of features.
         seed: Fixes the weights, the batches, the augmentation and the clustering.
-        clusterer: "kmeans" (10 restarts), "cosine", a scikit-learn estimator with `n_clusters`, or
-            a function of (features, n_clusters) that returns labels.
-        detector: What `novelty` uses by default: a name or a detector.
+        clusterer: "kmeans" (10 restarts), "cosine", "neighbours", a scikit-learn estimator with
+            `n_clusters`, or a function of (features, n_clusters). The default is the method's.
+        detector: A name or a detector, for `novelty`, `decide` and `discover`. The default is the
+            method's.
         device: The default is CUDA where there is a card, else the CPU.
+        holdout: The share of each class, up to 50 images, that is kept out of training to set the
+            threshold between known and novel.
+        image_size: The side that images are scaled and cropped to. The default is a pretrained
+            backbone's own; for others the first image's, or 32 for a folder and ResNet-32.
         epochs: For each task. `first_epochs` sets the first task's apart.
         schedule: "one_cycle" rises to `lr` over 15% of the steps and falls along a cosine. "step"
             starts at `lr` and divides it by 10 after each quarter.
@@ -59,18 +74,21 @@ class Learner:
             `torch.Generator`.
         mixed_precision: Trains the backbone in bfloat16.
         cuda_graph: Replays each step's forward and backward pass as one CUDA graph.
+        process_group: Shares `learn` and `accept` among its ranks. All make the same calls.
     """
 
     def __init__(
         self,
         *,
-        backbone: str | nn.Module = "resnet32",
-        method: str | Method = "distill",
-        memory: int = 2000,
+        backbone: str | nn.Module | None = "resnet32",
+        method: str | Method | Prototypes | None = None,
+        memory: int | None = None,
         seed: int = 0,
-        clusterer: Any = "kmeans",
-        detector: Any = "task_confidence",
+        clusterer: Any = None,
+        detector: Any = None,
         device: str | torch.device | None = None,
+        holdout: float = 0.1,
+        image_size: int | None = None,
         epochs: int = 20,
         first_epochs: int | None = None,
         batch_size: int = 128,
@@ -81,43 +99,31 @@ class Learner:
         augment: bool | Augment = True,
         mixed_precision: bool = False,
         cuda_graph: bool = False,
+        process_group: Any = None,
     ) -> None:
-        if not isinstance(backbone, nn.Module) and backbone != "resnet32":
-            error = ValueError if isinstance(backbone, str) else TypeError
-            raise error(f"backbone is {backbone!r}; expected 'resnet32' or an nn.Module")
-        if not isinstance(method, Method) and method not in list(METHODS):
-            error = ValueError if isinstance(method, str) else TypeError
-            raise error(f"method is {method!r}; expected {', '.join(METHODS)} or a Method")
-        if not isinstance(augment, bool) and not callable(augment):
-            raise TypeError(f"augment is {augment!r}; expected True, False or a function")
-        check_clusterer(clusterer)
-        novelty.resolve_detector(detector)
-        first_epochs = epochs if first_epochs is None else first_epochs
-
-        self.seed = check_count(seed, "seed", least=0)
-        self.device = check_device(device)
-        self.memory = ExemplarMemory(check_count(memory, "memory", least=0))
-        self.method = METHODS[method] if isinstance(method, str) else method
-        self._backbone, self._clusterer, self._detector = backbone, clusterer, detector
-        self._augment = CropFlip() if augment is True else augment or None
-        self._training = Training(
-            epochs, first_epochs, batch_size, lr, momentum, weight_decay, schedule,
-            bool(mixed_precision), bool(cuda_graph),
+        self._settings = make_settings(
+            backbone=backbone, method=method, memory=memory, seed=seed, clusterer=clusterer,
+            detector=detector, holdout=holdout, image_size=image_size, epochs=epochs,
+            first_epochs=first_epochs, batch_size=batch_size, lr=lr, momentum=momentum,
+            weight_decay=weight_decay, schedule=schedule, augment=augment,
+            mixed_precision=bool(mixed_precision), cuda_graph=bool(cuda_graph),
         )  # fmt: skip
-        if cuda_graph and self.device.type != "cuda":
-            raise ValueError(f"cuda_graph is on, and device is {self.device}; expected CUDA")
-        self._model: Network | None = None
-        self._knowledge: Knowledge | None = None
-        self._image_shape: tuple[int, ...] | None = None
-        self._classes: list[int] = []
-        self._discovered: set[int] = set()
+        self.device = check_device(device)
+        self._ranks = Ranks(process_group)
+        self._settings.training.check_place(self.device, self._ranks)
+        self._learned: State | None = None
+        self._ancestors: set[str] = set()  # checksums of the saved states that this one came from
+
+    @property
+    def _state(self) -> State:
+        if self._learned is None:
+            raise ValueError("the learner has learned nothing yet; call learn(images, labels)")
+        return self._learned
 
     @property
     def model(self) -> Network:
         """Maps float images (n, c, h, w) in [0, 1] to logits, in the order of `classes`."""
-        if self._model is None:
-            raise ValueError("the learner has learned nothing yet; call learn(images, labels)")
-        return self._model
+        return self._state.model
 
     @property
     def encoder(self) -> Encoder:
@@ -126,35 +132,37 @@ class Learner:
 
     @property
     def head(self) -> Head:
+        """The model's last layer."""
         return self.model.head
 
     @property
+    def memory(self) -> ExemplarMemory:
+        """The exemplars: images, or features where the backbone is frozen."""
+        return self._learned.memory if self._learned else ExemplarMemory(self._settings.memory)
+
+    @property
     def task_sizes(self) -> list[int]:
-        return [] if self._model is None else self.head.task_sizes
+        """How many logits each task added."""
+        return self.head.task_sizes if self._learned else []
 
     @property
     def classes(self) -> list[int]:
-        """The class id of each logit."""
-        return list(self._classes)
+        """The class id of each logit. A merged class has several."""
+        return list(self._learned.catalogue.answers) if self._learned else []
+
+    @property
+    def names(self) -> dict[int, str]:
+        """The name of each class that has one."""
+        return dict(self._learned.catalogue.names) if self._learned else {}
 
     @property
     def config(self) -> dict[str, Any]:
         """The settings, as plain values. An object of the user's own appears by its name."""
-        named = [name for name, method in METHODS.items() if method == self.method]
-        return {
-            "backbone": describe(self._backbone),
-            "method": named[0] if named else describe(self.method),
-            "memory": self.memory.capacity,
-            "seed": self.seed,
-            "clusterer": describe(self._clusterer),
-            "device": str(self.device),
-            **dataclasses.asdict(self._training),
-            "augment": describe(self._augment),
-        }
+        return self._settings.described() | {"device": str(self.device)}
 
     def learn(
         self,
-        images: Array,
+        images: Inputs,
         labels: Array | None = None,
         *,
         n_classes: int | None = None,
@@ -162,148 +170,190 @@ class Learner:
     ) -> LearnedTask:
         """Learns new classes: those of `labels`, or `n_classes` found by clustering.
 
-        The first task needs labels. If this raises, the learner is as it was.
-
-        Args:
-            progress: Called after each step with the steps done and the steps in all.
+        With neither, the labels are the input's own: a folder's subfolders, a Dataset's second
+        fields, or an .npz file's. They are whole numbers, which become the ids, or names. The
+        first task needs labels.
         """
-        x = self._as_images(images)
-        given = self._check_task(x, labels, n_classes)
-        clock = Clock(self.device)
-        seeds = np.random.SeedSequence([self.seed, len(self.task_sizes)]).generate_state(5).tolist()
-        with training_context(seeds[0], self.device):
-            if self._model is None:
-                student, teacher = self._new_model(x, seeds[1]), None
-            else:
-                student = copy.deepcopy(self._model)
-                teacher = self._model.as_teacher(self._training.mixed_precision)
-            with clock("features"):  # of the first task, the head needs only their width
-                features = student.encoder.extract(x if teacher else x[:1])
-            if given is None:
-                with clock("clustering"):
-                    found = cluster(self._clusterer, features, n_classes or 0, seeds[2])
-                ids = found + max(self._classes) + 1
-            else:
-                ids = given.to(self.device)
-            new_classes, within_task = ids.unique(return_inverse=True)
-            classes = self._classes + new_classes.tolist()
-            student.head.grow(features, within_task, torch.Generator().manual_seed(seeds[3]))
+        return self._learn(images, labels, n_classes, progress, None)
 
-            x, memory = self._stored(x)
-            all_x, all_ids = x, ids
-            if len(memory):
-                all_x, all_ids = torch.cat([x, memory.images]), torch.cat([ids, memory.labels])
-            known, order = torch.tensor(classes, device=self.device).sort()
-            targets = order[torch.searchsorted(known, all_ids)]
-            generator = torch.Generator(self.device).manual_seed(seeds[4])
-            trainer = Trainer(
-                student, teacher, self.method, self._training, self._augment, generator
-            )
-            with clock("training"):
-                losses = trainer.fit(all_x, targets, progress)
-            with clock("features"):
-                reference = student.eval().outputs(all_x)
-            with clock("herding"):
-                memory.add(x, ids, reference.features[: len(x)])
+    def _learn(
+        self,
+        images: Inputs,
+        labels: Array | None,
+        n_classes: int | None,
+        progress: Progress | None,
+        keeper: Keeper | None,
+    ) -> LearnedTask:
+        source = open_source(images, for_learning=True)
+        if labels is not None and n_classes is not None:
+            raise ValueError("expected either labels or n_classes, and not both")
+        if len(source) == 0:
+            raise ValueError("images is empty; expected at least one image")
+        task = Task(self._settings, self._learned, self.device, self._ranks, progress, keeper)
+        if n_classes is None:
+            ids, names = new_ids(source, labels, task.catalogue)
+            self.memory.quota(len(self.classes) + len(ids.unique()))
+            rows, ids = task.read(source), ids.to(self.device)
+        else:
+            if self._learned is None:
+                raise ValueError("the first task needs labels: they show what a class is")
+            if check_count(n_classes, "n_classes") > len(source):
+                raise ValueError(
+                    f"n_classes is {n_classes}; expected at most the {len(source)} images"
+                )
+            self.memory.quota(len(self.classes) + n_classes)
+            rows, names = task.read(source), {}
+            ids = task.pseudo_labels(rows, int(n_classes))
+        self._become(task.learn(rows, ids, names, discovered=n_classes is not None))
+        return LearnedTask(
+            ids.unique().tolist(), _like(ids, images), task.losses, task.clock.seconds
+        )
 
-            if self._model is None:
-                self._model = student
-            else:
-                self._model.adopt(student)
-        head = student.head
-        self._knowledge = Knowledge(reference, targets, head.weight_norms(), head.task_sizes)
-        self.memory, self._classes, self._image_shape = memory, classes, tuple(x.shape[1:])
-        if given is None:
-            self._discovered.update(new_classes.tolist())
-        return LearnedTask(new_classes.tolist(), _returned(ids, images), losses, clock.seconds)
+    def _become(self, state: State) -> None:
+        """Keeps the model object, so that a detector that holds it stays good."""
+        if self._learned is not None:
+            model, trained = self.model, state.model
+            state = replace(state, model=model)
+            model.adopt(trained)
+        self._learned = state
 
-    def predict(self, images: Array) -> Array:
+    def predict(self, images: Inputs, *, progress: Progress | None = None) -> Array:
         """The class id of each image."""
-        return _returned(self._ids_of(self.model.outputs(self._as_images(images))), images)
+        parts = scoring.passes(self._state, open_source(images), progress)
+        return _like(torch.cat([self._state.ids_of(outputs) for _, outputs in parts]), images)
 
-    def novelty(self, images: Array, *, detector: Any = None) -> Array:
+    def novelty(
+        self, images: Inputs, *, detector: Any = None, progress: Progress | None = None
+    ) -> Array:
         """Each image's outlier score: higher means more novel.
 
         A detector that has this learner's model or none gets its logits or features. If it needs
         fitting, a copy is fitted on the exemplars and the latest task's images.
         """
-        chosen = novelty.resolve_detector(self._detector if detector is None else detector)
-        return _returned(self._score(chosen, self._as_images(images)), images)
+        scorer = Scorer(self._state, self._settings.detector if detector is None else detector)
+        parts = read_rows(open_source(images), self._state.framing, None, progress)
+        return _like(torch.cat([scorer(rows) for rows in parts]), images)
 
-    def _ids_of(self, outputs: Outputs) -> Tensor:
-        return torch.tensor(self._classes, device=self.device)[outputs.logits.argmax(1)]
+    def decide(
+        self, images: Inputs, *, accept: float = 0.95, progress: Progress | None = None
+    ) -> Decisions:
+        """Each image's class, its outlier score and whether it is novel, from one pass.
 
-    def _score(
-        self, detector: Any, x: Tensor, outputs: Outputs | None = None, *, refit: bool = False
-    ) -> Tensor:
-        if not novelty.reads_outputs(detector, self.model):
-            return novelty.score_images(detector, x, self.model)
-        assert self._knowledge is not None
-        outputs = outputs or self.model.outputs(x)
-        return novelty.score_outputs(detector, outputs, self._knowledge, refit=refit)
+        Args:
+            accept: The share of known images that the threshold lets through.
+        """
+        scorer = Scorer(self._state, self._settings.detector)
+        fields = scoring.decide(scorer, open_source(images), accept, progress)
+        return Decisions(*(_like(field, images) for field in fields))
 
-    def _as_images(self, images: Array) -> Tensor:
-        x = as_images(images)
-        if self._image_shape not in (None, x.shape[1:]):
-            raise ValueError(
-                f"images has (c, h, w) = {tuple(x.shape[1:])}; expected {self._image_shape}, as in "
-                "the first task"
-            )
-        return x
+    def discover(
+        self,
+        batch: Inputs,
+        *,
+        accept: float = 0.95,
+        min_size: int = 15,
+        progress: Progress | None = None,
+    ) -> Discovery:
+        """Proposes new classes in a batch that may hold known ones too. It changes nothing.
 
-    def _check_task(self, x: Tensor, labels: Array | None, n_classes: int | None) -> Tensor | None:
-        if (labels is None) == (n_classes is None):
-            raise ValueError("expected either labels or n_classes, and not both")
-        if len(x) == 0:
-            raise ValueError("images is empty; expected at least one image")
-        if labels is None:
-            if self._model is None:
-                raise ValueError("the first task needs labels: an untrained model has no features")
-            count = check_count(n_classes, "n_classes")
-            if count > len(x):
-                raise ValueError(f"n_classes is {count}; expected at most the {len(x)} images")
-            self.memory.quota(len(self._classes) + count)
-            return None
-        ids = as_labels(labels, "labels", len(x))
-        new = set(ids.unique().tolist())
-        if min(new) < 0:
-            raise ValueError(f"labels has {min(new)}; expected ids of 0 or more")
-        if taken := sorted(new & self._discovered):
-            raise ValueError(
-                f"labels has the ids {taken}, which were given to discovered classes; use other "
-                "ids, and merge the two in your predictions if they are one class"
-            )
-        if taken := sorted(new & set(self._classes)):
-            raise ValueError(f"labels has the known classes {taken}; expected new classes only")
-        self.memory.quota(len(self._classes) + len(new))
-        return ids
+        Args:
+            accept: The share of known images that the threshold lets through.
+            min_size: The fewest images that make a class.
+        """
+        scorer = Scorer(self._state, self._settings.detector)
+        options = accept, check_count(min_size, "min_size", least=3), self._settings.seed, progress
+        found = discovery.discover(scorer, open_source(batch), *options)
+        arrays = ("labels", "is_novel", "scores")
+        return replace(found, **{name: _like(getattr(found, name), batch) for name in arrays})
 
-    def _new_model(self, x: Tensor, seed: int) -> Network:
-        backbone: nn.Module
-        if isinstance(self._backbone, str):
-            backbone = resnet32(
-                in_channels=x.shape[1], final_relu=self.method.final_relu, seed=seed
-            ).to(memory_format=torch.channels_last)
-        else:
-            backbone = ContiguousInput(copy.deepcopy(self._backbone))
-        return Network(Encoder(backbone, x), self.method.make_head()).to(self.device)
+    def accept(
+        self,
+        found: Discovery,
+        *,
+        classes: Iterable[int] | None = None,
+        progress: Progress | None = None,
+    ) -> LearnedTask:
+        """Learns the proposed classes, or the chosen ones, and sets the threshold anew.
 
-    def _stored(self, x: Tensor) -> tuple[Tensor, ExemplarMemory]:
-        """The task's images on the device and a copy of the memory, both uint8 or both float32."""
-        x = x.to(self.device)
-        if x.dtype == (self.memory.images.dtype if self.memory.classes else torch.uint8):
-            return x, copy.copy(self.memory)
-        return to_float(x), self.memory.map(to_float)
+        The result's `labels` are the discovery's, with -1 for the classes that were left out.
+        """
+        rows, ids, labels = discovery.chosen_rows(found, classes, self._state)
+        if len(ids) == 0:
+            return LearnedTask([], _like(labels, found.labels), [], {})
+        new = ids.unique().tolist()
+        self.memory.quota(len(self.classes) + len(new))
+        task = Task(self._settings, self._state, self.device, self._ranks, progress)
+        self._become(task.learn(rows.to(self.device), ids.to(self.device), {}, discovered=True))
+        return LearnedTask(new, _like(labels, found.labels), task.losses, task.clock.seconds)
+
+    def observe(
+        self,
+        batch: Inputs,
+        *,
+        accept: float = 0.95,
+        min_size: int = 15,
+        progress: Progress | None = None,
+    ) -> Discovery:
+        """`discover`, and then `accept` of all that it proposed."""
+        found = self.discover(batch, accept=accept, min_size=min_size, progress=progress)
+        self.accept(found, progress=progress)
+        return found
+
+    def rename(self, label: int | str, name: str) -> None:
+        """Names a class. Here and in `merge` and `drop`, a class is given by its id or its name."""
+        catalogue = self._state.catalogue
+        self._learned = replace(
+            self._state, catalogue=catalogue.renamed(catalogue.find(label), name)
+        )
+
+    def merge(self, label: int | str, *others: int | str) -> None:
+        """Makes the others answer with this class's id. Each keeps its logit and its exemplars."""
+        catalogue = self._state.catalogue
+        kept, gone = catalogue.find(label), {*map(catalogue.find, others)}
+        if not gone - {kept}:
+            raise ValueError(f"only the class {label!r} was given; expected two or more to merge")
+        self._learned = replace(self._state, catalogue=catalogue.merged(kept, gone))
+
+    def drop(self, *labels: int | str) -> None:
+        """Removes classes, with their logits, exemplars and held-out images."""
+        self._become(self._state.without({*map(self._state.catalogue.find, labels)}))
+
+    def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes the learner so that a kill leaves the folder's old state or the new one.
+
+        Args:
+            overwrite: Also replace a learner that this one was not loaded from or saved as.
+        """
+        arguments = self._settings, self._state, None if overwrite else self._ancestors
+        path = Path(folder).expanduser()
+        self._ancestors.add(self._ranks.on_first(lambda: storage.save_learner(path, *arguments)))
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | os.PathLike[str],
+        *,
+        backbone: nn.Module | None = None,
+        method: Method | None = None,
+        clusterer: Any = None,
+        detector: Any = None,
+        augment: Augment | None = None,
+        device: str | torch.device | None = None,
+        process_group: Any = None,
+    ) -> "Learner":
+        """Opens a saved learner. It runs no code from the folder, and needs no network.
+
+        Parts that were objects of your own must be given again. A backbone takes the saved weights.
+        """
+        values, tensors = storage.learner_bundle(Path(folder).expanduser()).read()
+        own = {"backbone": backbone, "method": method, "clusterer": clusterer}
+        arguments = restored(values["settings"], own | {"detector": detector, "augment": augment})
+        arguments["cuda_graph"] &= check_device(device).type == "cuda" and process_group is None
+        learner = cls(**arguments, device=device, process_group=process_group)
+        learner._learned = storage.rebuild(learner._settings, values, tensors, learner.device)
+        learner._ancestors.add(values["checksum"])
+        return learner
 
 
-def _returned(result: Tensor, images: Array) -> Array:
-    return like(result.to(images.device) if isinstance(images, Tensor) else result, images)
-
-
-def describe(setting: Any) -> str | None:
-    """A name for a setting that holds no address, so that it is the same in every process."""
-    if setting is None or isinstance(setting, str):
-        return setting
-    if dataclasses.is_dataclass(setting):
-        return repr(setting)
-    return getattr(setting, "__name__", type(setting).__name__)
+def _like(result: Tensor, given: Inputs) -> Array:
+    return like(result.to(given.device) if isinstance(given, Tensor) else result, given)

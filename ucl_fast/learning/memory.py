@@ -1,7 +1,5 @@
 """A bounded store of the images that stand for each class."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -71,8 +69,8 @@ class ExemplarMemory:
             )
         return self.capacity // max(1, n_classes)
 
-    def map(self, convert: Callable[[Tensor], Tensor]) -> "ExemplarMemory":
-        """A new memory, with each class's rows passed through `convert`."""
+    def holding(self, images: Tensor, labels: Tensor, classes: list[int]) -> "ExemplarMemory":
+        """A new memory of these classes, with their rows in the order given."""
         memory = ExemplarMemory(self.capacity, backend=self.backend)
-        memory._rows = {label: convert(rows) for label, rows in self._rows.items()}
+        memory._rows = {label: images[labels == label] for label in classes}
         return memory

@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from ucl_fast.learning.heads import CosineHead, Head, LinearHead
 from ucl_fast.learning.losses import distill_loss, lucir_loss
+from ucl_fast.learning.network import Network
+from ucl_fast.learning.prototypes import PrototypeHead
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,44 @@ class Method(ABC):
 
     final_relu: ClassVar[bool] = True
     """Whether ResNet-32 keeps its last ReLU."""
+    wide: ClassVar[bool] = False
+    """Whether ResNet-32 gives its wide descriptor, in place of its 64 pooled features."""
+    clusterer: ClassVar[str] = "kmeans"
+    """The learner's default, with this method."""
+    detector: ClassVar[str] = "task_confidence"
+    """The learner's default, with this method."""
 
     def make_head(self) -> Head:
+        """The head, with no classes yet."""
         return LinearHead()
 
+    def trainee(
+        self, student: Network, images: Tensor, targets: Tensor, generator: torch.Generator
+    ) -> Network:
+        """What is trained on this task: the student, or a network that shares its backbone."""
+        return student
+
+    def views(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """What the student sees of an augmented batch. The teacher sees the batch itself."""
+        return x, targets
+
     @abstractmethod
-    def loss(self, step: Step) -> Tensor: ...
+    def loss(self, step: Step) -> Tensor:
+        """The loss of a batch."""
+
+    def conclude(self, head: Head, features: Tensor, targets: Tensor) -> None:  # noqa: B027
+        """Called after training, with the features of the task's images and the exemplars."""
+
+
+@dataclass(frozen=True)
+class Prototypes:
+    """Trains nothing: the backbone stays frozen, and a class is the mean of its features."""
+
+    clusterer: ClassVar[str] = "neighbours"
+    detector: ClassVar[str] = "max_logit"
+
+    def make_head(self) -> Head:
+        return PrototypeHead()
 
 
 @dataclass(frozen=True)
@@ -74,6 +109,3 @@ class Lucir(Method):
             margin=self.margin,
             n_rivals=self.n_rivals,
         )
-
-
-METHODS: dict[str, Method] = {"distill": Distill(), "lucir": Lucir()}

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.images import channel_statistics, to_float
+from ucl_fast.data.images import to_float
 from ucl_fast.detectors.models import evaluating
 from ucl_fast.learning.heads import Head
-from ucl_fast.learning.resnet import fold_batch_norms, halve_convolutions
+from ucl_fast.learning.ranks import ALONE, Ranks
+from ucl_fast.learning.resnet import Descriptor, fold_batch_norms, halve_convolutions
 
 INFERENCE_BATCH = 128
 
@@ -35,18 +36,22 @@ class ContiguousInput(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Maps float images (n, c, h, w) in [0, 1] to features (n, d)."""
+    """Maps float images (n, c, h, w) in [0, 1] to features (n, d), or embeddings to themselves."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: nn.Module, images: Tensor) -> None:
-        """The channels are normalised by their statistics in `images`."""
+    def __init__(self, backbone: nn.Module, mean: Tensor, std: Tensor) -> None:
         super().__init__()
         self.backbone = backbone
-        mean, std = channel_statistics(images)
-        self.register_buffer("mean", mean.view(-1, 1, 1))
-        self.register_buffer("std", std.view(-1, 1, 1))
+        self.register_buffer("mean", mean)
+        self.register_buffer("std", std)
+
+    def narrow(self) -> "Encoder":
+        """With ResNet-32's pooled output in place of its wide descriptor, on the same weights."""
+        if not isinstance(self.backbone, Descriptor):
+            return self
+        return Encoder(self.backbone.resnet, self.mean, self.std)
 
     def forward(self, x: Tensor) -> Tensor:
         if not x.is_floating_point():
@@ -59,11 +64,23 @@ class Encoder(nn.Module):
             raise ValueError(f"backbone returned {came}; expected (n, d) or (n, d, h, w)")
         return features.flatten(2).mean(2) if features.ndim > 2 else features
 
-    def extract(self, images: Tensor) -> Tensor:
-        """The features of stored images, a batch at a time, in evaluation mode."""
+    def extract(self, rows: Tensor, ranks: Ranks = ALONE) -> Tensor:
+        """The features of stored images, a batch at a time, in evaluation mode.
+
+        Rows (n, d) are features already.
+        """
+        device = self.mean.device
+        if rows.ndim == 2:
+            return rows.to(device)
+
+        def encode(batch: Tensor) -> Tensor:
+            features: Tensor = self(to_float(batch.to(device)))
+            return features.to(torch.float32, copy=True)
+
         with torch.no_grad(), evaluating(self):
-            batches = (batch.to(self.mean.device) for batch in images.split(INFERENCE_BATCH))
-            return torch.cat([self(to_float(batch)).clone() for batch in batches])
+            if len(rows) == 0:  # which not every backbone takes
+                return encode(rows.new_zeros(1, *rows.shape[1:]))[:0]
+            return ranks.map(encode, rows.split(INFERENCE_BATCH))
 
 
 class Network(nn.Module):
@@ -78,15 +95,15 @@ class Network(nn.Module):
         logits: Tensor = self.head(self.encoder(x))
         return logits
 
-    def outputs(self, images: Tensor) -> Outputs:
+    def outputs(self, rows: Tensor, ranks: Ranks = ALONE) -> Outputs:
         """The features and logits of stored images."""
-        features = self.encoder.extract(images)
+        features = self.encoder.extract(rows, ranks)
         with torch.no_grad():
             return Outputs(features, self.head(features))
 
     def as_teacher(self, mixed_precision: bool = False) -> "Network":
         """A frozen copy, in evaluation mode."""
-        teacher = copy.deepcopy(self).eval()
+        teacher = copy.deepcopy(Network(self.encoder.narrow(), self.head)).eval()
         # On a card, the fused batch norm is cheaper than a folded one's bias, shortcut and ReLU.
         fused = mixed_precision and self.encoder.mean.is_cuda
         (halve_convolutions if fused else fold_batch_norms)(teacher)
@@ -94,6 +111,7 @@ class Network(nn.Module):
 
     def adopt(self, trained: "Network") -> None:
         """Takes over a trained copy's weights, so that references to this model stay good."""
-        self.encoder.load_state_dict(trained.encoder.state_dict())
+        if trained.encoder is not self.encoder:
+            self.encoder.load_state_dict(trained.encoder.state_dict())
         vars(self.head).update(vars(trained.head))
         self.eval()

@@ -12,6 +12,7 @@ from torch import Tensor
 from ucl_fast import detectors
 from ucl_fast.data.images import to_float
 from ucl_fast.learning.network import INFERENCE_BATCH, Network, Outputs
+from ucl_fast.learning.ranks import ALONE, Ranks
 
 # The paper's settings are not the classes' defaults. KNN's k suits a class of 20 exemplars.
 NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
@@ -27,6 +28,7 @@ NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
     "mahalanobis": detectors.Mahalanobis,
     "rmd": detectors.RMD,
     "nearest_mean": detectors.NearestMean,
+    "mean_and_neighbour": detectors.MeanAndNeighbour,
 }
 
 
@@ -64,8 +66,8 @@ def reads_outputs(detector: Any, model: Network | None) -> bool:
     return False
 
 
-def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge, *, refit: bool) -> Tensor:
-    """Scores from logits or features. Where the detector needs fitting, a copy is fitted.
+def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[Outputs], Tensor]:
+    """The detector as a function of logits and features. Where it needs fitting, a copy is fitted.
 
     Without `refit`, one that is fitted already is used as it is.
     """
@@ -79,14 +81,19 @@ def score_outputs(detector: Any, outputs: Outputs, knowledge: Knowledge, *, refi
         detector = copy.deepcopy(detector, {id(model): model for model in models})
         fit = getattr(detector, f"fit_{field}")
         fit(getattr(knowledge.reference, field), knowledge.reference_labels)
-    return torch.as_tensor(getattr(detector, f"predict_{field}")(getattr(outputs, field))).detach()
+    predict = getattr(detector, f"predict_{field}")
+    return lambda outputs: torch.as_tensor(predict(getattr(outputs, field))).detach()
 
 
-def score_images(detector: Any, images: Tensor, model: Network) -> Tensor:
-    """Scores from a detector that needs the images, such as ODIN."""
+def score_images(detector: Any, images: Tensor, model: Network, ranks: Ranks = ALONE) -> Tensor:
+    """Scores from a detector that needs the model's inputs, such as ODIN."""
     if getattr(detector, "model", model) is None:
         detector = copy.copy(detector)
         detector.model = model
     device = model.encoder.mean.device
-    batches = (to_float(batch.to(device)) for batch in images.split(INFERENCE_BATCH))
-    return torch.cat([torch.as_tensor(detector(batch)).detach() for batch in batches])
+
+    def score(batch: Tensor) -> Tensor:
+        x = batch.to(device) if batch.ndim == 2 else to_float(batch.to(device))
+        return torch.as_tensor(detector(x)).detach().to(device)
+
+    return ranks.map(score, images.split(INFERENCE_BATCH))

@@ -1,21 +1,23 @@
 """Labels for an unlabelled task, from clustering its features."""
 
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ucl_fast.cluster.neighbours import drawn_together
 from ucl_fast.ops.inputs import as_labels
 from ucl_fast.ops.kmeans import kmeans
 
-_METRICS: dict[str, Literal["euclidean", "cosine"]] = {"kmeans": "euclidean", "cosine": "cosine"}
+_NAMES = ("kmeans", "cosine", "neighbours")
 _RESTARTS = 10
+_NEIGHBOURS = 9
 
 
 def check_clusterer(clusterer: Any) -> None:
     if isinstance(clusterer, str):
-        if clusterer not in _METRICS:
-            raise ValueError(f"clusterer is {clusterer!r}; expected {' or '.join(_METRICS)}")
+        if clusterer not in _NAMES:
+            raise ValueError(f"clusterer is {clusterer!r}; expected one of {', '.join(_NAMES)}")
     elif isinstance(clusterer, type) or not (
         callable(clusterer) or hasattr(clusterer, "fit_predict")
     ):
@@ -25,7 +27,11 @@ def check_clusterer(clusterer: Any) -> None:
 def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Tensor:
     """Labels from 0 to n_clusters - 1, each of them used."""
     if isinstance(clusterer, str):
-        metric = _METRICS[clusterer]
+        metric: Any = "euclidean" if clusterer == "kmeans" else "cosine"
+        # Averaging over more than a small part of a cluster would blur it into the next.
+        count = min(_NEIGHBOURS, len(features) // n_clusters // 5)
+        if clusterer == "neighbours" and count:
+            features = drawn_together(features, count)
         found = kmeans(features, n_clusters, n_init=_RESTARTS, seed=seed, metric=metric).labels
     elif hasattr(clusterer, "fit_predict"):
         found = _configured(clusterer, n_clusters, seed).fit_predict(features.numpy(force=True))

@@ -12,6 +12,7 @@ from ucl_fast.ops.inputs import check_count
 
 WIDTHS = (16, 32, 64)
 BLOCKS_PER_STAGE = 5
+_DESCRIBED = (9, 10, 14)  # the end of the second stage, and both ends of the third
 
 
 def _conv(inputs: int, outputs: int, stride: int, generator: torch.Generator) -> nn.Conv2d:
@@ -62,6 +63,31 @@ class ResNet32(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         features: Tensor = self.blocks(batch_norm(self.conv(x), self.norm, None, True)).mean((2, 3))
         return features
+
+
+class Descriptor(nn.Module):
+    """Describes an image by three of ResNet-32's blocks, each on a coarse grid: 1,280 features.
+
+    The pooled output keeps little but what tells the learned classes apart. Earlier blocks, and
+    the places of features, keep what new classes differ in.
+
+    Args:
+        mirrored: Add the left half of the grid to the right, for images that may be flipped.
+    """
+
+    def __init__(self, resnet: ResNet32, mirrored: bool) -> None:
+        super().__init__()
+        self.resnet, self.mirrored = resnet, mirrored
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, parts = batch_norm(self.resnet.conv(x), self.resnet.norm, None, True), []
+        for index, block in enumerate(self.resnet.blocks):
+            x = block(x)
+            if index in _DESCRIBED:
+                grid = F.adaptive_avg_pool2d(x, (4, 4 if self.mirrored else 2))
+                cells = (grid + grid.flip(3))[..., :2] if self.mirrored else grid
+                parts.append(F.normalize(cells.flatten(1)))
+        return torch.cat(parts, dim=1)
 
 
 def resnet32(*, in_channels: int = 3, final_relu: bool = True, seed: int = 0) -> ResNet32:

@@ -3,21 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim import lr_scheduler
+from torch.nn.parallel import DistributedDataParallel
 
 from ucl_fast.data.images import to_float
 from ucl_fast.learning.cuda_graph import Replayed
+from ucl_fast.learning.files import section
 from ucl_fast.learning.methods import Method, Step
 from ucl_fast.learning.network import Network
+from ucl_fast.learning.ranks import ALONE, Ranks
+from ucl_fast.learning.state import Progress
 from ucl_fast.ops.inputs import check_count, check_real
 
 Augment: TypeAlias = Callable[[Tensor, torch.Generator], Tensor]
-Progress: TypeAlias = Callable[[int, int], None]  # steps done, and steps in all
 SCHEDULES = ("one_cycle", "step")
 
 
@@ -45,16 +47,65 @@ class Training:
         if self.schedule not in SCHEDULES:
             raise ValueError(f"schedule is {self.schedule!r}; expected {' or '.join(SCHEDULES)}")
 
-    def scheduler(self, optimiser: torch.optim.Optimizer, steps: int) -> lr_scheduler.LRScheduler:
+    def check_place(self, device: torch.device, ranks: Ranks) -> None:
+        if self.cuda_graph and device.type != "cuda":
+            raise ValueError(f"cuda_graph is on, and device is {device}; expected CUDA")
+        if self.cuda_graph and ranks.group is not None:
+            raise ValueError("cuda_graph is on, and there is a process group; expected only one")
+        if self.batch_size % ranks.size:
+            raise ValueError(
+                f"batch_size is {self.batch_size}; expected a multiple of the {ranks.size} ranks"
+            )
+
+    def rate(self, step: int, steps: int) -> float:
         if self.schedule == "step":
-            return lr_scheduler.LambdaLR(optimiser, lambda step: 0.1 ** (4 * step // steps))
-        return lr_scheduler.OneCycleLR(
-            optimiser, self.lr, total_steps=steps, pct_start=0.15, cycle_momentum=False
-        )
+            return self.lr * 0.1 ** (4 * step // steps)
+        peak, first = 0.15 * steps - 1, self.lr / 25  # torch's OneCycleLR
+        if step < peak:
+            low, phase = first, 1 - step / peak
+        else:
+            low, phase = first / 1e4, (step - peak) / (steps - 1 - peak)
+        return low + (self.lr - low) * (1 + math.cos(math.pi * phase)) / 2
+
+
+class Keeper(Protocol):
+    """Holds a task's training state between epochs, so that a later process can go on."""
+
+    def recall(self) -> dict[str, Tensor]:
+        """What `offer` last kept of this task, or nothing."""
+
+    def offer(self, state: Callable[[], dict[str, Tensor]]) -> None: ...
+
+
+class Objective(nn.Module):
+    """Maps a batch and its targets to the loss. The first task has no teacher."""
+
+    def __init__(
+        self, student: Network, teacher: Network | None, method: Method, mixed_precision: bool
+    ) -> None:
+        super().__init__()
+        self.student, self.method, self.mixed_precision = student.train(), method, mixed_precision
+        vars(self)["teacher"] = teacher  # not a submodule: it is neither saved nor synchronised
+
+    def forward(self, x: Tensor, targets: Tensor) -> Tensor:
+        teacher, head = vars(self)["teacher"], self.student.head
+        seen, targets = self.method.views(x, targets)
+        if teacher is None:
+            return F.cross_entropy(head(self._encode(self.student, seen)), targets)
+        with torch.no_grad():
+            teacher_features = self._encode(teacher, x)
+        features = self._encode(self.student, seen)
+        return self.method.loss(Step(features, head, teacher_features, teacher.head, targets))
+
+    def _encode(self, network: Network, x: Tensor) -> Tensor:
+        """Only the backbone runs in bfloat16; heads and losses stay in float32."""
+        with torch.autocast(x.device.type, torch.bfloat16, self.mixed_precision, False):
+            features: Tensor = network.encoder(x)
+        return features.float()
 
 
 class Trainer:
-    """Trains the student on one task. The first task has no teacher."""
+    """Trains the student on one task. Each rank takes an equal part of every batch."""
 
     def __init__(
         self,
@@ -64,11 +115,22 @@ class Trainer:
         training: Training,
         augment: Augment | None,
         generator: torch.Generator,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.student, self.teacher, self.method = student.train(), teacher, method
-        self.training, self.augment, self.generator = training, augment, generator
+        self.student, self.training, self.ranks = student, training, ranks
+        self.augment, self.generator = augment, generator
+        self.epochs = training.first_epochs if teacher is None else training.epochs
+        self.task = 1 if teacher is None else len(teacher.head.task_sizes) + 1
+        self.objective: nn.Module = Objective(student, teacher, method, training.mixed_precision)
+        if ranks.group is not None:
+            # Looking for unused parameters also keeps the buckets, and so the order of the sums,
+            # the same in a resumed run.
+            self.objective = DistributedDataParallel(
+                self.objective, process_group=ranks.group, find_unused_parameters=True
+            )
+        self.parameters = [values for values in student.parameters() if values.requires_grad]
         self.optimiser = torch.optim.SGD(
-            [parameter for parameter in student.parameters() if parameter.requires_grad],
+            self.parameters,
             lr=training.lr,
             momentum=training.momentum,
             weight_decay=training.weight_decay,
@@ -76,64 +138,82 @@ class Trainer:
         )
         self._gradients = Replayed(self._backward) if training.cuda_graph else self._backward
 
-    def fit(self, images: Tensor, targets: Tensor, progress: Progress | None) -> list[float]:
+    def fit(
+        self,
+        images: Tensor,
+        targets: Tensor,
+        progress: Progress | None,
+        keeper: Keeper | None = None,
+    ) -> list[float]:
         """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
-        epochs = self.training.first_epochs if self.teacher is None else self.training.epochs
         per_epoch = math.ceil(len(images) / self.training.batch_size)
-        scheduler = self.training.scheduler(self.optimiser, epochs * per_epoch)
-        losses = []
-        for epoch in range(epochs):
+        steps = self.epochs * per_epoch
+        losses = self._restore(kept) if keeper and (kept := keeper.recall()) else []
+        for epoch in range(len(losses), self.epochs):
             total = torch.zeros((), device=images.device)
-            for done, rows in enumerate(self._batches(len(images), per_epoch), start=1):
+            for step, rows in enumerate(self._batches(len(images), per_epoch), epoch * per_epoch):
+                self.optimiser.param_groups[0]["lr"] = self.training.rate(step, steps)
                 total += self.step(images[rows], targets[rows])
-                scheduler.step()
                 if progress:
-                    progress(epoch * per_epoch + done, epochs * per_epoch)
-            losses.append(float(total) / per_epoch)
+                    progress(step + 1, steps)
+            losses.append(float(self.ranks.mean(total)) / per_epoch)
             if not math.isfinite(losses[-1]):
-                task = len(self.student.head.task_sizes)
                 raise FloatingPointError(
-                    f"the loss is {losses[-1]} in task {task}, epoch {epoch + 1}; try a lower lr"
+                    f"the loss is {losses[-1]} in task {self.task}, epoch {epoch + 1}; try a "
+                    "lower lr"
                 )
+            if keeper:
+                keeper.offer(lambda: self._state(losses))
         self.optimiser.zero_grad()
+        for buffer in self.student.buffers():  # each rank saw its own part of the last batch
+            buffer.copy_(self.ranks.agree(buffer))
         return losses
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """One update from a batch of stored images. Nothing is read back from the device."""
-        x = to_float(images)
+        x = images if images.ndim == 2 else to_float(images)
         if self.augment is not None:
             x = self.augment(x, self.generator)
-        loss = self._gradients(x, targets)
+        own = slice(self.ranks.rank, None, self.ranks.size)
+        loss = self._gradients(x[own], targets[own])
         self.optimiser.step()
         return loss
 
     def _backward(self, x: Tensor, targets: Tensor) -> Tensor:
         self.optimiser.zero_grad()
-        loss = self._loss(x, targets)
+        loss: Tensor = self.objective(x, targets)
         loss.backward()
         return loss.detach()
-
-    def _loss(self, x: Tensor, targets: Tensor) -> Tensor:
-        if self.teacher is None:
-            return F.cross_entropy(self.student.head(self._encode(self.student, x)), targets)
-        with torch.no_grad():
-            teacher_features = self._encode(self.teacher, x)
-        features = self._encode(self.student, x)
-        return self.method.loss(
-            Step(features, self.student.head, teacher_features, self.teacher.head, targets)
-        )
-
-    def _encode(self, network: Network, x: Tensor) -> Tensor:
-        """Only the backbone runs in bfloat16; heads and losses stay in float32."""
-        if not self.training.mixed_precision:
-            features: Tensor = network.encoder(x)
-            return features
-        with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-            features = network.encoder(x)
-        return features.float()
 
     def _batches(self, n_rows: int, count: int) -> Tensor:
         """Rows for one epoch. The last batch is filled up from the first, so all have one size."""
         order = torch.randperm(n_rows, generator=self.generator, device=self.generator.device)
-        size = min(self.training.batch_size, n_rows)
-        return torch.cat([order, order[: count * size - n_rows]]).view(count, size)
+        size = min(self.training.batch_size, n_rows + -n_rows % self.ranks.size)
+        return order.repeat(1 + count * size // n_rows)[: count * size].view(count, size)
+
+    def _generators(self) -> list[torch.Generator]:
+        """Ours, and the global ones that a user's backbone or augmentation may draw from."""
+        device = self.parameters[0].device
+        cards = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+        return [self.generator, torch.default_generator, *cards]
+
+    def _state(self, losses: list[float]) -> dict[str, Tensor]:
+        momenta = (
+            self.optimiser.state[values].get("momentum_buffer") for values in self.parameters
+        )
+        return {
+            "losses": torch.tensor(losses, dtype=torch.float64),
+            **self.student.state_dict(prefix="student."),
+            **{f"momentum.{i}": values for i, values in enumerate(momenta) if values is not None},
+            **{f"generator.{i}": source.get_state() for i, source in enumerate(self._generators())},
+        }
+
+    def _restore(self, state: dict[str, Tensor]) -> list[float]:
+        self.student.load_state_dict(section(state, "student"))
+        for index, values in section(state, "momentum").items():
+            parameter = self.parameters[int(index)]
+            momentum = torch.empty_like(parameter).copy_(values)  # fused SGD needs one layout
+            self.optimiser.state[parameter]["momentum_buffer"] = momentum
+        for place, source in enumerate(self._generators()):
+            source.set_state(state[f"generator.{place}"])
+        return state["losses"].tolist()

@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -70,6 +70,7 @@ def kmeans(
     sample_weight: Array | None = None,
     metric: Literal["euclidean", "cosine"] = "euclidean",
     backend: Backend | None = None,
+    process_group: Any = None,
 ) -> KMeansResult:
     """Clusters `points`, (n, d) or (batch, n, d). Each problem of a batch ends as it would alone.
 
@@ -82,10 +83,27 @@ def kmeans(
         seed: Fixes the seeding. None draws a fresh one.
         sample_weight: A weight of at least 0 for each point.
         metric: "cosine" clusters a unit-length copy of the points around unit-length centroids.
+        process_group: Each of its ranks gives a shard (n, d) of the points, of any size, and the
+            same other arguments. Each gets its shard's labels, and the whole fit's other fields.
     """
-    result, found = fit_kmeans(
-        points, n_clusters, init, n_init, max_iter, tol, seed, sample_weight, metric, backend
+    arguments = (
+        points,
+        n_clusters,
+        init,
+        n_init,
+        max_iter,
+        tol,
+        seed,
+        sample_weight,
+        metric,
+        backend,
     )
+    if process_group is None:
+        result, found = fit_kmeans(*arguments)
+    else:
+        from ucl_fast.ops.sharded_kmeans import fit_shards
+
+        result, found = fit_shards(*arguments, process_group)
     if found < n_clusters:
         warnings.warn(
             f"K-means filled only {found} of its {n_clusters} clusters: points has too few "
@@ -112,11 +130,9 @@ def fit_kmeans(
     """`kmeans` without its warning: the result, and the fewest clusters that a problem filled."""
     given = as_rows(points, "points", batched=True)
     backend_name = choose_backend(backend, given.device)
-    n_clusters, n_init = check_count(n_clusters, "n_clusters"), check_count(n_init, "n_init")
-    max_iter, tol = check_count(max_iter, "max_iter"), check_real(tol, "tol", zero=True)
-    seed = None if seed is None else check_count(seed, "seed", least=0)
-    if metric not in ("euclidean", "cosine"):
-        raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'")
+    n_clusters, n_init, max_iter, tol, seed = check_options(
+        n_clusters, n_init, max_iter, tol, seed, metric
+    )
     if n_clusters > given.shape[-2]:
         raise ValueError(
             f"n_clusters is {n_clusters}; expected at most the {given.shape[-2]} rows of points"
@@ -131,7 +147,7 @@ def fit_kmeans(
         check_finite(given, "points")
     if spherical:
         x = unit_rows(x)
-    starts, draws = _start(init, x, weights, n_clusters, n_init, seed, seeding_effort)
+    starts, draws = first_centroids(init, x, weights, n_clusters, n_init, seed, seeding_effort)
     if starts is not None:
         starts = starts.to(result_dtype(x.dtype))
         starts = (unit_rows(starts) if spherical else starts).contiguous()
@@ -145,7 +161,22 @@ def fit_kmeans(
     return KMeansResult(*(field if given.ndim == 3 else field[0] for field in results)), found
 
 
-def as_weights(sample_weight: Array | None, points: Tensor) -> Tensor | None:
+def check_options(
+    n_clusters: int, n_init: int, max_iter: int, tol: float, seed: int | None, metric: str
+) -> tuple[int, int, int, float, int | None]:
+    if metric not in ("euclidean", "cosine"):
+        raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'")
+    return (
+        check_count(n_clusters, "n_clusters"),
+        check_count(n_init, "n_init"),
+        check_count(max_iter, "max_iter"),
+        check_real(tol, "tol", zero=True),
+        None if seed is None else check_count(seed, "seed", least=0),
+    )
+
+
+def as_weights(sample_weight: Array | None, points: Tensor, shard: bool = False) -> Tensor | None:
+    """(batch, n). Only a shard's may all be zero."""
     if sample_weight is None:
         return None
     weights = as_tensor(sample_weight, "sample_weight").detach()
@@ -153,15 +184,16 @@ def as_weights(sample_weight: Array | None, points: Tensor) -> Tensor | None:
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}; expected {tuple(points.shape[:-1])}"
         )
-    weights = weights.to(widest_float(points)).to(points.device).reshape(-1, points.shape[-2])
+    weights = weights.to(widest_float(points)).to(points.device)
+    weights = weights if weights.ndim == 2 else weights[None]
     if not ((weights >= 0) & weights.isfinite()).all():
         raise ValueError("sample_weight has a negative or non-finite entry; expected weights >= 0")
-    if not (weights > 0).any(1).all():
+    if not shard and not (weights > 0).any(1).all():
         raise ValueError("sample_weight is all zero; expected at least one weight above 0")
     return weights.contiguous()
 
 
-def _start(
+def first_centroids(
     init: str | Array,
     x: Tensor,
     weights: Tensor | None,

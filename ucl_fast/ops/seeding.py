@@ -27,8 +27,8 @@ def random_starts(
     chances = np.ones((1, n)) if weights is None else weights.numpy(force=True)
     # The first k to arrive, each after an exponential wait at the rate of its weight.
     arrivals = (-chances / rng.standard_exponential(n) for _ in range(n_runs))
-    rows = [np.argsort(waits, axis=1, kind="stable")[:, :n_clusters] for waits in arrivals]
-    index = torch.from_numpy(np.stack(rows, axis=1)).to(points.device)
+    rows = [torch.from_numpy(waits).topk(n_clusters, largest=False).indices for waits in arrivals]
+    index = torch.stack(rows, dim=1).to(points.device)
     return points[torch.arange(batch, device=points.device)[:, None, None], index]
 
 

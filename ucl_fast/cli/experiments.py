@@ -1,51 +1,48 @@
-"""The `ucl-fast` command. It turns arguments into calls, and errors into one line."""
+"""The commands that run the paper's protocol, and read its results."""
 
+import contextlib
 import itertools
-import sys
+import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-import typer
 from typer import Argument, Option
 
+from ucl_fast.cli.options import Device, Epochs, Seed
 from ucl_fast.experiment import terminal
-
-app = typer.Typer(
-    help="Learn classes from unlabelled images, and detect the novel ones.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    no_args_is_help=True,
-)
 
 Data = Annotated[
     str, Option(help="digits, cifar100, or an .npz with x_train, y_train, x_test, y_test.")
 ]
 Tasks = Annotated[int | None, Option(help="Stop after this many tasks.")]
-Epochs = Annotated[int | None, Option(help="Epochs in every task.")]
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if any")]
 _RECIPES = "digits, short, paper or a TOML file. The other options change it."
 
 
-@app.command()
 def run(
     data: Data = "digits",
     recipe: Annotated[
         str | None, Option(help=_RECIPES, show_default="digits for digits, else short")
     ] = None,
-    method: Annotated[str | None, Option(help="distill or lucir.")] = None,
+    method: Annotated[
+        str | None, Option(help="distill, lucir or refine; prototypes for embeddings.")
+    ] = None,
     step_size: Annotated[int | None, Option(help="Classes in each task.")] = None,
     first_task: Annotated[int | None, Option(help="Classes in the first, labelled task.")] = None,
     tasks: Tasks = None,
     epochs: Epochs = None,
-    seed: Annotated[int | None, Option(help="Fixes the learner.")] = None,
+    seed: Seed = None,
     order_seed: Annotated[int | None, Option(help="Fixes the order of the classes.")] = None,
     device: Device = None,
     out: Annotated[
-        Path | None, Option(help="The run's folder.", show_default="a new one in runs/")
+        Path | None,
+        Option(help="The run's folder. A run that it holds goes on.", show_default="one in runs/"),
     ] = None,
 ) -> None:
     """Learn task after task, and report how well each detector tells known from novel."""
+    from ucl_fast.data.datasets import load_dataset
     from ucl_fast.experiment import protocol, recipes
+    from ucl_fast.experiment.checkpoint import OtherRunError
 
     settings = recipes.load_recipe(recipe or ("digits" if data == "digits" else "short")).changed(
         method=method,
@@ -56,15 +53,56 @@ def run(
         seed=seed,
         order_seed=order_seed,
     )
-    learner = settings.learner(device)
-    folder = out or _unused(Path("runs", f"{Path(data).stem}-{settings.method}"))
-    with terminal.training_bars() as progress:
-        results = protocol.run(learner, data, **settings.protocol(), out=folder, progress=progress)
-    terminal.show_results(results)
-    print(f"Results: {folder / 'results.json'}\nReport:  {folder / 'report.html'}")
+    with _ranks(device) as (group, device, is_first), _resumable():
+        dataset, more = load_dataset(data), {"process_group": group}
+        if dataset.x_train.ndim == 2:
+            more |= {"backbone": None, "augment": False}
+            settings = settings if method else settings.changed(method="prototypes")
+        folders = [out] if out else _numbered(Path("runs", f"{Path(data).stem}-{settings.method}"))
+        for folder in folders:
+            try:
+                with terminal.training_bars() as progress:
+                    results = protocol.run(
+                        settings.learner(device, **more), dataset, **settings.protocol(),
+                        out=folder, progress=progress if is_first else None,
+                    )  # fmt: skip
+                break
+            except OtherRunError:
+                if out:
+                    raise
+    if is_first:
+        terminal.show_results(results)
+        print(f"Results: {folder / 'results.json'}\nReport:  {folder / 'report.html'}")
 
 
-@app.command()
+@contextlib.contextmanager
+def _ranks(device: str | None) -> Iterator[tuple[Any, str | None, bool]]:
+    """Under torchrun: the process group, this rank's device, and whether it is the first."""
+    if "LOCAL_RANK" not in os.environ:
+        yield None, device, True
+        return
+    import torch
+    import torch.distributed as dist
+
+    on_card = torch.cuda.is_available() and device != "cpu"
+    if on_card:
+        torch.cuda.set_device(device := f"cuda:{os.environ['LOCAL_RANK']}")
+    dist.init_process_group("nccl" if on_card else "gloo")
+    try:
+        yield dist.group.WORLD, device, dist.get_rank() == 0
+    finally:
+        dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except BaseException as stop:
+        stop.add_note("the same command goes on from the last checkpoint")
+        raise
+
+
 def evaluate(
     folder: Annotated[Path, Argument(help="A run's folder.")],
     detector: Annotated[
@@ -80,7 +118,6 @@ def evaluate(
     terminal.show_results(evaluation.evaluate(folder, names))
 
 
-@app.command()
 def report(
     folders: Annotated[list[Path], Argument(help="One run's folder, or several to compare.")],
     out: Annotated[
@@ -91,11 +128,11 @@ def report(
     """Write a report on one run, or one that compares several."""
     from ucl_fast.experiment.report import write_report
 
-    default = folders[0] if len(folders) == 1 else _unused(Path("runs", "comparison"))
+    unused = (path for path in _numbered(Path("runs", "comparison")) if not path.exists())
+    default = folders[0] if len(folders) == 1 else next(unused)
     print(f"Report: {write_report(folders, out or default)}")
 
 
-@app.command()
 def reproduce(
     data: Data = "cifar100",
     recipe: Annotated[str, Option(help=_RECIPES)] = "paper",
@@ -116,23 +153,15 @@ def reproduce(
 
     settings = recipes.load_recipe(recipe).changed(tasks=tasks, epochs=epochs)
     cells = method or ["distill", "lucir"], step_size or [5, 10, 20], seed or [0]
-    rows = reproduction.reproduce(data, settings, *cells, out, device, terminal.training_bars)
+    with _resumable():
+        rows = reproduction.reproduce(data, settings, *cells, out, device, terminal.training_bars)
     terminal.show_table("Task confidence: AUROC / AUPR / FPR95", rows)
     print("The published figures are for all of CIFAR-100 on the paper's schedule.")
 
 
-def _unused(folder: Path) -> Path:
-    numbered = (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
-    return next(path for path in itertools.chain([folder], numbered) if not path.exists())
+def _numbered(folder: Path) -> Iterator[Path]:
+    yield folder
+    yield from (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
 
 
-def main(arguments: list[str] | None = None) -> int:
-    try:
-        return int(app(arguments, prog_name="ucl-fast", standalone_mode=False) or 0)
-    except typer.TyperException as error:
-        message, status = error.format_message(), 2
-    except (ValueError, TypeError, OSError, FloatingPointError) as error:
-        message, status = str(error), 1
-    if message:
-        print("ucl-fast: error:", " ".join(message.split()), file=sys.stderr)
-    return status
+COMMANDS = (run, evaluate, report, reproduce)

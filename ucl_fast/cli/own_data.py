@@ -1,0 +1,222 @@
+"""The commands over one saved learner folder."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from ucl_fast.cli.options import Device, Epochs, Seed
+from ucl_fast.experiment import terminal
+
+if TYPE_CHECKING:
+    from ucl_fast.data.sources import Source
+    from ucl_fast.learning.learner import Learner
+
+Folder = Annotated[Path, Argument(help="The learner's folder.")]
+Images = Annotated[Path, Argument(help="A folder of images, an .npy, an .npz or FILE.npz:NAME.")]
+Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images, and go on.")]
+Accept = Annotated[float, Option(help="The share of known images that count as known.")]
+Names = Annotated[list[str] | None, Option(metavar="CLASS=NAME", help="Repeat it for more.")]
+_NEW = "For a new learner: "
+
+
+def learn(
+    folder: Folder,
+    images: Images,
+    n_classes: Annotated[
+        int | None, Option(help="Find this many new classes, and use no labels.")
+    ] = None,
+    labels: Annotated[Path | None, Option(help="An .npy with a label for each row.")] = None,
+    backbone: Annotated[
+        str | None,
+        Option(
+            help=_NEW + "dinov2-small, timm:NAME, torchvision:NAME, resnet32 or none.",
+            show_default="dinov2-small; none for embeddings",
+        ),
+    ] = None,
+    method: Annotated[
+        str | None, Option(help=_NEW + "prototypes, distill, lucir or refine.")
+    ] = None,
+    image_size: Annotated[
+        int | None, Option(help=_NEW + "the side that images are scaled to. Smaller is faster.")
+    ] = None,
+    memory: Annotated[int | None, Option(help=_NEW + "how many exemplars it keeps.")] = None,
+    holdout: Annotated[
+        float | None, Option(help=_NEW + "the share of each class that sets the threshold.")
+    ] = None,
+    epochs: Epochs = None,
+    seed: Seed = None,
+    skip_unreadable: Skip = False,
+    device: Device = None,
+) -> None:
+    """Learn classes from labelled images, one folder a class. The first call makes the learner."""
+    from ucl_fast.data.arrays import map_npy
+    from ucl_fast.experiment.contact_sheets import class_table
+    from ucl_fast.learning.files import Bundle, differences, locked
+    from ucl_fast.learning.learner import Learner
+
+    source = _open(images, skip_unreadable, for_learning=True)
+    options = {
+        "backbone": backbone, "method": method, "image_size": image_size, "memory": memory,
+        "holdout": holdout, "epochs": epochs, "seed": seed,
+    }  # fmt: skip
+    given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
+    if backbone == "none":
+        given["backbone"] = None
+    with locked(folder.expanduser()):
+        if Bundle(folder.expanduser(), "learner").exists():
+            learner = Learner.load(folder, device=device)
+            if other := differences(given, {key: learner.config[key] for key in given}):
+                raise FileExistsError(f"{folder} holds a learner with another {other}")
+        else:
+            given.setdefault("backbone", None if source.holds_embeddings() else "dinov2-small")
+            learner = Learner(**given, device=device)
+        with terminal.bar("Learning") as progress:
+            own_labels = labels and map_npy(labels.expanduser())
+            learned = learner.learn(source, own_labels, n_classes=n_classes, progress=progress)
+        learner.save(folder)
+    terminal.show_table(f"Learned {len(learned.classes)} classes", class_table(learner))
+
+
+def discover(
+    folder: Folder,
+    images: Images,
+    min_size: Annotated[int, Option(help="The fewest images that make a class.")] = 15,
+    accept: Accept = 0.95,
+    skip_unreadable: Skip = False,
+    device: Device = None,
+) -> None:
+    """Propose new classes among known and new images, and write a page to look at them."""
+    from ucl_fast.experiment import contact_sheets, tables
+    from ucl_fast.learning.learner import Learner
+    from ucl_fast.learning.storage import save_discovery
+
+    folder = folder.expanduser()
+    with _holding(folder):
+        source, learner = _open(images, skip_unreadable), Learner.load(folder, device=device)
+        with terminal.bar("Reading") as progress:
+            found = learner.discover(source, accept=accept, min_size=min_size, progress=progress)
+        page, table = folder / "discovery.html", folder / "discovery.csv"
+        page.unlink(missing_ok=True)  # so that no kill leaves a page of another discovery
+        save_discovery(folder, found)
+        tables.write_csv(table, contact_sheets.discovery_rows(found, learner.names))
+        title = f"New classes in {images.resolve().name}"
+        contact_sheets.write_contact_sheets(page, found, source, learner, title)
+    print(contact_sheets.summary(found))
+    if found.new_classes:
+        terminal.show_table("", contact_sheets.proposal_table(found, learner.names))
+    print(f"Page: {page}\nEach image: {table}")
+    print(f"To learn them: ucl-fast accept {folder}" if found.members else "No class is proposed.")
+
+
+def accept(
+    folder: Folder,
+    classes: Annotated[
+        list[int] | None, Argument(help="The proposed ids to learn.", show_default="all")
+    ] = None,
+    name: Names = None,
+    device: Device = None,
+) -> None:
+    """Learn the classes that the last `discover` proposed."""
+    from ucl_fast.learning.storage import load_discovery
+
+    pairs = _pairs(name)
+    with _editing(folder, device) as learner, terminal.bar("Learning") as progress:
+        found = load_discovery(folder.expanduser())
+        if not learner.accept(found, classes=classes or None, progress=progress).classes:
+            print("No class was proposed, so none is learned.")
+        for label, text in pairs:
+            learner.rename(_class(learner, label), text)
+
+
+def predict(
+    folder: Folder,
+    images: Images,
+    out: Annotated[Path, Option(help="The CSV to write.")] = Path("predictions.csv"),
+    accept: Accept = 0.95,
+    skip_unreadable: Skip = False,
+    device: Device = None,
+) -> None:
+    """Write a CSV of each image's file, nearest class, novelty score and decision."""
+    from ucl_fast.experiment import contact_sheets, tables
+    from ucl_fast.learning.learner import Learner
+
+    out = out.expanduser()
+    if out.suffix.lower() != ".csv" or out.is_dir() or not out.parent.is_dir():
+        raise ValueError(f"--out is {out}; expected a .csv file in a folder that exists")
+    learner, source = Learner.load(folder, device=device), _open(images, skip_unreadable)
+    with terminal.bar("Reading") as progress:
+        decided = learner.decide(source, accept=accept, progress=progress)
+    tables.write_csv(out, contact_sheets.decision_rows(decided, source.files, learner.names))
+    novel = int(decided.is_novel.sum())
+    print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.\nPredictions: {out}")
+
+
+def classes(
+    folder: Folder,
+    name: Names = None,
+    merge: Annotated[
+        list[str] | None, Option(metavar="CLASS=INTO", help="Repeat it for more.")
+    ] = None,
+    drop: Annotated[list[str] | None, Option(metavar="CLASS", help="Repeat it for more.")] = None,
+) -> None:
+    """List the classes, or drop, merge and name them, in that order. A CLASS is an id or a name."""
+    from ucl_fast.experiment.contact_sheets import class_table
+    from ucl_fast.learning.learner import Learner
+
+    if not (name or merge or drop):
+        terminal.show_table("", class_table(Learner.load(folder, device="cpu")))
+        return
+    with _editing(folder, "cpu") as learner:
+        if drop:
+            learner.drop(*(_class(learner, label) for label in drop))
+        for label, kept in _pairs(merge):
+            learner.merge(_class(learner, kept), _class(learner, label))
+        for label, text in _pairs(name):
+            learner.rename(_class(learner, label), text)
+
+
+def _open(images: Path, skip_unreadable: bool, for_learning: bool = False) -> "Source":
+    from ucl_fast.data.folders import ImageFolder
+    from ucl_fast.data.sources import open_source
+
+    is_folder = images.expanduser().is_dir()
+    given = ImageFolder(images, skip_unreadable=skip_unreadable) if is_folder else images
+    return open_source(given, for_learning=for_learning)
+
+
+def _holding(folder: Path) -> contextlib.AbstractContextManager[None]:
+    from ucl_fast.learning.files import locked
+    from ucl_fast.learning.storage import learner_bundle
+
+    return locked(learner_bundle(folder.expanduser()).folder)
+
+
+@contextlib.contextmanager
+def _editing(folder: Path, device: str | None) -> Iterator["Learner"]:
+    """Saves the learner if all went well, and lists its classes."""
+    from ucl_fast.experiment.contact_sheets import class_table
+    from ucl_fast.learning.learner import Learner
+
+    with _holding(folder):
+        learner = Learner.load(folder, device=device)
+        yield learner
+        learner.save(folder)
+    terminal.show_table("", class_table(learner))
+
+
+def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
+    pairs = [option.partition("=") for option in options or ()]
+    if wrong := [left for left, sign, _ in pairs if not sign]:
+        raise ValueError(f"{wrong[0]!r} has no '='; expected two parts, as in 10=tiger")
+    return [(left.strip(), right.strip()) for left, _, right in pairs]
+
+
+def _class(learner: "Learner", text: str) -> int | str:
+    """A number is an id, if there is such a class, and else a name."""
+    return int(text) if text.isdecimal() and int(text) in learner.classes else text
+
+
+COMMANDS = (learn, discover, accept, predict, classes)

@@ -1,0 +1,44 @@
+"""A metric in which the directions that vary within classes count for less."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ucl_fast.ops.inputs import row_blocks, unit_rows
+
+_RIDGE = 0.3  # of the mean variance: it bounds how far a quiet direction is stretched
+
+
+def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each class's mean in float64, by rising label, and each row's index into them."""
+    classes, index = labels.unique(return_inverse=True)
+    sums = features.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
+    for rows in row_blocks(*features.shape):  # unlike index_add_, this repeats its bits on CUDA
+        sums.index_put_((index[rows],), features[rows].double(), accumulate=True)
+    return sums / index.bincount()[:, None], index
+
+
+def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Of the unit features: each class's mean, by rising label, and the scatter about those."""
+    units = unit_rows(features).float()
+    means, index = class_means(units, labels)
+    residuals = units - means.float()[index]
+    return means.float(), residuals.T @ residuals
+
+
+def whitening(scatter: Tensor) -> Tensor:
+    """W (d, d) such that W W^T inverts the scatter plus a ridge."""
+    level = scatter.diagonal().double().mean().clamp_min(1e-12)
+    identity = torch.eye(len(scatter), dtype=torch.float64, device=scatter.device)
+    factor = torch.linalg.cholesky(scatter / level + _RIDGE * identity)
+    inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
+    return inverse.T.float().contiguous()
+
+
+def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
+    """Whitened unit rows.
+
+    They are seen from halfway between the origin and the classes' centre. That takes out most of
+    what all classes share, and still leaves one or two classes a direction each.
+    """
+    return F.normalize((units - means.mean(0) / 2) @ matrix)

@@ -1,0 +1,73 @@
+"""NumPy's files, and the labels that they hold. Nothing is unpickled."""
+
+import contextlib
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ucl_fast.ops.inputs import Array
+
+MAX_UNPACKED = 64 << 30  # CIFAR-100 takes 0.2 GB. An .npy file is mapped, and has no limit.
+_FAILURES = (
+    zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, ValueError, MemoryError,
+    RuntimeError, OverflowError,
+)  # fmt: skip
+
+
+class Archive:
+    """An .npz file, whose arrays are read on demand."""
+
+    def __init__(self, path: Path) -> None:
+        if not zipfile.is_zipfile(path):
+            raise ValueError(f"{path} is not an .npz file, or is cut short")
+        self.path = path
+        with _reading(path):
+            self._file = np.load(path)
+        self.keys: list[str] = self._file.files
+        if (size := sum(member.file_size for member in self._file.zip.infolist())) > MAX_UNPACKED:
+            self._file.close()
+            raise ValueError(
+                f"{path} unpacks to {size / 2**30:.0f} GB, past the limit of "
+                f"{MAX_UNPACKED >> 30} GB; use .npy files, which are read in batches"
+            )
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        with _reading(self.path):
+            return np.asarray(self._file[key])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+
+def map_npy(path: Path) -> np.ndarray:
+    with _reading(path):
+        return np.lib.format.open_memmap(path, mode="r")
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise ValueError(f"{path} cannot be read: {error}") from None
+
+
+def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
+    """Whole numbers or names, as a vector or as a column."""
+    labels = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+    if labels.shape not in ((n_images,), (n_images, 1)):
+        raise ValueError(f"{name} has shape {labels.shape}; expected ({n_images},), one an image")
+    labels = labels.reshape(n_images)
+    if labels.dtype.kind in "UST" or all(isinstance(label, str) for label in labels):
+        return np.array(labels.tolist()).astype(str)
+    if labels.dtype.kind not in "iubf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
+        raise ValueError(f"{name} holds {labels.dtype} values that are not whole numbers or names")
+    return labels.astype(np.int64)

@@ -1,0 +1,114 @@
+"""What lets a run go on after a kill, and end as if there had been none."""
+
+import contextlib
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ucl_fast.experiment.report import write_report
+from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.learning import storage
+from ucl_fast.learning.files import Bundle, differences, locked, section
+from ucl_fast.learning.learner import Learner
+
+INTERVAL = 60.0  # the least seconds between two saves within a task
+
+
+class OtherRunError(FileExistsError):
+    """The folder holds something other than the run that was asked for."""
+
+
+class Checkpoint:
+    """The finished steps, the learner after them, and the training state of the task in hand.
+
+    All ranks make the same calls, and the first does the reading and writing.
+    """
+
+    def __init__(self, folder: RunFolder, learner: Learner, header: dict[str, Any]) -> None:
+        self.folder, self.learner, self.header = folder, learner, header
+        self.steps: list[dict[str, Any]] = []
+        self.finished: dict[str, Any] | None = None
+        """The results, if the folder holds this run whole."""
+        self.earlier_seconds = 0.0
+        """What other processes spent on training the task in hand."""
+        self._bundle, self._on_first = Bundle(folder.path, "checkpoint"), learner._ranks.on_first
+        self._training: dict[str, Tensor] = {}
+        self._saved_at = self._started_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator["Checkpoint"]:
+        """Takes the folder, and brings the learner to where the run had come."""
+        with contextlib.ExitStack() as stack:
+            self.finished, values, tensors = self._on_first(lambda: self._claim(stack))
+            self.steps, self._training = values.get("steps", []), section(tensors, "training")
+            self.earlier_seconds = values.get("seconds", 0.0)
+            if "catalogue" in values:
+                learner = self.learner
+                learner._become(storage.rebuild(learner._settings, values, tensors, learner.device))
+            yield self
+
+    def _claim(self, stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
+        path = self.folder.path
+        stack.enter_context(locked(path))
+        if self._bundle.exists():
+            values, tensors = self._bundle.read()
+            self._check_config(values["config"])
+            if other := differences(self.header["machine"], values["machine"]):
+                message = f"{path} was started with another {other}, so its last bits may differ"
+                warnings.warn(message, stacklevel=2)
+            return None, values, tensors
+        saved = Bundle(path, "learner")
+        if self.folder.results_path.exists():
+            results = self.folder.read_results()
+            self._check_config(results["config"])
+            if len(results["steps"]) == results["config"]["tasks"]:
+                return results, *(saved.read() if saved.exists() else ({}, {}))
+            raise OtherRunError(f"{path} holds part of this run, but not its checkpoint.json")
+        if saved.exists():
+            raise OtherRunError(f"{path} holds a saved learner; choose another folder")
+        self._write({})
+        return None, {}, {}
+
+    def _check_config(self, theirs: dict[str, Any]) -> None:
+        if other := differences(self.header["config"], theirs):
+            raise OtherRunError(
+                f"{self.folder.path} holds a run with another {other}; choose a new folder"
+            )
+
+    def recall(self) -> dict[str, Tensor]:
+        self._started_at = time.monotonic()
+        return self._training
+
+    def offer(self, state: Callable[[], dict[str, Tensor]]) -> None:
+        def save_if_due() -> None:
+            if (now := time.monotonic()) - self._saved_at >= INTERVAL:
+                self._write(state(), self.earlier_seconds + now - self._started_at)
+
+        self._on_first(save_if_due)
+
+    def add_step(self, step: dict[str, Any], record: StepRecord) -> None:
+        checksum = self._on_first(lambda: self.folder.write_step(len(self.steps), record))
+        self.steps = [*self.steps, step | {"checksum": checksum}]
+        self._training, self.earlier_seconds = {}, 0.0
+        self._on_first(lambda: self._write({}))
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        self._on_first(lambda: self.folder.write_results(results))
+
+    def finish(self, results: dict[str, Any]) -> None:
+        """The checkpoint goes last, so a kill before that brings the next process here again."""
+        self.write_results(results)
+        self.learner.save(self.folder.path, overwrite=True)
+        self._on_first(lambda: write_report([self.folder.path], self.folder.path))
+        self._on_first(self._bundle.remove)
+
+    def _write(self, training: dict[str, Tensor], seconds: float = 0.0) -> None:
+        values, tensors = storage.flatten(self.learner._state) if self.steps else ({}, {})
+        values |= {key: self.header[key] for key in ("config", "machine")}
+        values |= {"steps": self.steps, "seconds": seconds}
+        tensors |= {f"training.{name}": tensor for name, tensor in training.items()}
+        self._bundle.write(*self._bundle.prepare(values, tensors))
+        self._saved_at = time.monotonic()

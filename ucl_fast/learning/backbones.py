@@ -1,0 +1,60 @@
+"""From the `backbone` setting to a network, and to the size of image that it takes."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from ucl_fast.data.framing import Framing
+from ucl_fast.data.sources import Source
+from ucl_fast.learning import pretrained
+from ucl_fast.learning.network import ContiguousInput, Encoder, Network
+from ucl_fast.learning.resnet import Descriptor, resnet32
+from ucl_fast.learning.settings import Settings
+
+_RESNET32_SIDE = 32
+
+
+def first_framing(settings: Settings, source: Source) -> Framing | None:
+    """For a backbone with no preprocessing of its own. Arrays keep their size unless told."""
+    if settings.backbone is None or is_pretrained(settings):
+        return None
+    channels, height, width = source.image_shape()
+    side = settings.image_size
+    if side is None and source.files is not None and settings.backbone == "resnet32":
+        side = _RESNET32_SIDE
+    stretch = side is not None or source.files is not None
+    return Framing(channels, side or height, side or width, stretch=stretch)
+
+
+def is_pretrained(settings: Settings) -> bool:
+    return isinstance(settings.backbone, str) and settings.backbone != "resnet32"
+
+
+def make_network(
+    settings: Settings, framing: Framing | None, seed: int, *, download: bool
+) -> tuple[Network, Framing | None]:
+    """A network with no classes. Only a pretrained one knows how to normalise its input."""
+    given, method = settings.backbone, settings.method
+    backbone: nn.Module
+    mean, std = torch.zeros(()), torch.ones(())
+    if given is None:
+        backbone = nn.Identity()
+    elif is_pretrained(settings):
+        found = pretrained.build(str(given), settings.image_size, download=download)
+        backbone, framing = ContiguousInput(found.module), found.framing
+        mean, std = _by_channel(found.mean), _by_channel(found.std)
+    elif isinstance(given, nn.Module):
+        backbone = ContiguousInput(copy.deepcopy(given))
+    else:
+        assert framing is not None
+        final_relu, wide = getattr(method, "final_relu", True), getattr(method, "wide", False)
+        backbone = resnet32(in_channels=framing.channels, final_relu=final_relu, seed=seed)
+        backbone.to(memory_format=torch.channels_last)
+        if wide:
+            backbone = Descriptor(backbone, getattr(settings.augment, "flip", False))
+    return Network(Encoder(backbone, mean, std), method.make_head()), framing
+
+
+def _by_channel(values: tuple[float, ...]) -> Tensor:
+    return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)

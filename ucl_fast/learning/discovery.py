@@ -1,0 +1,120 @@
+"""Splits a batch into known classes, new classes and outliers."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ucl_fast.cluster.groups import find_groups
+from ucl_fast.data.sources import Source
+from ucl_fast.learning.prototypes import PrototypeHead
+from ucl_fast.learning.scoring import Scorer, passes
+from ucl_fast.learning.state import Progress, State
+from ucl_fast.ops.inputs import Array, as_tensor, check_count
+
+_STRAY = 3.5  # robust standard deviations from a group's mean, past which a row is not a member
+
+
+@dataclass(frozen=True, eq=False)
+class Discovery:
+    """What `Learner.discover` found in a batch. `Learner.accept` learns from it."""
+
+    labels: Array = field(repr=False)
+    """Each row's id: a known class's, a proposed one's, or -1 for an outlier in no group."""
+    is_novel: Array = field(repr=False)
+    """True for the rows of proposed classes and for the outliers."""
+    scores: Array = field(repr=False)
+    """Each row's outlier score."""
+    new_classes: list[int]
+    """The proposed ids, the largest class first."""
+    members: dict[int, list[int]] = field(repr=False)
+    """Each proposed class's rows, the most typical first."""
+    nearest_known: dict[int, int]
+    """For each proposed class, the known one that takes most of its rows now."""
+    files: list[str] | None = field(repr=False)
+    """Each row's file, if the batch was a folder."""
+    _rows: Tensor = field(repr=False)  # of the proposed classes, in the batch's order
+    _fingerprint: str = field(repr=False)
+
+
+def discover(
+    scorer: Scorer,
+    source: Source,
+    accept: float,
+    min_size: int,
+    seed: int,
+    progress: Progress | None,
+) -> Discovery:
+    state = scorer.state
+    if len(state.memory) == 0:
+        raise ValueError("memory is 0; discover compares a batch with the exemplars")
+    threshold, keeps_images = scorer.threshold(accept), state.held_out.ndim > 2
+    parts = [
+        ((rows if keeps_images else out.features).cpu(), out.features, scorer(rows, out))
+        for rows, out in passes(state, source, progress)
+    ]
+    rows, features, scores = map(torch.cat, zip(*parts, strict=True))
+    predicted, scores = state.ids_of(state.model.outputs(features)).cpu(), scores.cpu()
+    labels = torch.where(scores <= threshold.cpu(), predicted, -1)
+
+    space = _metric(state)
+    units = space.embed(features).cpu()
+    exemplars = space.embed(state.model.encoder.extract(state.memory.images)).cpu()
+    groups = find_groups(units, exemplars, state.memory.labels.cpu(), min_size, seed)
+    cores = (_core(units, group) for group in groups)
+    large = sorted((core for core in cores if len(core) >= min_size), key=len, reverse=True)
+    members = dict(enumerate(large, start=state.catalogue.next_id))
+    for label, core in members.items():
+        labels[core] = label
+    is_new = labels >= state.catalogue.next_id
+    return Discovery(
+        labels, is_new | (labels < 0), scores, list(members),
+        {label: core.tolist() for label, core in members.items()},
+        {label: int(predicted[core].mode().values) for label, core in members.items()},
+        source.files, rows[is_new], state.fingerprint(),
+    )  # fmt: skip
+
+
+def _metric(state: State) -> PrototypeHead:
+    if isinstance(head := state.model.head, PrototypeHead):
+        return head
+    head, knowledge = PrototypeHead(), state.knowledge
+    head.grow(knowledge.reference.features, knowledge.reference_labels, torch.Generator())
+    return head
+
+
+def _core(units: Tensor, group: Tensor) -> Tensor:
+    """The group from its mean outwards, without the outliers that only lie nearest to it."""
+    cosines = units[group] @ F.normalize(units[group].mean(0), dim=0)
+    distances, order = (2 - 2 * cosines).clamp_min(0).sqrt().sort(stable=True)
+    middle = distances.median()
+    spread = (1.4826 * (distances - middle).abs().median()).clamp_min(0.02 * middle + 1e-3)
+    return group[order[distances <= middle + _STRAY * spread]]
+
+
+def chosen_rows(
+    found: Discovery, classes: Iterable[int] | None, state: State
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows of the chosen classes, their ids, and all labels with -1 for the other new ones."""
+    if not isinstance(found, Discovery):
+        raise TypeError(f"found is a {type(found).__name__}; expected the result of discover")
+    if found._fingerprint != state.fingerprint():
+        raise ValueError(
+            "this discovery is another learner's, or classes were learned or dropped since; "
+            "discover again"
+        )
+    chosen = (
+        found.new_classes
+        if classes is None
+        else [check_count(c, "classes", least=0) for c in classes]
+    )
+    if unknown := [label for label in chosen if label not in found.members]:
+        raise ValueError(f"classes has {unknown}; the proposed ones are {found.new_classes}")
+    pairs = sorted((row, label) for label, rows in found.members.items() for row in rows)
+    places, ids = torch.tensor(pairs, dtype=torch.int64).view(-1, 2).T
+    taken = torch.isin(ids, ids.new_tensor(chosen))
+    labels = as_tensor(found.labels, "labels").to("cpu", copy=True)
+    labels[places[~taken]] = -1
+    return found._rows[taken], ids[taken], labels

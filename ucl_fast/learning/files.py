@@ -1,0 +1,195 @@
+"""Files that a kill, a full disk or a second process cannot spoil."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import re
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+_held: set[tuple[int, int, Path]] = set()  # process, thread and folder
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Makes the folder and keeps other writers out. The system frees the lock of a dead process."""
+    folder.mkdir(parents=True, exist_ok=True)
+    key = os.getpid(), threading.get_ident(), folder.resolve()
+    if key in _held:
+        yield
+        return
+    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    with os.fdopen(descriptor, "r+", encoding="utf-8", errors="replace") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            holder = file.read(200) or "another process"
+            raise BlockingIOError(f"{folder} is in use by {holder}; wait for it to end") from None
+        _held.add(key)
+        try:
+            file.truncate()
+            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            yield
+        finally:
+            _held.discard(key)
+            file.truncate(0)
+            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """A reader, a kill or a power cut sees the whole old file or the whole new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, f"could not write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    directory = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(directory)
+    finally:
+        os.close(directory)
+
+
+def read_inside(path: Path) -> bytes:
+    """A link could lead out of the folder, and a pipe would never end."""
+    if not path.is_file() and not path.is_symlink():
+        raise FileNotFoundError(f"{path} is missing")
+    if not path.is_file() or path.resolve().parent != path.parent.resolve():
+        raise ValueError(f"{path} is a link that leaves its folder; copy the file in")
+    return path.read_bytes()
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """An object with a `format` of at most `newest`."""
+    content = read_inside(path)
+    try:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short or damaged: {error}") from None
+    if not isinstance(value, dict) or type(value.get("format")) is not int:
+        raise ValueError(f"{path} was not written by ucl_fast")
+    if not 1 <= value["format"] <= newest:
+        raise ValueError(
+            f"{path} has format {value['format']}; this version reads up to {newest}, so upgrade it"
+        )
+    return value
+
+
+def pack(tensors: Mapping[str, Tensor]) -> bytes:
+    dense = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    return safetensors.torch.save(dense)
+
+
+def unpack(path: Path, expected: str | None) -> dict[str, Tensor]:
+    """The file's tensors, if its SHA-256 is the `expected` one."""
+    content = read_inside(path)
+    if expected not in (None, digest(content)):
+        raise ValueError(f"{path} is cut short or damaged: its checksum is wrong")
+    try:
+        return safetensors.torch.load(content)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def section(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
+    """The tensors called NAME.REST, by their REST."""
+    return {key[len(name) + 1 :]: t for key, t in tensors.items() if key.startswith(f"{name}.")}
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def sealed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """With a checksum of the values, so that other line ends or spacing do not break it."""
+    plain = json.loads(json.dumps({k: v for k, v in values.items() if k != "checksum"}))
+    return {**plain, "checksum": digest(json.dumps(plain, sort_keys=True).encode())}
+
+
+def check_seal(values: Mapping[str, Any], path: Path) -> None:
+    if values.get("checksum") != sealed(values)["checksum"]:
+        raise ValueError(f"{path} was altered or is damaged: its checksum is wrong")
+
+
+class Bundle:
+    """NAME.json, and the one NAME-HASH.safetensors that it points to.
+
+    New tensors get a new file, so replacing the JSON switches from the old state to the new.
+    """
+
+    FORMAT = 1
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.folder, self.name, self.path = folder, name, folder / f"{name}.json"
+
+    def exists(self) -> bool:
+        return self.path.exists()
+
+    def prepare(
+        self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Any], bytes]:
+        content = pack(tensors)
+        return sealed({"format": self.FORMAT, **values, "tensors": digest(content)}), content
+
+    def write(self, values: Mapping[str, Any], content: bytes) -> None:
+        """Takes what `prepare` gave. The caller holds the folder's lock."""
+        current = self._tensors_path(values["tensors"])
+        write_whole(current, content)
+        write_whole(self.path, (json.dumps(values, indent=2) + "\n").encode())
+        self._remove_tensors(but=current)
+
+    def read_values(self) -> dict[str, Any]:
+        values = read_json(self.path, self.FORMAT)
+        check_seal(values, self.path)
+        if not re.fullmatch("[0-9a-f]{64}", str(values.get("tensors"))):
+            raise ValueError(f"{self.path} is damaged: it names no tensors")
+        return values
+
+    def read(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        while True:
+            values = self.read_values()
+            try:
+                return values, unpack(self._tensors_path(values["tensors"]), values["tensors"])
+            except FileNotFoundError:
+                if self.read_values() == values:  # or else a writer came in between
+                    raise
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        self._remove_tensors(but=None)
+
+    def _tensors_path(self, checksum: str) -> Path:
+        return self.folder / f"{self.name}-{checksum[:16]}.safetensors"
+
+    def _remove_tensors(self, but: Path | None) -> None:
+        ours = rf"\.?{self.name}-[0-9a-f]{{16}}\.safetensors(\.partial)?"
+        for path in self.folder.iterdir():
+            if path != but and re.fullmatch(ours, path.name):
+                path.unlink(missing_ok=True)
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+    """The keys whose values differ, with those values where they are short."""
+    ours, listed = json.loads(json.dumps(ours)), []
+    for key in {**ours, **theirs}:
+        if ours.get(key) != theirs.get(key):
+            values = f" ({theirs.get(key)!r} there, {ours.get(key)!r} here)"
+            listed.append(key + values * (len(values) < 80))
+    return ", ".join(listed)

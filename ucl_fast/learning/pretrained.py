@@ -1,0 +1,138 @@
+"""Pretrained backbones by name, each with its own preprocessing."""
+
+import difflib
+import importlib
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ucl_fast.data.framing import Framing
+
+DINOV2 = "dinov2-small"
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_PATCH = 14
+# The names in facebook/dinov2-small, and timm's for the same network.
+_DINOV2_NAMES = {
+    r"embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"embeddings\.position_embeddings": "pos_embed",
+    r"embeddings\.": "",
+    r"encoder\.layer": "blocks",
+    r"attention\.output\.dense": "attn.proj",
+    r"attention\.attention\.query": "attn.qkv",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+    r"^layernorm": "norm",
+}
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    module: nn.Module
+    framing: Framing
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def check_name(name: str) -> None:
+    library, _, model = name.partition(":")
+    known = name == DINOV2 or library in ("timm", "torchvision")
+    if not known or not (name == DINOV2 or re.fullmatch(r"\w[\w.-]*", model)):
+        raise ValueError(
+            f"backbone is {name!r}; expected 'resnet32', {DINOV2!r}, 'timm:NAME', "
+            "'torchvision:NAME', an nn.Module, or None for embeddings"
+        )
+
+
+def build(name: str, image_size: int | None, *, download: bool) -> Pretrained:
+    """Without `download` the weights are random, and nothing is read from anywhere."""
+    check_name(name)
+    library, _, model = name.partition(":")
+    builder = {DINOV2: _dinov2, "timm": _timm, "torchvision": _torchvision}[library]
+    try:
+        with torch.random.fork_rng([]):
+            return builder(model, image_size, download)
+    except OSError as error:
+        reason = str(error).strip().splitlines()[0]
+        raise OSError(f"could not download the weights of {name}: {reason}") from error
+
+
+def _import_timm() -> Any:
+    try:
+        return importlib.import_module("timm")
+    except ImportError:
+        raise ImportError(
+            "this backbone needs timm; install it with: pip install 'ucl-fast[pretrained]'"
+        ) from None
+
+
+def _unknown(library: str, name: str, known: list[str]) -> ValueError:
+    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+    return ValueError(f"{library} has no pretrained {name!r}; the nearest name is {nearest!r}")
+
+
+def _timm(name: str, image_size: int | None, download: bool) -> Pretrained:
+    timm = _import_timm()
+    known = timm.list_pretrained()
+    if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
+        raise _unknown("timm", name, known)
+    config = timm.get_pretrained_cfg(name)
+    sized = {"img_size": image_size} if image_size and config.fixed_input_size else {}
+    module = timm.create_model(name, pretrained=download, num_classes=0, **sized)
+    channels, *sides = config.input_size
+    height, width = (image_size, image_size) if image_size else sides
+    framing = Framing(channels, height, width, config.crop_pct, config.interpolation)
+    return Pretrained(module, framing, config.mean, config.std)
+
+
+def _torchvision(name: str, image_size: int | None, download: bool) -> Pretrained:
+    from torchvision import models
+
+    if name not in (known := models.list_models(models)):
+        raise _unknown("torchvision", name, known)
+    weights = models.get_model_weights(name).DEFAULT
+    if "transform_input" in (plain := vars(module := models.get_model(name))):
+        plain["transform_input"] = True  # as the Inception models' weights expect
+    if download:
+        module.load_state_dict(weights.get_state_dict(progress=True))
+    for path in ("AuxLogits", "aux1", "aux2"):
+        if hasattr(module, path):
+            setattr(module, path, None)
+    last = [path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)][-1:]
+    module.set_submodule(last[0] if last else "classifier", nn.Identity())
+    steps = weights.transforms()
+    side, crop = image_size or steps.crop_size[0], steps.crop_size[0] / steps.resize_size[0]
+    framing = Framing(3, side, side, crop, steps.interpolation.value)
+    return Pretrained(module, framing, tuple(steps.mean), tuple(steps.std))
+
+
+def _dinov2(_: str, image_size: int | None, download: bool) -> Pretrained:
+    """Meta's own release of the weights (Oquab et al. 2023), in timm's implementation."""
+    timm, side = _import_timm(), image_size or 224
+    if side % _PATCH:
+        raise ValueError(f"image_size is {side}; {DINOV2} expects a multiple of {_PATCH}")
+    module = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=side)
+    if download:
+        hub = importlib.import_module("huggingface_hub")
+        path = hub.hf_hub_download("facebook/dinov2-small", "model.safetensors")
+        state = _in_timms_names(safetensors.torch.load_file(path))
+        grid = [side // _PATCH] * 2
+        resample = timm.layers.resample_abs_pos_embed
+        state["pos_embed"] = resample(state["pos_embed"], grid, antialias=False)
+        module.load_state_dict(state)
+    return Pretrained(module, Framing(3, side, side, 224 / 256, "bicubic"), *_IMAGENET)
+
+
+def _in_timms_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    renamed = {}
+    for name, values in state.items():
+        if re.search(r"\.key\.|\.value\.|mask_token", name):
+            continue
+        if ".query." in name:
+            values = torch.cat([state[name.replace("query", x)] for x in ("query", "key", "value")])
+        for theirs, timms in _DINOV2_NAMES.items():
+            name = re.sub(theirs, timms, name)
+        renamed[name] = values
+    return renamed

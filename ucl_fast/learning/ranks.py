@@ -1,0 +1,72 @@
+"""The processes that share one learner's work. Without a group there is one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ucl_fast.ops.shards import check_group
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: Any = None
+
+    def __post_init__(self) -> None:
+        check_group(self.group, "process_group")
+
+    @property
+    def size(self) -> int:
+        return 1 if self.group is None else dist.get_world_size(self.group)
+
+    @property
+    def rank(self) -> int:
+        return 0 if self.group is None else dist.get_rank(self.group)
+
+    def agree(self, value: Tensor) -> Tensor:
+        """The first rank's value. Other processors may round otherwise, and so decide otherwise."""
+        if self.group is not None:
+            value = value.contiguous()
+            dist.broadcast(value, group=self.group, group_src=0)
+        return value
+
+    def on_first(self, work: Callable[[], _T]) -> _T:
+        """Runs on the first rank alone. All get its result, or its error."""
+        if self.group is None:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except (OSError, ValueError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, group=self.group, group_src=0)
+        if outcome[1] is not None:
+            raise outcome[1]
+        result: _T = outcome[0]
+        return result
+
+    def mean(self, value: Tensor) -> Tensor:
+        if self.group is not None:
+            dist.all_reduce(value, group=self.group)
+        return value / self.size
+
+    def map(self, work: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> Tensor:
+        """`work` on each batch, a row for a row, joined. The ranks take the batches in turn."""
+        if len(batches) < self.size or self.group is None:
+            return torch.cat([work(batch) for batch in batches])
+        own = torch.cat([work(batch) for batch in batches[self.rank :: self.size]])
+        whole = own.new_zeros(sum(map(len, batches)), *own.shape[1:])
+        places = whole.split([len(batch) for batch in batches])[self.rank :: self.size]
+        for place, rows in zip(places, own.split([len(place) for place in places]), strict=True):
+            place.copy_(rows)
+        dist.all_reduce(whole, group=self.group)
+        return whole
+
+
+ALONE = Ranks()

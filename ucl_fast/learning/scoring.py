@@ -1,0 +1,89 @@
+"""A detector applied to what a learner knows, with the threshold of its held-out rows."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ucl_fast.data.sources import Source
+from ucl_fast.detectors.calibration import calibrate
+from ucl_fast.learning import novelty
+from ucl_fast.learning.network import Outputs
+from ucl_fast.learning.ranks import ALONE, Ranks
+from ucl_fast.learning.state import Progress, State, read_rows
+from ucl_fast.ops.inputs import Array, check_real
+
+
+class Decisions(NamedTuple):
+    """What `Learner.decide` makes of each image."""
+
+    labels: Array
+    """The nearest known class's id, also for a novel image."""
+    scores: Array
+    """Higher means more novel."""
+    is_novel: Array
+    """Whether the score is above the threshold."""
+
+
+class Scorer:
+    """The detector is fitted once, here, if it needs that."""
+
+    def __init__(
+        self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
+    ) -> None:
+        self.state, self.detector, self.ranks = state, novelty.resolve_detector(detector), ranks
+        self._of_outputs = None
+        if novelty.reads_outputs(self.detector, state.model):
+            self._of_outputs = novelty.prepared(self.detector, state.knowledge, refit=refit)
+
+    def __call__(self, rows: Tensor, outputs: Outputs | None = None) -> Tensor:
+        model = self.state.model
+        self.state.check_width(rows)
+        if self._of_outputs is None:
+            return novelty.score_images(self.detector, rows, model, self.ranks)
+        return self._of_outputs(outputs or model.outputs(rows, self.ranks))
+
+    def threshold(self, accept: float) -> Tensor:
+        """The score that a known image stays at or below with probability `accept`."""
+        held_out, n = self.state.held_out, len(self.state.held_out)
+        if check_real(accept, "accept") >= 1:
+            raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
+        if n == 0:
+            raise ValueError(
+                "the learner holds no images out to set a threshold with; that needs holdout above "
+                "0, and a class of at least 1 / holdout images"
+            )
+        if self._of_outputs is None and held_out.ndim == 2 and self.state.framing:
+            raise ValueError(
+                "the detector needs images, and a frozen backbone keeps only features; choose a "
+                "detector that reads logits or features"
+            )
+        scores = self(held_out)
+        if accept > n / (n + 1) + 1e-12:
+            warnings.warn(
+                f"only {n} images are held out, so about {1 / (n + 1):.0%} of known images will "
+                "count as novel; learn more images, or raise holdout",
+                stacklevel=3,
+            )
+            return scores.max()
+        return calibrate(lambda given: given, scores, accept=accept).threshold.to(scores.device)
+
+
+def passes(
+    state: State, source: Source, progress: Progress | None
+) -> Iterator[tuple[Tensor, Outputs]]:
+    """The input a part at a time, and what the model makes of each."""
+    for rows in read_rows(source, state.framing, None, progress):
+        state.check_width(rows)
+        yield rows, state.model.outputs(rows)
+
+
+def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Decisions:
+    state, threshold = scorer.state, scorer.threshold(accept)
+    parts = [
+        (state.ids_of(out), scorer(rows, out)) for rows, out in passes(state, source, progress)
+    ]
+    labels, scores = map(torch.cat, zip(*parts, strict=True))
+    return Decisions(labels, scores, ~(scores <= threshold))

@@ -1,0 +1,130 @@
+"""A learner's state, and a discovery, as JSON values and tensors. docs/formats.md lists them."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ucl_fast.data.framing import Framing
+from ucl_fast.learning.backbones import make_network
+from ucl_fast.learning.discovery import Discovery
+from ucl_fast.learning.files import Bundle, differences, locked, section
+from ucl_fast.learning.memory import ExemplarMemory
+from ucl_fast.learning.network import Network, Outputs
+from ucl_fast.learning.novelty import Knowledge
+from ucl_fast.learning.settings import Settings
+from ucl_fast.learning.state import Catalogue, State
+from ucl_fast.ops.inputs import as_tensor
+
+
+def flatten(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    values = {
+        "framing": state.framing and dataclasses.asdict(state.framing),
+        "catalogue": dataclasses.asdict(state.catalogue),
+        "task_sizes": state.model.head.task_sizes,
+    }
+    return values, {
+        **state.model.state_dict(prefix="model."),
+        "memory.rows": state.memory.images,
+        "memory.ids": state.memory.labels,
+        "held_out.rows": state.held_out,
+        "held_out.ids": state.held_out_ids,
+        "reference.features": state.knowledge.reference.features,
+        "reference.logits": state.knowledge.reference.logits,
+        "reference.labels": state.knowledge.reference_labels,
+    }
+
+
+@torch.inference_mode(False)
+def rebuild(
+    settings: Settings, values: Mapping[str, Any], held: Mapping[str, Tensor], device: torch.device
+) -> State:
+    tensors = {name: tensor.to(device, copy=True) for name, tensor in held.items()}
+    framing = values["framing"] and Framing(**values["framing"])
+    fields = {key: _frozen(value) for key, value in values["catalogue"].items()}
+    catalogue = Catalogue(**fields)
+    reference = Outputs(tensors["reference.features"], tensors["reference.logits"])
+    model = make_network(settings, framing, 0, download=False)[0].to(device).eval()
+    _load_weights(model, section(tensors, "model"), values["task_sizes"], reference.features)
+    memory = ExemplarMemory(settings.memory).holding(
+        tensors["memory.rows"], tensors["memory.ids"], list(catalogue.learned)
+    )
+    head = model.head
+    knowledge = Knowledge(
+        reference, tensors["reference.labels"], head.weight_norms(), head.task_sizes
+    )
+    held_out = tensors["held_out.rows"], tensors["held_out.ids"]
+    return State(model, framing, catalogue, memory, *held_out, knowledge)
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _load_weights(
+    model: Network, weights: dict[str, Tensor], task_sizes: list[int], features: Tensor
+) -> None:
+    """The head grows to its size on stand-in features, and then takes the stored values."""
+    for size in task_sizes:
+        labels = torch.arange(size, device=features.device)
+        model.head.grow(features.new_ones(size, features.shape[1]), labels, torch.Generator())
+    try:
+        model.encoder.mean, model.encoder.std = weights["encoder.mean"], weights["encoder.std"]
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split()[5:])[:300]
+        raise ValueError(f"the saved weights do not fit the backbone: {reason}") from None
+
+
+def learner_bundle(folder: Path) -> Bundle:
+    bundle = Bundle(folder, "learner")
+    if not bundle.exists():
+        raise FileNotFoundError(f"{folder} holds no saved learner: it has no {bundle.path.name}")
+    return bundle
+
+
+def save_learner(folder: Path, settings: Settings, state: State, ancestors: set[str] | None) -> str:
+    """Returns the checksum of what is saved. Only `ancestors` are replaced; None replaces any."""
+    bundle, (values, tensors) = Bundle(folder, "learner"), flatten(state)
+    values, content = bundle.prepare({"settings": settings.stored(), **values}, tensors)
+    with locked(folder):
+        if ancestors is not None and bundle.exists():
+            theirs = bundle.read_values()
+            if theirs["checksum"] not in (*ancestors, values["checksum"]):
+                other = differences(values["settings"], theirs["settings"])
+                what = f"another {other}" if other else "other classes or weights"
+                raise FileExistsError(
+                    f"{folder} holds a learner with {what}, which this one was not loaded from; "
+                    "choose another folder, or pass overwrite=True"
+                )
+        bundle.write(values, content)
+    return str(values["checksum"])
+
+
+def save_discovery(folder: Path, found: Discovery) -> None:
+    bundle = Bundle(folder, "discovery")
+    values = {
+        "members": list(found.members.items()),
+        "nearest_known": list(found.nearest_known.items()),
+        "files": found.files,
+        "learner": found._fingerprint,
+    }
+    tensors = {name: as_tensor(getattr(found, name), name) for name in ("labels", "scores")}
+    with locked(folder):
+        bundle.write(*bundle.prepare(values, {**tensors, "rows": found._rows}))
+
+
+def load_discovery(folder: Path) -> Discovery:
+    bundle = Bundle(folder, "discovery")
+    if not bundle.exists():
+        raise FileNotFoundError(f"{folder} holds no discovery; run discover first")
+    values, tensors = bundle.read()
+    labels, members = tensors["labels"], dict(values["members"])
+    is_novel = (labels < 0) | torch.isin(labels, labels.new_tensor(list(members)))
+    return Discovery(
+        labels.numpy(), is_novel.numpy(), tensors["scores"].numpy(), list(members), members,
+        dict(values["nearest_known"]), values["files"], tensors["rows"], values["learner"],
+    )  # fmt: skip
