@@ -14,6 +14,7 @@ from ucl_fast.detectors.neighbours import KNN, NearestMean
 from ucl_fast.detectors.odin import ODIN
 from ucl_fast.detectors.openood import as_openood
 from ucl_fast.detectors.pytorch_ood import NoModelError, NotFittedError
+from ucl_fast.detectors.relative import RelativeLogit
 from ucl_fast.detectors.together import predict_together
 from ucl_fast.detectors.whitened import MeanAndNeighbour
 
@@ -34,6 +35,7 @@ __all__ = [
     "NearestMean",
     "NoModelError",
     "NotFittedError",
+    "RelativeLogit",
     "TaskConfidence",
     "as_openood",
     "predict_together",

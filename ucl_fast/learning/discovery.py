@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from ucl_fast.cluster.groups import find_groups
 from ucl_fast.data.sources import Source
+from ucl_fast.detectors.calibration import Decision
 from ucl_fast.learning.prototypes import PrototypeHead
 from ucl_fast.learning.scoring import Scorer, passes
 from ucl_fast.learning.state import Progress, State
@@ -50,14 +51,15 @@ def discover(
     state = scorer.state
     if len(state.memory) == 0:
         raise ValueError("memory is 0; discover compares a batch with the exemplars")
-    threshold, keeps_images = scorer.threshold(accept), state.held_out.ndim > 2
+    guard, keeps_images = scorer.calibrated(accept), state.held_out.ndim > 2
     parts = [
         ((rows if keeps_images else out.features).cpu(), out.features, scorer(rows, out))
         for rows, out in passes(state, source, progress)
     ]
     rows, features, scores = map(torch.cat, zip(*parts, strict=True))
     predicted, scores = state.ids_of(state.model.outputs(features)).cpu(), scores.cpu()
-    labels = torch.where(scores <= threshold.cpu(), predicted, -1)
+    decision = guard.decide(scores)
+    labels = torch.where(decision.is_novel, -1, predicted)
 
     space = _metric(state)
     units = space.embed(features).cpu()
@@ -65,6 +67,7 @@ def discover(
     groups = find_groups(units, exemplars, state.memory.labels.cpu(), min_size, seed)
     cores = (_core(units, group) for group in groups)
     large = sorted((core for core in cores if len(core) >= min_size), key=len, reverse=True)
+    large = _too_novel_to_be_known(large, predicted, decision)
     members = dict(enumerate(large, start=state.catalogue.next_id))
     for label, core in members.items():
         labels[core] = label
@@ -83,6 +86,29 @@ def _metric(state: State) -> PrototypeHead:
     head, knowledge = PrototypeHead(), state.knowledge
     head.grow(knowledge.reference.features, knowledge.reference_labels, torch.Generator())
     return head
+
+
+def _too_novel_to_be_known(
+    groups: list[Tensor], predicted: Tensor, decision: Decision
+) -> list[Tensor]:
+    """Sets aside the groups that may be an unusual part of a known class.
+
+    The most novel share s of a known class's rows has a median p-value of s / 2. A group must beat
+    that, with s its share of all that its nearest classes would have, or be mostly over the
+    threshold.
+    """
+    classes = predicted.unique(return_inverse=True)[1]
+    outside = torch.ones(len(predicted))
+    for group in groups:
+        outside[group] = 0
+    left = classes.bincount(outside)
+
+    def is_new(group: Tensor) -> bool:
+        share = len(group) / (len(group) + left[classes[group]].mean())
+        mostly_novel = decision.is_novel[group].float().mean() > 0.5
+        return bool(mostly_novel or decision.p_value[group].median() <= share / 2)
+
+    return [group for group in groups if is_new(group)]
 
 
 def _core(units: Tensor, group: Tensor) -> Tensor:

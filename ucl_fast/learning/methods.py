@@ -63,7 +63,7 @@ class Prototypes:
     """Trains nothing: the backbone stays frozen, and a class is the mean of its features."""
 
     clusterer: ClassVar[str] = "neighbours"
-    detector: ClassVar[str] = "max_logit"
+    detector: ClassVar[str] = "relative_logit"
 
     def make_head(self) -> Head:
         return PrototypeHead()

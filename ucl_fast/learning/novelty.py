@@ -22,6 +22,7 @@ NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
     "energy_t1": detectors.EnergyBased,
     "task_confidence": detectors.TaskConfidence,
     "max_logit": detectors.MaxLogit,
+    "relative_logit": detectors.RelativeLogit,
     "entropy": detectors.Entropy,
     "gen": detectors.GEN,
     "knn": functools.partial(detectors.KNN, k=10),

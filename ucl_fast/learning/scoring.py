@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.sources import Source
-from ucl_fast.detectors.calibration import calibrate
+from ucl_fast.detectors.calibration import Calibrated, calibrate
 from ucl_fast.learning import novelty
 from ucl_fast.learning.network import Outputs
 from ucl_fast.learning.ranks import ALONE, Ranks
@@ -45,8 +45,8 @@ class Scorer:
             return novelty.score_images(self.detector, rows, model, self.ranks)
         return self._of_outputs(outputs or model.outputs(rows, self.ranks))
 
-    def threshold(self, accept: float) -> Tensor:
-        """The score that a known image stays at or below with probability `accept`."""
+    def calibrated(self, accept: float) -> Calibrated:
+        """Decides on scores, so that a known image is let through with probability `accept`."""
         held_out, n = self.state.held_out, len(self.state.held_out)
         if check_real(accept, "accept") >= 1:
             raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
@@ -65,10 +65,10 @@ class Scorer:
             warnings.warn(
                 f"only {n} images are held out, so about {1 / (n + 1):.0%} of known images will "
                 "count as novel; learn more images, or raise holdout",
-                stacklevel=3,
+                stacklevel=4,
             )
-            return scores.max()
-        return calibrate(lambda given: given, scores, accept=accept).threshold.to(scores.device)
+            accept = n / (n + 1) - 1e-9
+        return calibrate(lambda given: given, scores, accept=accept)
 
 
 def passes(
@@ -81,9 +81,9 @@ def passes(
 
 
 def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Decisions:
-    state, threshold = scorer.state, scorer.threshold(accept)
+    state, guard = scorer.state, scorer.calibrated(accept)
     parts = [
         (state.ids_of(out), scorer(rows, out)) for rows, out in passes(state, source, progress)
     ]
     labels, scores = map(torch.cat, zip(*parts, strict=True))
-    return Decisions(labels, scores, ~(scores <= threshold))
+    return Decisions(labels, scores, guard.decide(scores).is_novel)

@@ -1,0 +1,59 @@
+"""A detector that allows for how high each class's logit usually is."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from ucl_fast.cluster.whitening import class_means
+from ucl_fast.detectors import pytorch_ood
+from ucl_fast.detectors.base import LogitsDetector
+from ucl_fast.detectors.models import call_model
+from ucl_fast.ops.inputs import Array, as_labels, as_logits, as_tensor, check_finite
+from ucl_fast.ops.scores import score_logits
+
+
+class RelativeLogit(LogitsDetector):
+    """Minus the largest logit, after each has lost half of its mean over its own class's rows.
+
+    A loose class's rows have low logits, and would look novel beside a tight class's. Taking off
+    the whole mean goes too far, since novel rows are also nearer to the loose classes.
+    """
+
+    requires_fit = True
+    _fitted = ("levels",)
+    levels: Tensor
+
+    def fit(self, data_loader: Iterable[Any]) -> Self:
+        with torch.no_grad():
+            batches = [
+                (call_model(self._model(), self._placed(x, "x")).clone(), as_tensor(y, "labels"))
+                for x, y in data_loader
+            ]
+        if not batches:
+            raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
+        return self.fit_logits(*map(torch.cat, zip(*batches, strict=True)))
+
+    def fit_logits(self, logits: Array, y: Array) -> Self:
+        """A label below 0 is unknown. A class with no row gets the mean over all rows."""
+        z = as_logits(self._placed(logits, "logits")).detach()
+        labels = as_labels(y, "y", len(z)).to(z.device)
+        if not (labels >= 0).any() or labels.max() >= z.shape[1]:
+            raise ValueError(f"y must have labels from 0 to {z.shape[1] - 1}, one for each logit")
+        own = torch.where(labels[:, None] >= 0, z.gather(1, labels.clamp_min(0)[:, None]), 0)
+        check_finite(own, "logits")
+        own, labels = own[labels >= 0].double(), labels[labels >= 0]
+        self.levels = own.new_full((z.shape[1],), float(own.mean()))
+        self.levels[labels.unique()] = class_means(own, labels)[0][:, 0]
+        return self
+
+    def _score_rows(self, logits: Tensor) -> Tensor:
+        if not self.is_fitted:
+            raise pytorch_ood.not_fitted(self)
+        z = as_logits(logits)
+        if z.shape[1] != len(self.levels):
+            raise ValueError(f"logits has {z.shape[1]} classes; expected {len(self.levels)}")
+        shifted = z - (self.levels / 2).to(z.device, torch.promote_types(z.dtype, torch.float32))
+        scores = score_logits(shifted, ["max_logit"], dtype=self.dtype, backend=self.backend)
+        return torch.neg(scores["max_logit"])
