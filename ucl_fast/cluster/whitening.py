@@ -36,9 +36,10 @@ def whitening(scatter: Tensor) -> Tensor:
 
 
 def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
-    """Whitened unit rows.
+    """Whitened unit rows, seen from the classes' centre.
 
-    They are seen from halfway between the origin and the classes' centre. That takes out most of
-    what all classes share, and still leaves one or two classes a direction each.
+    From there one class has no direction, and two have only a line, so those are seen from halfway
+    to the origin.
     """
-    return F.normalize((units - means.mean(0) / 2) @ matrix)
+    centre = means.mean(0) if len(means) > 2 else means.mean(0) / 2
+    return F.normalize((units - centre) @ matrix)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_moments, directions, whitening
@@ -9,15 +10,14 @@ from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.inputs import check_count, unit_rows
-from ucl_fast.ops.kth_distance import kth_distance
+from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
 
 
 class MeanAndNeighbour(FeaturesDetector):
-    """The cosine distance to the nearest class mean, plus that to the k-th nearest known row.
+    """The cosine distance to the nearest class mean, plus the mean one to the k nearest rows.
 
     Both are measured after whitening by the scatter within classes. With fewer than k known rows,
-    the furthest one counts.
+    all count.
     """
 
     _fitted = ("means", "whitening", "bank")
@@ -28,7 +28,7 @@ class MeanAndNeighbour(FeaturesDetector):
     def __init__(
         self,
         encoder: Model | None,
-        k: int = 5,
+        k: int = 10,
         *,
         dtype: Any = None,
         backend: Backend | None = None,
@@ -48,5 +48,6 @@ class MeanAndNeighbour(FeaturesDetector):
         queries, k = self._directions(features), min(self.k, len(self.bank))
         classes = directions(self.means, self.means, self.whitening)
         to_class: Tensor = assign(queries, classes, backend=self.backend)[1]
-        to_row: Tensor = kth_distance(queries, self.bank, k, backend=self.backend)
-        return (to_class + to_row) / 2
+        blocks = (queries[rows] for rows in row_blocks(len(queries), len(self.bank) // 4))
+        cosines = torch.cat([(block @ self.bank.T).topk(k).values.mean(1) for block in blocks])
+        return to_class / 2 + (1 - cosines)

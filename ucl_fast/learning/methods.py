@@ -31,6 +31,8 @@ class Method(ABC):
     """Whether ResNet-32 keeps its last ReLU."""
     wide: ClassVar[bool] = False
     """Whether ResNet-32 gives its wide descriptor, in place of its 64 pooled features."""
+    later_lr: ClassVar[float] = 1.0
+    """The share of the learning rate that tasks after the first get."""
     clusterer: ClassVar[str] = "kmeans"
     """The learner's default, with this method."""
     detector: ClassVar[str] = "task_confidence"

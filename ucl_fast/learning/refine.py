@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ucl_fast.learning.heads import CosineHead, Head, LinearHead
+from ucl_fast.learning.heads import CosineHead, Head
 from ucl_fast.learning.methods import Method, Step
 from ucl_fast.learning.network import Network
 from ucl_fast.learning.prototypes import PrototypeHead
@@ -31,6 +31,7 @@ class Refine(Method):
 
     final_relu = False
     wide = True
+    later_lr = 0.2
     clusterer = "neighbours"
     detector = "mean_and_neighbour"
     turned: float = 0.375
@@ -50,10 +51,10 @@ class Refine(Method):
         """The same backbone under a head for this task alone, with four logits a class."""
         encoder, n_logits = student.encoder.narrow(), _TURNS * sum(student.head.task_sizes)
         features = encoder.extract(images[:1])
-        head = LinearHead() if len(student.head.task_sizes) == 1 else CosineHead()
+        head = CosineHead()
         head.grow(features, targets.new_tensor([n_logits - 1]), generator)
-        if isinstance(head, CosineHead):
-            head.scale = nn.Parameter(features.new_tensor(_SCALE), requires_grad=False)
+        head.scale = nn.Parameter(features.new_tensor(_SCALE), requires_grad=False)
+        if len(student.head.task_sizes) > 1:
             weights = head.blocks[0].data.view(-1, _TURNS, features.shape[1])
             for label in targets.unique().tolist():
                 own = images[targets == label][:_IMPRINTED]

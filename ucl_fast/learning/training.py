@@ -120,6 +120,7 @@ class Trainer:
         self.student, self.training, self.ranks = student, training, ranks
         self.augment, self.generator = augment, generator
         self.epochs = training.first_epochs if teacher is None else training.epochs
+        self.share = 1.0 if teacher is None else method.later_lr
         self.task = 1 if teacher is None else len(teacher.head.task_sizes) + 1
         self.objective: nn.Module = Objective(student, teacher, method, training.mixed_precision)
         if ranks.group is not None:
@@ -152,7 +153,7 @@ class Trainer:
         for epoch in range(len(losses), self.epochs):
             total = torch.zeros((), device=images.device)
             for step, rows in enumerate(self._batches(len(images), per_epoch), epoch * per_epoch):
-                self.optimiser.param_groups[0]["lr"] = self.training.rate(step, steps)
+                self.optimiser.param_groups[0]["lr"] = self.share * self.training.rate(step, steps)
                 total += self.step(images[rows], targets[rows])
                 if progress:
                     progress(step + 1, steps)
