@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18...3.30)
 project(ucl_fast LANGUAGES CXX)
 
 option(UCL_EMULATE_AVX512 "Build the AVX-512 kernels from AVX2 instructions, for tests" OFF)
+option(UCL_SANITIZE "Build with AddressSanitizer and UBSan, for tests" OFF)
 
 if(NOT IS_DIRECTORY "${PROJECT_SOURCE_DIR}/ucl_fast/kernels")
   message(FATAL_ERROR
@@ -23,6 +24,11 @@ find_package(Threads REQUIRED)
 # On Linux we share torch's OpenMP runtime. On macOS a second one would clash with it.
 if(NOT APPLE)
   find_package(OpenMP REQUIRED)
+endif()
+
+if(UCL_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -O1 -g1)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 
 nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp)

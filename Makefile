@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint bench gpu-check test-avx512-emulated
+.PHONY: run test lint bench gpu-check test-avx512-emulated test-sanitized
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -29,6 +29,15 @@ test-avx512-emulated: $(VENV)/.built
 	rm $(VENV)/.built
 	$(BIN)/pip install --quiet --no-deps -e . -Ccmake.define.UCL_EMULATE_AVX512=ON
 	$(BIN)/pytest -k avx512
+
+# The extension's tests under AddressSanitizer and UBSan; needs GCC. The first finding ends the run.
+# libstdc++ is loaded early so that the sanitizer can see exceptions, and Python itself leaks.
+test-sanitized: $(VENV)/.built
+	rm $(VENV)/.built
+	$(BIN)/pip install --quiet --no-deps -e . -Ccmake.define.UCL_SANITIZE=ON -Ccmake.build-type=None
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys \
+	-k "portable or avx or test_the_extension or python_threads" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -127,3 +127,18 @@ def make_detector(name, model, data, *, library=uf.detectors, encoder=None, **op
     source = (encoder or model.encoder) if name in FEATURES_DETECTORS else model
     x, y = tensors(data, "train")
     return getattr(library, name)(source, **options).fit([(x[:50], y[:50]), (x[50:], y[50:])])
+
+
+def blobs(classes, count, seed=0):
+    """Embeddings of those classes, `count` of each, and their labels."""
+    centres = np.random.default_rng(0).normal(size=(20, 32))
+    labels = np.repeat(classes, count)
+    noise = np.random.default_rng([seed, *classes]).normal(size=(len(labels), 32))
+    return (centres[labels] + 0.5 * noise).astype(np.float32), labels
+
+
+def blob_learner(**settings):
+    """It knows the classes 0 to 4."""
+    learner = uf.Learner(**{"backbone": None, "memory": 400, **settings})
+    learner.learn(*blobs(range(5), 80))
+    return learner

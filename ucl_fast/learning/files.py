@@ -22,6 +22,7 @@ _held: set[tuple[int, int, Path]] = set()  # process, thread and folder
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Makes the folder and keeps other writers out. The system frees the lock of a dead process."""
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     key = os.getpid(), threading.get_ident(), folder.resolve()
     if key in _held:
@@ -42,6 +43,10 @@ def locked(folder: Path) -> Iterator[None]:
         finally:
             _held.discard(key)
             file.truncate(0)
+            if is_new and [path.name for path in folder.iterdir()] == [".lock"]:
+                with contextlib.suppress(OSError):  # a failed first call leaves nothing behind
+                    (folder / ".lock").unlink()
+                    folder.rmdir()
             fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
 
 

@@ -324,9 +324,8 @@ class Learner:
         Args:
             overwrite: Also replace a learner that this one was not loaded from or saved as.
         """
-        arguments = self._settings, self._state, None if overwrite else self._ancestors
-        path = Path(folder).expanduser()
-        self._ancestors.add(self._ranks.on_first(lambda: storage.save_learner(path, *arguments)))
+        arguments = Path(folder).expanduser(), self._settings, self._state, self._ancestors
+        self._ranks.on_first(lambda: storage.save_learner(*arguments, overwrite))
 
     @classmethod
     def load(
@@ -345,12 +344,15 @@ class Learner:
 
         Parts that were objects of your own must be given again. A backbone takes the saved weights.
         """
-        values, tensors = storage.learner_bundle(Path(folder).expanduser()).read()
+        bundle = storage.learner_bundle(Path(folder).expanduser())
+        values, tensors = bundle.read()
         own = {"backbone": backbone, "method": method, "clusterer": clusterer}
-        arguments = restored(values["settings"], own | {"detector": detector, "augment": augment})
-        arguments["cuda_graph"] &= check_device(device).type == "cuda" and process_group is None
-        learner = cls(**arguments, device=device, process_group=process_group)
-        learner._learned = storage.rebuild(learner._settings, values, tensors, learner.device)
+        own |= {"detector": detector, "augment": augment}
+        with storage.trusting(bundle.path):
+            arguments = restored(values["settings"], own)
+            arguments["cuda_graph"] &= check_device(device).type == "cuda" and not process_group
+            learner = cls(**arguments, device=device, process_group=process_group)
+            learner._learned = storage.rebuild(learner._settings, values, tensors, learner.device)
         learner._ancestors.add(values["checksum"])
         return learner
 

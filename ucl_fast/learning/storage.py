@@ -1,7 +1,8 @@
 """A learner's state, and a discovery, as JSON values and tensors. docs/formats.md lists them."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,15 @@ def _load_weights(
         raise ValueError(f"the saved weights do not fit the backbone: {reason}") from None
 
 
+@contextlib.contextmanager
+def trusting(path: Path) -> Iterator[None]:
+    """For values whose checksum is right, and which some other program may still have written."""
+    try:
+        yield
+    except (KeyError, IndexError, AttributeError, AssertionError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+
+
 def learner_bundle(folder: Path) -> Bundle:
     bundle = Bundle(folder, "learner")
     if not bundle.exists():
@@ -86,12 +96,14 @@ def learner_bundle(folder: Path) -> Bundle:
     return bundle
 
 
-def save_learner(folder: Path, settings: Settings, state: State, ancestors: set[str] | None) -> str:
-    """Returns the checksum of what is saved. Only `ancestors` are replaced; None replaces any."""
+def save_learner(
+    folder: Path, settings: Settings, state: State, ancestors: set[str], overwrite: bool
+) -> None:
+    """Replaces only a state whose checksum is among `ancestors`, which it adds this one's to."""
     bundle, (values, tensors) = Bundle(folder, "learner"), flatten(state)
     values, content = bundle.prepare({"settings": settings.stored(), **values}, tensors)
     with locked(folder):
-        if ancestors is not None and bundle.exists():
+        if not overwrite and bundle.exists():
             theirs = bundle.read_values()
             if theirs["checksum"] not in (*ancestors, values["checksum"]):
                 other = differences(values["settings"], theirs["settings"])
@@ -100,8 +112,8 @@ def save_learner(folder: Path, settings: Settings, state: State, ancestors: set[
                     f"{folder} holds a learner with {what}, which this one was not loaded from; "
                     "choose another folder, or pass overwrite=True"
                 )
+        ancestors.add(values["checksum"])  # first, since a write that fails may have landed
         bundle.write(values, content)
-    return str(values["checksum"])
 
 
 def save_discovery(folder: Path, found: Discovery) -> None:

@@ -1,0 +1,95 @@
+"""learn, discover, accept, classes and predict."""
+
+import csv
+import html
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import blobs, task
+from PIL import Image
+
+import ucl_fast as uf
+from ucl_fast.cli import main
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x, y = blobs(range(5), 60)
+    np.savez("known.npz", x=x, y=y, class_names=["a", "b", "c", "d", "[bold]e"])
+    np.save("mixed.npy", np.concatenate([blobs(range(5), 5, 1)[0], blobs([7, 7, 8], 20)[0]]))
+
+
+def rows_of(path):
+    with Path(path).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_loop_on_image_folders(shapes, capsys):
+    for classes, split, place in [([0, 1, 2, 3], "train", "known/<i>{}"), ([4], "train", "mixed")]:
+        for index, (image, label) in enumerate(zip(*task(shapes, classes, split), strict=True)):
+            Path(place.format(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(Path(place.format(label), f'={index}"<b>.png'))
+    Path("mixed/broken.jpg").touch()
+    options = "--backbone resnet32 --method refine --image-size 8 --epochs 6 --holdout 0.25"
+    assert main(["learn", "model", "known", *options.split()]) == 0
+    assert main(["discover", "model", "mixed"]) == 1 and "broken.jpg" in capsys.readouterr().err
+    assert main(["discover", "model", "mixed", "--skip-unreadable"]) == 0
+    assert "warning: skipped unreadable images in mixed: broken.jpg" in capsys.readouterr().err
+    page = Path("model/discovery.html").read_text(encoding="utf-8")
+    assert "<b>" not in page and "<i>" not in page and page.count("data:image/jpeg") >= 20
+    assert "Class 4" in page and f"Nearest known class: {html.escape('<i>')}" in page
+    assert main(["accept", "model", "--name", "4=@new"]) == 0
+    assert main(["predict", "model", "mixed", "--skip-unreadable"]) == 0
+    rows = rows_of("predictions.csv")
+    assert len(rows) == 24 and rows[0]["file"] == "'=0\"<b>.png"
+    assert {row["class"] for row in rows} == {"'@new"}
+
+
+def test_the_loop_on_embeddings(capsys):
+    assert main(["learn", "model", "known.npz"]) == 0 and "[bold]e" in capsys.readouterr().out
+    before = Path("model/learner.json").read_bytes()
+    assert main(["discover", "model", "mixed.npy"]) == 0
+    assert Path("model/learner.json").read_bytes() == before
+    assert [row["class"] for row in rows_of("model/discovery.csv")[-21:-19]] == ["5", "6"]
+    assert main(["accept", "model", "5", "--name", "6=left out"]) == 1
+    assert Path("model/learner.json").read_bytes() == before
+    assert main(["accept", "model", "5"]) == 0
+    edits = ["--drop", "d", "--merge", "b=a", "--name", "5=x=y"]
+    assert main(["classes", "model", *edits]) == 0
+    learner = uf.Learner.load("model")
+    assert learner.names == {0: "a", 2: "c", 4: "[bold]e", 5: "x=y"}
+    assert main(["predict", "model", "mixed.npy", "--out", "p.csv"]) == 0
+    rows, decided = rows_of("p.csv"), learner.decide("mixed.npy")
+    assert [row["class"] for row in rows] == [learner.names[c] for c in decided.labels]
+    assert [row["decision"] == "novel" for row in rows] == decided.is_novel.tolist()
+    assert [float(row["novelty"]) for row in rows] == pytest.approx(decided.scores, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("learn model known.npz", "known classes"),
+        ("learn model mixed.npy", "the input has no labels"),
+        ("learn model mixed.npy --n-classes 999", "at most the 85"),
+        ("learn model mixed.npy --n-classes 2 --seed 3", "another seed (0 there, 3 here)"),
+        ("learn model mixed.npy --labels known.npz", "known.npz cannot be read"),
+        ("learn other known.npz --backbone vgg", "backbone is 'vgg'"),
+        ("learn other known.npz --backbone resnet32", "float32 of shape (300, 32)"),
+        ("discover other mixed.npy", "other holds no saved learner"),
+        ("discover model nowhere", "nowhere does not exist"),
+        ("accept model", "run discover first"),
+        ("predict model mixed.npy --out mixed.npy", "expected a .csv"),
+        ("predict model mixed.npy --accept 95", "accept is 95"),
+        ("classes model --name tiger", "'tiger' has no '='"),
+        ("classes model --drop a --name 9=x", "there is no class '9'"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_changes_nothing(capsys, command, message):
+    main(["learn", "model", "known.npz"])
+    before, _ = Path("model/learner.json").read_bytes(), capsys.readouterr()
+    assert main(command.split()) == 1 and not Path("other").exists()
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("ucl-fast: error:") and message in line
+    assert Path("model/learner.json").read_bytes() == before
