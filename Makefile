@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint bench gpu-check test-avx512-emulated test-sanitized
+.PHONY: run test lint docs bench gpu-check test-avx512-emulated test-sanitized
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -16,6 +16,9 @@ lint: $(VENV)/.built
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.built
+	$(BIN)/python docs/make_api.py docs/api.md
 
 bench: $(VENV)/.peers
 	$(BIN)/pytest benchmarks/ --benchmark-only $(ARGS)

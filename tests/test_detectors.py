@@ -179,3 +179,27 @@ def test_a_part_that_is_called_with_keywords_is_called_by_itself():
         "energy": detectors.EnergyBased(lambda rows: part(rows, scale=3)),
     }
     assert predict_together(pair, x)["knn"].tolist() == [0, 0, 0]
+
+
+def test_relative_logit_by_hand():
+    logits = np.array([[8.0, 0, 0], [4, 1, 0], [0, 3, 0], [np.nan, 0, 0]])
+    detector = detectors.RelativeLogit(None).fit_logits(
+        logits, [0, 0, 1, -1]
+    )  # 6, 3, and 5 for none
+    assert detector.predict_logits(np.array([[4.0, 3, 0], [0, 0, 9]])).tolist() == [-1.5, -6.5]
+    with pytest.raises(ValueError, match="has 2 classes; expected 3"):
+        detector.predict_logits(logits[:, :2])
+
+
+def test_mean_and_neighbour_follows_its_formula(backend):
+    rng = np.random.default_rng(0)
+    z, y, queries = rng.normal(1, size=(40, 5)), np.arange(40) % 4, rng.normal(1, size=(6, 5))
+    units, asked = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (z, queries))
+    means = np.stack([units[y == c].mean(0) for c in range(4)])
+    scatter = (units - means[y]).T @ (units - means[y])
+    white = np.linalg.cholesky(np.linalg.inv(scatter + 0.3 * np.trace(scatter) / 5 * np.eye(5)))
+    seen = [(rows - means.mean(0)) @ white for rows in (asked, means, units)]
+    to_class, to_rows = (np.sort(cdist(seen[0], rows, "cosine")) for rows in seen[1:])
+    detector = detectors.MeanAndNeighbour(None, k=3).fit_features(backend.tensor(z), y)
+    scores = detector.predict_features(backend.tensor(queries)).cpu()
+    np.testing.assert_allclose(scores, to_class[:, 0] + to_rows[:, :3].mean(1), atol=1e-5)

@@ -70,7 +70,7 @@ def test_the_loop_on_embeddings(capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("learn model known.npz", "known classes"),
+        ("learn model known.npz", "are known; expected new classes only"),
         ("learn model mixed.npy", "the input has no labels"),
         ("learn model mixed.npy --n-classes 999", "at most the 85"),
         ("learn model mixed.npy --n-classes 2 --seed 3", "another seed (0 there, 3 here)"),
@@ -93,3 +93,19 @@ def test_a_mistake_gets_one_line_and_changes_nothing(capsys, command, message):
     line = capsys.readouterr().err.splitlines()[-1]
     assert line.startswith("ucl-fast: error:") and message in line
     assert Path("model/learner.json").read_bytes() == before
+
+
+def test_a_number_that_is_both_an_id_and_a_name(capsys):
+    x, y = blobs([1, 2, 10], 8)  # too few to hold any out
+    np.savez("numbered.npz", x=x, y=y.astype(str))
+    assert main(["learn", "model", "numbered.npz"]) == 0
+    assert main(["classes", "model", "--drop", "2"]) == 0  # both mean one class
+    assert main(["classes", "model", "--drop", "1"]) == 1
+    assert "say id:1 or name:1" in capsys.readouterr().err
+    assert main(["classes", "model", "--name", "name:1=one"]) == 0
+    assert main(["predict", "model", "numbered.npz"]) == 0
+    assert "decisions are left empty" in capsys.readouterr().err
+    assert [(row["class"], row["decision"]) for row in rows_of("predictions.csv")[::23]] == [
+        ("one", ""),
+        ("10", ""),
+    ]

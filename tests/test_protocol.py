@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import same_state, small_learner, snapshot, task
+from helpers import same_state, small_backbone, small_learner, snapshot, task
 
 import ucl_fast as uf
 from ucl_fast.detectors import MaxLogit
@@ -86,3 +86,12 @@ def test_another_runs_folder_is_not_overwritten(shapes, tmp_path):
     with pytest.raises(FileExistsError, match=r"another seed \(0 there, 1 here\);"):
         uf.run(small_learner(epochs=1, memory=0, seed=1), shapes, step_size=3, out=tmp_path)
     assert (tmp_path / "results.json").read_bytes() == before
+
+
+def test_another_backbone_of_the_same_name_is_another_run(shapes, tmp_path):
+    options = {"step_size": 6, "tasks": 1, "out": tmp_path}
+    uf.run(small_learner(epochs=1), shapes, **options)
+    other = small_backbone()
+    other[2] = torch.nn.Tanh()
+    with pytest.raises(FileExistsError, match="another backbone_checksum"):
+        uf.run(small_learner(epochs=1, backbone=other), shapes, **options)

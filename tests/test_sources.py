@@ -108,7 +108,7 @@ for name in ("images", "huge.npz", "lying.npz"):
         print(error)
 """).splitlines()
     assert "huge.pbm (Image size (3600000000 pixels) exceeds limit" in printed[0]
-    assert "65 GB, past the limit of 64 GB" in printed[1] and "lying.npz cannot be" in printed[2]
+    assert "65 GB, past the limit of 64 GB" in printed[1] and "lying.npz:x cannot be" in printed[2]
 
 
 def save_folders(root, images, labels, names):
@@ -190,3 +190,12 @@ def test_numpy_files(tmp_path, monkeypatch):
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             learner.predict(name)
+
+
+def test_a_second_input_that_counts_its_named_classes_from_0(tmp_path):
+    learner = uf.Learner(backbone=None)
+    for classes, names in (([0, 1], ["cat", "dog"]), ([2, 3], ["owl", "fox"])):
+        x, y = blobs(classes, 5)
+        np.savez(tmp_path / "task.npz", x=x, y=y % 2, class_names=names)
+        learner.learn(tmp_path / "task.npz")
+    assert [learner.names[c] for c in learner.predict(x)[::5]] == ["owl", "fox"]

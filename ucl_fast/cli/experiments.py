@@ -9,13 +9,14 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ucl_fast.cli.options import Device, Epochs, Seed
+from ucl_fast.cli.options import Device
 from ucl_fast.experiment import terminal
 
 Data = Annotated[
     str, Option(help="digits, cifar100, or an .npz with x_train, y_train, x_test, y_test.")
 ]
 Tasks = Annotated[int | None, Option(help="Stop after this many tasks.")]
+Epochs = Annotated[int | None, Option(help="Epochs in every task.")]
 _RECIPES = "digits, short, paper or a TOML file. The other options change it."
 
 
@@ -31,7 +32,7 @@ def run(
     first_task: Annotated[int | None, Option(help="Classes in the first, labelled task.")] = None,
     tasks: Tasks = None,
     epochs: Epochs = None,
-    seed: Seed = None,
+    seed: Annotated[int | None, Option(help="Fixes the learner.")] = None,
     order_seed: Annotated[int | None, Option(help="Fixes the order of the classes.")] = None,
     device: Device = None,
     out: Annotated[

@@ -5,5 +5,3 @@ from typing import Annotated
 from typer import Option
 
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1, ...", show_default="cuda if any")]
-Epochs = Annotated[int | None, Option(help="Epochs in every task.")]
-Seed = Annotated[int | None, Option(help="Fixes the learner.")]

@@ -1,13 +1,15 @@
 """The commands over one saved learner folder."""
 
 import contextlib
+import shlex
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from ucl_fast.cli.options import Device, Epochs, Seed
+from ucl_fast.cli.options import Device
 from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
@@ -46,8 +48,8 @@ def learn(
     holdout: Annotated[
         float | None, Option(help=_NEW + "the share of each class that sets the threshold.")
     ] = None,
-    epochs: Epochs = None,
-    seed: Seed = None,
+    epochs: Annotated[int | None, Option(help=_NEW + "epochs a task, if it trains.")] = None,
+    seed: Annotated[int | None, Option(help=_NEW + "fixes what is random.")] = None,
     skip_unreadable: Skip = False,
     device: Device = None,
 ) -> None:
@@ -108,7 +110,8 @@ def discover(
     if found.new_classes:
         terminal.show_table("", contact_sheets.proposal_table(found, learner.names))
     print(f"Page: {page}\nEach image: {table}")
-    print(f"To learn them: ucl-fast accept {folder}" if found.members else "No class is proposed.")
+    command = shlex.join(["ucl-fast", "accept", str(folder)])
+    print(f"To learn them: {command}" if found.members else "No class is proposed.")
 
 
 def accept(
@@ -142,16 +145,22 @@ def predict(
     """Write a CSV of each image's file, nearest class, novelty score and decision."""
     from ucl_fast.experiment import contact_sheets, tables
     from ucl_fast.learning.learner import Learner
+    from ucl_fast.learning.scoring import NO_THRESHOLD, Decisions
 
     out = out.expanduser()
     if out.suffix.lower() != ".csv" or out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out is {out}; expected a .csv file in a folder that exists")
     learner, source = Learner.load(folder, device=device), _open(images, skip_unreadable)
     with terminal.bar("Reading") as progress:
-        decided = learner.decide(source, accept=accept, progress=progress)
+        if len(learner._state.held_out):
+            decided = learner.decide(source, accept=accept, progress=progress)
+            novel = int(decided.is_novel.sum())
+            print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.")
+        else:
+            warnings.warn(f"{NO_THRESHOLD}; so the decisions are left empty", stacklevel=1)
+            decided = Decisions(learner.predict(source), learner.novelty(source), None)
     tables.write_csv(out, contact_sheets.decision_rows(decided, source.files, learner.names))
-    novel = int(decided.is_novel.sum())
-    print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.\nPredictions: {out}")
+    print(f"Predictions: {out}")
 
 
 def classes(
@@ -215,8 +224,17 @@ def _pairs(options: list[str] | None) -> list[tuple[str, str]]:
 
 
 def _class(learner: "Learner", text: str) -> int | str:
-    """A number is an id, if there is such a class, and else a name."""
-    return int(text) if text.isdecimal() and int(text) in learner.classes else text
+    """Folders are often called 1, 2, ..., so a number may be one class's id and another's name."""
+    kind, _, rest = text.partition(":")
+    if kind == "name" or (kind == "id" and rest.isdecimal()):
+        return int(rest) if kind == "id" else rest
+    if not text.isdecimal() or int(text) not in learner.classes:
+        return text
+    if text in learner.names.values() and learner.names.get(int(text)) != text:
+        raise ValueError(
+            f"{text} is one class's id and another's name; say id:{text} or name:{text}"
+        )
+    return int(text)
 
 
 COMMANDS = (learn, discover, accept, predict, classes)

@@ -37,7 +37,7 @@ class Archive:
             )
 
     def __getitem__(self, key: str) -> np.ndarray:
-        with _reading(self.path):
+        with _reading(f"{self.path}:{key}"):
             return np.asarray(self._file[key])
 
     def __enter__(self) -> Self:
@@ -53,7 +53,7 @@ def map_npy(path: Path) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _reading(path: object) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
@@ -66,8 +66,10 @@ def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
     if labels.shape not in ((n_images,), (n_images, 1)):
         raise ValueError(f"{name} has shape {labels.shape}; expected ({n_images},), one an image")
     labels = labels.reshape(n_images)
-    if labels.dtype.kind in "UST" or all(isinstance(label, str) for label in labels):
-        return np.array(labels.tolist()).astype(str)
+    if labels.dtype.kind in "OT":  # as from pandas
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind in "US":
+        return np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
     if labels.dtype.kind not in "iubf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
         raise ValueError(f"{name} holds {labels.dtype} values that are not whole numbers or names")
     return labels.astype(np.int64)

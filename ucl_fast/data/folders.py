@@ -2,6 +2,7 @@
 
 import mimetypes
 import os
+import struct
 import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,10 @@ from torch import Tensor
 # Pillow knows more, but hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
-_FAILURES = (OSError, ValueError, SyntaxError, EOFError, MemoryError, Image.DecompressionBombError)
+_FAILURES = (
+    OSError, ValueError, SyntaxError, EOFError, MemoryError, RuntimeError, TypeError, struct.error,
+    Image.DecompressionBombError,
+)  # fmt: skip
 
 
 class SkippedFilesWarning(UserWarning):
@@ -95,8 +99,11 @@ def plain_image(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
         values, top = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(f"its values run from {values.min():g} to {values.max():g}")
+        is_ambiguous = image.mode == "I" and 0 < values.max() <= 255
+        if is_ambiguous or not 0 <= values.min() <= values.max() <= top:
+            raise ValueError(
+                f"its values run from {values.min():g} to {values.max():g}, on an unknown scale"
+            )
         return Image.fromarray((values * (255 / top)).round().astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")

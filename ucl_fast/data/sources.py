@@ -132,7 +132,8 @@ class DatasetSource(Source):
         return label_vector(labels, "the Dataset's labels", len(self))
 
     def image_shape(self) -> tuple[int, ...]:
-        return tuple(self._item(0, True).shape[1:])
+        channels, *sides = self._item(0, True).shape[1:]
+        return 3 if isinstance(self._input(0), Image.Image) else channels, *sides
 
     def read(self, rows: slice, framing: Framing | None) -> Tensor:
         items = [self._item(index, framing is not None) for index in range(len(self))[rows]]
@@ -141,9 +142,12 @@ class DatasetSource(Source):
             raise ValueError(f"the Dataset's items differ in shape or type: {kinds}")
         return torch.cat(items)
 
+    def _input(self, index: int) -> Any:
+        item = self.dataset[index]
+        return item[0] if isinstance(item, tuple | list) else item
+
     def _item(self, index: int, is_image: bool) -> Tensor:
-        item, name = self.dataset[index], f"item {index} of the Dataset"
-        x = item[0] if isinstance(item, tuple | list) else item
+        x, name = self._input(index), f"item {index} of the Dataset"
         if isinstance(x, Image.Image) and is_image:
             return as_pixels(plain_image(x))
         values = as_tensor(x, name)[None]
@@ -188,6 +192,8 @@ def _open_npz(path: Path, key: str | None, for_learning: bool) -> Source:
                 f"as in {path.name}:NAME"
             )
         (key,) = choices
+        if not for_learning:
+            return ArraySource(archive[key], f"{path.name}:{key}")
         names = ["y" + key[1:]] if key.startswith("x_") else _LABEL_KEYS
         labels = next((archive[name] for name in names if name in archive.keys), None)
         source = ArraySource(archive[key], f"{path.name}:{key}", labels)

@@ -53,14 +53,16 @@ class Checkpoint:
     def _claim(self, stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
         path = self.folder.path
         stack.enter_context(locked(path))
+        saved = Bundle(path, "learner")
         if self._bundle.exists():
             values, tensors = self._bundle.read()
             self._check_config(values["config"])
+            if saved.exists() and len(values["steps"]) < values["config"]["tasks"]:
+                raise OtherRunError(f"{path} has gained a saved learner; move that out first")
             if other := differences(self.header["machine"], values["machine"]):
                 message = f"{path} was started with another {other}, so its last bits may differ"
                 warnings.warn(message, stacklevel=2)
             return None, values, tensors
-        saved = Bundle(path, "learner")
         if self.folder.results_path.exists():
             results = self.folder.read_results()
             self._check_config(results["config"])

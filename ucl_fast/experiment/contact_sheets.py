@@ -21,7 +21,8 @@ _TILE = 128
 
 
 def class_name(names: Mapping[int, str], label: int) -> str:
-    return names.get(label, str(label))
+    """An unnamed class goes by its id, marked as one if that number is another's name."""
+    return names.get(label) or ("id:" * (str(label) in names.values()) + str(label))
 
 
 def class_table(learner: Learner) -> list[list[str]]:
@@ -51,16 +52,12 @@ def decision_rows(
 ) -> Iterator[list[str]]:
     """An array's rows are numbered from 0, in place of files."""
     yield ["file", "class", "novelty", "decision"]
-    for row, (label, score, is_novel) in enumerate(
-        zip(*(f.tolist() for f in decided), strict=True)
-    ):
-        shown = "" if label < 0 else class_name(names, label)
-        yield [
-            files[row] if files else str(row),
-            shown,
-            f"{score:.7g}",
-            "novel" if is_novel else "known",
-        ]
+    shown = {label: class_name(names, label) for label in np.unique(decided.labels)} | {-1: ""}
+    for row, (label, score) in enumerate(zip(decided.labels, decided.scores, strict=True)):
+        decision = (
+            "" if decided.is_novel is None else ("known", "novel")[int(decided.is_novel[row])]
+        )
+        yield [files[row] if files else str(row), shown[label], f"{score:.7g}", decision]
 
 
 def discovery_rows(found: Discovery, names: Mapping[int, str]) -> Iterator[list[str]]:

@@ -82,6 +82,7 @@ def run(
         "order_seed": int(order_seed),
         "classes": [[dataset.class_names[c] for c in task] for task in plan],
         **learner.config,
+        **learner._settings.own_checksums(),
         "device": learner.device.type,
         "ranks": learner._ranks.size,
         "detectors": describe_detectors(named),

@@ -17,7 +17,7 @@ _RESNET32_SIDE = 32
 
 def first_framing(settings: Settings, source: Source) -> Framing | None:
     """For a backbone with no preprocessing of its own. Arrays keep their size unless told."""
-    if settings.backbone is None or is_pretrained(settings):
+    if settings.backbone is None or settings.is_pretrained:
         return None
     channels, height, width = source.image_shape()
     side = settings.image_size
@@ -25,10 +25,6 @@ def first_framing(settings: Settings, source: Source) -> Framing | None:
         side = _RESNET32_SIDE
     stretch = side is not None or source.files is not None
     return Framing(channels, side or height, side or width, stretch=stretch)
-
-
-def is_pretrained(settings: Settings) -> bool:
-    return isinstance(settings.backbone, str) and settings.backbone != "resnet32"
 
 
 def make_network(
@@ -40,7 +36,7 @@ def make_network(
     mean, std = torch.zeros(()), torch.ones(())
     if given is None:
         backbone = nn.Identity()
-    elif is_pretrained(settings):
+    elif settings.is_pretrained:
         found = pretrained.build(str(given), settings.image_size, download=download)
         backbone, framing = ContiguousInput(found.module), found.framing
         mean, std = _by_channel(found.mean), _by_channel(found.std)

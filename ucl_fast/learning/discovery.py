@@ -15,6 +15,7 @@ from ucl_fast.learning.scoring import Scorer, passes
 from ucl_fast.learning.state import Progress, State
 from ucl_fast.ops.inputs import Array, as_tensor, check_count
 
+_ORDINARY = 1 / 3  # a group with a higher median p-value is no class, whatever its size
 _STRAY = 3.5  # robust standard deviations from a group's mean, past which a row is not a member
 
 
@@ -106,7 +107,7 @@ def _too_novel_to_be_known(
     def is_new(group: Tensor) -> bool:
         share = len(group) / (len(group) + left[classes[group]].mean())
         mostly_novel = decision.is_novel[group].float().mean() > 0.5
-        return bool(mostly_novel or decision.p_value[group].median() <= share / 2)
+        return bool(mostly_novel or decision.p_value[group].median() <= min(share / 2, _ORDINARY))
 
     return [group for group in groups if is_new(group)]
 
@@ -131,6 +132,8 @@ def chosen_rows(
             "this discovery is another learner's, or classes were learned or dropped since; "
             "discover again"
         )
+    if not isinstance(classes, Iterable | None):
+        raise TypeError(f"classes is {classes!r}; expected a list of proposed ids")
     chosen = (
         found.new_classes
         if classes is None

@@ -17,15 +17,18 @@ def new_ids(
     labels = source.labels() if given is None else label_vector(given, "labels", len(source))
     if labels is None:
         raise ValueError("expected either labels or n_classes, and the input has no labels")
+    listed = source.class_names if given is None and labels.dtype.kind != "U" else None
+    if listed and not 0 <= labels.min() <= labels.max() < len(listed) == len(set(listed)):
+        listed = None
+    if listed and np.isin(labels, catalogue.learned).any():  # each Dataset counts from 0
+        labels = np.array(listed, dtype=str)[labels]
     distinct, index = np.unique(labels, return_inverse=True)
     if labels.dtype.kind == "U":
         names = dict(enumerate(distinct.tolist(), start=catalogue.next_id))
         ids = index + catalogue.next_id
     else:
-        ids, listed = labels, source.class_names if given is None else None
         _check_unused(distinct.tolist(), catalogue)
-        named = listed is not None and distinct[-1] < len(listed) == len(set(listed))
-        names = {number: str(listed[number]) for number in distinct.tolist() if named and listed}
+        ids, names = labels, {n: str(listed[n]) for n in distinct.tolist()} if listed else {}
     if taken := sorted({*names.values()} & {name for _, name in catalogue.names}):
         raise ValueError(
             f"the classes {taken} are known; expected new classes only. To add images to a known "

@@ -295,7 +295,9 @@ class Learner:
         progress: Progress | None = None,
     ) -> Discovery:
         """`discover`, and then `accept` of all that it proposed."""
-        found = self.discover(batch, accept=accept, min_size=min_size, progress=progress)
+        found = self._ranks.on_first(
+            lambda: self.discover(batch, accept=accept, min_size=min_size, progress=progress)
+        )
         self.accept(found, progress=progress)
         return found
 

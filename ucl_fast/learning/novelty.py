@@ -78,6 +78,11 @@ def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[O
         detector = copy.copy(detector)
         detector.task_sizes, detector.weight_norms = knowledge.task_sizes, knowledge.weight_norms
     elif getattr(detector, "requires_fit", False) and unfitted:
+        if len(knowledge.reference_labels) == 0:
+            raise ValueError(
+                "no rows are left to fit the detector on: memory is 0, and the latest task's "
+                "classes were dropped; learn a task, or use a detector that needs no fitting"
+            )
         models = (getattr(detector, name, None) for name in ("model", "encoder"))
         detector = copy.deepcopy(detector, {id(model): model for model in models})
         fit = getattr(detector, f"fit_{field}")

@@ -83,7 +83,7 @@ def _timm(name: str, image_size: int | None, download: bool) -> Pretrained:
     module = timm.create_model(name, pretrained=download, num_classes=0, **sized)
     channels, *sides = config.input_size
     height, width = (image_size, image_size) if image_size else sides
-    framing = Framing(channels, height, width, config.crop_pct, config.interpolation)
+    framing = Framing(channels, height, width, min(config.crop_pct, 1), config.interpolation)
     return Pretrained(module, framing, config.mean, config.std)
 
 
@@ -93,17 +93,21 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
     if name not in (known := models.list_models(models)):
         raise _unknown("torchvision", name, known)
     weights = models.get_model_weights(name).DEFAULT
-    if "transform_input" in (plain := vars(module := models.get_model(name))):
-        plain["transform_input"] = True  # as the Inception models' weights expect
+    steps, module = weights.transforms(), models.get_model(name)
+    side = image_size or steps.crop_size[0]
+    if name.startswith(("vit", "maxvit")) and side != steps.crop_size[0]:
+        raise ValueError(f"image_size is {side}; {name} takes only {steps.crop_size[0]}")
     if download:
         module.load_state_dict(weights.get_state_dict(progress=True))
-    for path in ("AuxLogits", "aux1", "aux2"):
-        if hasattr(module, path):
-            setattr(module, path, None)
-    last = [path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)][-1:]
-    module.set_submodule(last[0] if last else "classifier", nn.Identity())
-    steps = weights.transforms()
-    side, crop = image_size or steps.crop_size[0], steps.crop_size[0] / steps.resize_size[0]
+    if hasattr(module, "aux_logits"):  # the Inception models, set as for their own weights
+        module.transform_input, module.aux_logits = True, False
+        module.AuxLogits = module.aux1 = module.aux2 = None
+    last = [path for path, layer in module.named_modules() if isinstance(layer, nn.Linear)]
+    if last:
+        module.set_submodule(last[-1], nn.Identity())
+    else:  # SqueezeNet
+        module.classifier = nn.AdaptiveAvgPool2d(1)
+    crop = steps.crop_size[0] / steps.resize_size[0]
     framing = Framing(3, side, side, crop, steps.interpolation.value)
     return Pretrained(module, framing, tuple(steps.mean), tuple(steps.std))
 

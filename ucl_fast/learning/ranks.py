@@ -43,7 +43,7 @@ class Ranks:
         if self.rank == 0:
             try:
                 outcome[0] = work()
-            except (OSError, ValueError) as error:
+            except Exception as error:
                 outcome[1] = error
         dist.broadcast_object_list(outcome, group=self.group, group_src=0)
         if outcome[1] is not None:

@@ -15,6 +15,11 @@ from ucl_fast.learning.ranks import ALONE, Ranks
 from ucl_fast.learning.state import Progress, State, read_rows
 from ucl_fast.ops.inputs import Array, check_real
 
+NO_THRESHOLD = (
+    "the learner holds no images out to set a threshold with, which needs holdout above 0 and a "
+    "class of at least 1 / holdout images"
+)
+
 
 class Decisions(NamedTuple):
     """What `Learner.decide` makes of each image."""
@@ -51,10 +56,7 @@ class Scorer:
         if check_real(accept, "accept") >= 1:
             raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
         if n == 0:
-            raise ValueError(
-                "the learner holds no images out to set a threshold with; that needs holdout above "
-                "0, and a class of at least 1 / holdout images"
-            )
+            raise ValueError(NO_THRESHOLD)
         if self._of_outputs is None and held_out.ndim == 2 and self.state.framing:
             raise ValueError(
                 "the detector needs images, and a frozen backbone keeps only features; choose a "

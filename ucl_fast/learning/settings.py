@@ -1,6 +1,7 @@
 """A learner's settings: checked once, described for results, and stored without code."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from ucl_fast.data.augment import CropFlip
 from ucl_fast.learning import pretrained
+from ucl_fast.learning.files import digest, pack
 from ucl_fast.learning.methods import Distill, Lucir, Method, Prototypes
 from ucl_fast.learning.novelty import resolve_detector
 from ucl_fast.learning.pseudo_labels import check_clusterer
@@ -48,6 +50,19 @@ class Settings:
         """Whether the backbone never changes, so that features can stand in for the inputs."""
         return self.backbone is None or isinstance(self.method, Prototypes)
 
+    @property
+    def is_pretrained(self) -> bool:
+        return _is_pretrained(self.backbone)
+
+    def own_checksums(self) -> dict[str, str]:
+        """Tells apart objects of the user's own that have one name, as far as can be seen."""
+        own = {part: getattr(self, part) for part in PARTS}
+        return {
+            f"{part}_checksum": _checksum(value)
+            for part, value in own.items()
+            if isinstance(stored := _stored(value), dict) and "own" in stored
+        }
+
     def described(self) -> dict[str, Any]:
         named = [name for name, method in METHODS.items() if method == self.method]
         return {
@@ -81,7 +96,7 @@ def make_settings(
     """Checks a learner's arguments, and fills in those that follow the backbone or the method."""
     if not isinstance(backbone, str | nn.Module | None):
         raise TypeError(f"backbone is {backbone!r}; expected a name, an nn.Module or None")
-    is_pretrained = isinstance(backbone, str) and backbone != "resnet32"
+    is_pretrained = _is_pretrained(backbone)
     if is_pretrained:
         pretrained.check_name(str(backbone))
     if method is None:
@@ -122,6 +137,19 @@ def describe(setting: Any) -> str | None:
     if dataclasses.is_dataclass(setting):
         return repr(setting)
     return getattr(setting, "__name__", type(setting).__name__)
+
+
+def _is_pretrained(backbone: object) -> bool:
+    return isinstance(backbone, str) and backbone != "resnet32"
+
+
+def _checksum(part: Any) -> str:
+    """Of a module's layers and weights, a function's code, or another object's repr."""
+    code = getattr(part, "__code__", None)
+    seen = (code.co_code, code.co_names, code.co_consts) if code else part
+    text = re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(seen))
+    weights = pack(part.state_dict()) if isinstance(part, nn.Module) else b""
+    return digest(text.encode() + weights)[:16]
 
 
 def _stored(part: Any) -> Any:

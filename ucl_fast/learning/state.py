@@ -11,7 +11,7 @@ from ucl_fast.data.framing import Framing
 from ucl_fast.data.sources import Source
 from ucl_fast.learning.files import digest, pack
 from ucl_fast.learning.memory import ExemplarMemory
-from ucl_fast.learning.network import Encoder, Network, Outputs
+from ucl_fast.learning.network import INFERENCE_BATCH, Encoder, Network, Outputs
 from ucl_fast.learning.novelty import Knowledge
 from ucl_fast.learning.ranks import ALONE, Ranks
 
@@ -142,7 +142,9 @@ def read_rows(
 ) -> Iterator[Tensor]:
     """The input a part at a time: as images, or as the features of a `frozen` encoder."""
     pixels = 1 if framing is None else framing.height * framing.width
-    size, done = 4096 if pixels <= 64 * 64 else 32 * ranks.size, 0
+    size, done = 4096 if pixels <= 64 * 64 else 32, 0
+    if ranks.size > 1:
+        size = max(size, INFERENCE_BATCH * ranks.size)
     for batch in source.batches(framing, size):
         yield batch if frozen is None else frozen.extract(batch, ranks)
         done += len(batch)

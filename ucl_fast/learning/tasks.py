@@ -10,7 +10,7 @@ from torch import Tensor
 from ucl_fast.data.framing import Framing
 from ucl_fast.data.images import channel_statistics, to_float
 from ucl_fast.data.sources import Source
-from ucl_fast.learning.backbones import first_framing, is_pretrained, make_network
+from ucl_fast.learning.backbones import first_framing, make_network
 from ucl_fast.learning.context import Clock, training_context
 from ucl_fast.learning.memory import ExemplarMemory
 from ucl_fast.learning.methods import Method
@@ -68,7 +68,7 @@ class Task:
         settings, seed = self.settings, self._seeds["weights"]
         framing = first_framing(settings, source)
         self.student, self.framing = make_network(settings, framing, seed, download=True)
-        if settings.backbone is not None and not is_pretrained(settings):
+        if settings.backbone is not None and not settings.is_pretrained:
             statistics = channel_statistics(read_rows(source, self.framing, None))
             self.student.encoder.mean, self.student.encoder.std = statistics
         self.student.to(self.device).eval()
