@@ -9,8 +9,9 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
 
+# Two processes of one thread each: most tests are too small for a second thread.
 test: $(VENV)/.built
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --benchmark-disable $(ARGS)
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .

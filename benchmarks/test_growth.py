@@ -6,6 +6,7 @@ import re
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -87,3 +88,30 @@ def test_start_up(benchmark, note):
 
     benchmark.pedantic(run, rounds=5)
     note(f"`import ucl_fast` adds {duration(statistics.median(seconds))} to `import torch`.")
+
+
+@on_linux
+@pytest.mark.large
+@pytest.mark.parametrize("classes", [50, 500])
+def test_a_learner_of_ten_times_the_size(benchmark, note, tmp_path, classes):
+    """Made-up embeddings of 384 values: 100 rows a class, and a batch with a fifth as many new."""
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((classes * 6 // 5, 384), dtype=np.float32)
+    known = np.arange(classes).repeat(100)
+    mixed = np.concatenate([known[::10], np.arange(classes, len(centres)).repeat(100)])
+    x, batch = (centres[y] + rng.standard_normal((len(y), 384), np.float32) for y in (known, mixed))
+    learner, figures = uf.Learner(backbone=None, device="cpu"), []
+    stages = {
+        "learn": lambda: learner.learn(x, known),
+        "observe": lambda: learner.observe(batch),
+        "save and load": lambda: (learner.save(tmp_path), uf.Learner.load(tmp_path)),
+    }
+    for name, call in stages.items():
+        start = time.perf_counter()
+        grown = peak_growth(call)
+        figures.append(f"{name} {duration(time.perf_counter() - start)}, {grown / 1e6:.0f} MB")
+    benchmark.pedantic(learner.predict, [batch])
+    note(
+        f"{len(x):,} rows of {classes} classes, then {len(batch):,} with {classes // 5} new, and "
+        f"{len(learner.classes) - classes} were found: {'; '.join(figures)}."
+    )

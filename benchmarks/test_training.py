@@ -105,3 +105,24 @@ def test_incremental_steps(compare, device):
     compare(
         f"Training, {device}", f"{steps} steps of 128 images", ours, {"a plain loop": plain}, agree
     )
+
+
+@pytest.mark.large
+def test_refine_beside_the_papers_methods(benchmark, note, device):
+    """All of `learn` for two small tasks. So few steps overstate refine's fixed costs."""
+    images = torch.randint(256, (2, 384, 32, 32, 3), dtype=torch.uint8)
+
+    def seconds(method):
+        learner = uf.Learner(
+            method=method, first_epochs=10, epochs=7, memory=128, holdout=0, device=device
+        )
+        first = learner.learn(images[0], torch.arange(384) % 10)
+        return [
+            sum(task.seconds.values()) for task in (first, learner.learn(images[1], n_classes=10))
+        ]
+
+    ours, theirs = benchmark.pedantic(lambda: [*map(seconds, ("refine", "lucir"))])
+    first, later = (mine / other for mine, other in zip(ours, theirs, strict=True))
+    note(
+        f"refine takes {first:.2f}x lucir's time on {device} in the first task, {later:.2f}x later."
+    )
