@@ -1,7 +1,9 @@
 """Incremental steps of `distill`: student, teacher, augmentation, loss and optimiser."""
 
 import copy
+import time
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -108,21 +110,21 @@ def test_incremental_steps(compare, device):
 
 
 @pytest.mark.large
-def test_refine_beside_the_papers_methods(benchmark, note, device):
-    """All of `learn` for two small tasks. So few steps overstate refine's fixed costs."""
-    images = torch.randint(256, (2, 384, 32, 32, 3), dtype=torch.uint8)
+def test_refine_beside_lucir(benchmark, note, device):
+    """The median step of the first task and of a later one, in two turns."""
+    images = torch.randint(256, (2, 256, 32, 32, 3), dtype=torch.uint8)
 
-    def seconds(method):
-        learner = uf.Learner(
-            method=method, first_epochs=10, epochs=7, memory=128, holdout=0, device=device
+    def steps(method):
+        learner, stamps = (
+            uf.Learner(method=method, epochs=4, memory=0, holdout=0, device=device),
+            [],
         )
-        first = learner.learn(images[0], torch.arange(384) % 10)
-        return [
-            sum(task.seconds.values()) for task in (first, learner.learn(images[1], n_classes=10))
-        ]
+        for task, x in enumerate(images):
+            labels = torch.arange(256) % 2 + 2 * task
+            learner.learn(x, labels, progress=lambda *_: stamps.append(time.perf_counter()))
+        return np.diff(np.reshape(stamps, (2, -1)))
 
-    ours, theirs = benchmark.pedantic(lambda: [*map(seconds, ("refine", "lucir"))])
-    first, later = (mine / other for mine, other in zip(ours, theirs, strict=True))
-    note(
-        f"refine takes {first:.2f}x lucir's time on {device} in the first task, {later:.2f}x later."
-    )
+    turns = benchmark.pedantic(lambda: [*map(steps, ["refine", "lucir"] * 2)])
+    ours, theirs = (np.median(np.hstack(turns[start::2]), axis=1) for start in (0, 1))
+    first, later = ours / theirs
+    note(f"A step of refine over one of lucir, {device}: {first:.2f} at first, {later:.2f} later.")
