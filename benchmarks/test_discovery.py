@@ -9,6 +9,7 @@ import ucl_fast as uf
 from ucl_fast.data.datasets import load_dataset
 
 ORDERS = (1993, 2, 3)
+pytestmark = pytest.mark.large
 
 
 def test_the_papers_protocol(benchmark, embeddings, note):
@@ -51,7 +52,6 @@ def test_nothing_new(benchmark, embeddings, note, n_known):
     note(f"Nothing new, {n_known} classes known: {whole} proposed; in the most novel 5%, {worst}.")
 
 
-@pytest.mark.large
 @pytest.mark.parametrize("method", ["distill", "refine"])
 def test_digits_with_resnet32(benchmark, note, method):
     def one_order(seed):
