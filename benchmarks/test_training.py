@@ -1,7 +1,9 @@
 """Incremental steps of `distill`: student, teacher, augmentation, loss and optimiser."""
 
 import copy
+import os
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -57,6 +59,7 @@ def plain_loop(old, new, images, labels, device):
     workers = {"num_workers": 4, "persistent_workers": True} if device == "cuda" else {}
     loader = DataLoader(PerImage(images, labels, old.encoder), 128, shuffle=True, **workers)
 
+    @mock.patch.dict(os.environ, UCL_FAST_BACKEND="torch")  # torch's own layers, not our kernels
     def epoch():
         total = 0
         for x, targets in loader:

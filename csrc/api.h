@@ -101,6 +101,41 @@ struct HerdJob {
   int64_t* picks;
 };
 
+// Contiguous (images, height, width, channels), with 16, 32 or 64 channels. A job's other
+// activations have this shape too.
+struct Activation {
+  const float* data;
+  int64_t images, height, width, channels;
+};
+
+// Stride 1, and one pixel of zeros around. Filters are (3, 3, input channels, output channels).
+struct ConvolutionJob {
+  Activation x;
+  const float *filters, *bias;  // the bias may be null
+  float* y;
+};
+
+struct FilterGradientJob {
+  Activation x;
+  const float* y_grad;
+  float* filters_grad;
+};
+
+struct BatchNormJob {
+  Activation x;
+  const float *shortcut, *weight, *bias;  // the shortcut may be null
+  float *running_mean, *running_var;
+  double momentum, eps;
+  bool relu;
+  float *y, *statistics;  // the batch's means, and then its inverse deviations
+};
+
+struct BatchNormGradientJob {
+  Activation x;
+  const float *y_grad, *y, *statistics, *weight;  // y is null with no ReLU
+  float *x_grad, *shortcut_grad, *weight_grad, *bias_grad;  // the shortcut's may be null
+};
+
 struct Kernels {
   void (*scores)(const ScoresJob&, int threads);
   void (*task_confidence)(const TaskConfidenceJob&, int threads);
@@ -109,6 +144,10 @@ struct Kernels {
   bool (*kth_distance)(const KthDistanceJob&, int threads);  // likewise
   KMeansReport (*kmeans)(const KMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
+  void (*convolve)(const ConvolutionJob&, int threads);
+  void (*filter_gradient)(const FilterGradientJob&, int threads);
+  void (*batch_norm)(const BatchNormJob&, int threads);
+  void (*batch_norm_gradients)(const BatchNormGradientJob&, int threads);
 };
 
 [[noreturn]] void throw_out_of_memory();

@@ -61,6 +61,11 @@ auto* sized(const Array& array, int64_t size) {
 }
 
 template <class Array>
+auto* sized(const std::optional<Array>& array, int64_t size) {
+  return array ? sized(*array, size) : nullptr;
+}
+
+template <class Array>
 auto* reals(const Array& array, int64_t size, bool is_double) {
   require(dtype_of(array) == (is_double ? Dtype::f64 : Dtype::f32), "an array has the wrong type");
   return sized(array, size);
@@ -96,7 +101,7 @@ void scores(const Input& logits, const std::array<double, kTemperedScores>& temp
   std::copy(temperatures.begin(), temperatures.end(), job.temperature);
   for (int score = 0; score < kScoreCount; ++score)
     if (out[score]) job.out[score] = reals_of(*out[score], job.logits.rows);
-  if (argmax) job.argmax = sized(*argmax, job.logits.rows);
+  job.argmax = sized(argmax, job.logits.rows);
   run(&Kernels::scores, job, threads);
 }
 
@@ -170,7 +175,7 @@ std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<Arra
   require(x.first.rows >= k && n_runs > 0, "expected a run, and a point for each cluster");
   job.n_runs = n_runs, job.max_iter = max_iter, job.tol = tol, job.spherical = spherical;
   job.interrupted = interrupted;
-  if (weights) job.weights = sized(*weights, x.size * x.first.rows);
+  job.weights = sized(weights, x.size * x.first.rows);
   if (starts) {
     job.starts = reals(*starts, size * n_runs, in_double);
   } else {
@@ -199,6 +204,51 @@ int64_t herd(const Input& features, const ArrayOf<const int64_t>& rows, const Ar
   return run(&Kernels::herd, job, threads);
 }
 
+using Values = ArrayOf<const float>;
+using Filled = ArrayOf<float>;
+
+Activation activation_of(const Values& x) {
+  require(x.ndim() == 4 && x.size() > 0, "expected four dimensions, none of them empty");
+  require(x.shape(3) == 16 || x.shape(3) == 32 || x.shape(3) == 64, "expected 16, 32 or 64 channels");
+  return {x.data(), int64_t(x.shape(0)), int64_t(x.shape(1)), int64_t(x.shape(2)), int64_t(x.shape(3))};
+}
+
+void convolve(const Values& x, const Values& filters, const std::optional<Values>& bias, const Filled& y, int threads) {
+  const Activation input = activation_of(x);
+  const int64_t c = input.channels;
+  const ConvolutionJob job = {input, sized(filters, 9 * c * c), sized(bias, c), sized(y, x.size())};
+  run(&Kernels::convolve, job, threads);
+}
+
+void filter_gradient(const Values& x, const Values& y_grad, const Filled& filters_grad, int threads) {
+  const Activation input = activation_of(x);
+  const int64_t c = input.channels;
+  const FilterGradientJob job = {input, sized(y_grad, x.size()), sized(filters_grad, 9 * c * c)};
+  run(&Kernels::filter_gradient, job, threads);
+}
+
+void batch_norm(const Values& x, const std::optional<Values>& shortcut, const Values& weight, const Values& bias,
+                const Filled& running_mean, const Filled& running_var, double momentum, double eps, bool relu,
+                const Filled& y, const Filled& statistics, int threads) {
+  const Activation input = activation_of(x);
+  const int64_t c = input.channels, n = x.size();
+  const BatchNormJob job = {input, sized(shortcut, n), sized(weight, c), sized(bias, c), sized(running_mean, c),
+                            sized(running_var, c), momentum, eps, relu, sized(y, n), sized(statistics, 2 * c)};
+  run(&Kernels::batch_norm, job, threads);
+}
+
+void batch_norm_gradients(const Values& y_grad, const Values& x, const std::optional<Values>& y,
+                          const Values& statistics, const Values& weight, const Filled& x_grad,
+                          const std::optional<Filled>& shortcut_grad, const Filled& weight_grad,
+                          const Filled& bias_grad, int threads) {
+  const Activation input = activation_of(x);
+  const int64_t c = input.channels, n = x.size();
+  const BatchNormGradientJob job = {input, sized(y_grad, n), sized(y, n), sized(statistics, 2 * c), sized(weight, c),
+                                    sized(x_grad, n), sized(shortcut_grad, n), sized(weight_grad, c),
+                                    sized(bias_grad, c)};
+  run(&Kernels::batch_norm_gradients, job, threads);
+}
+
 // An array argument. Without noconvert, nanobind would fill a copy of a mismatched output.
 constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
 
@@ -224,4 +274,12 @@ NB_MODULE(_native, m) {
         array("inertia"), array("n_iter"), "threads"_a);
   m.def("herd", &herd, array("features"), array("rows"), array("row_ends"), array("pick_ends"), array("picks"),
         "threads"_a);
+  m.def("convolve", &convolve, array("x"), array("filters"), array("bias").none(), array("y"), "threads"_a);
+  m.def("filter_gradient", &filter_gradient, array("x"), array("y_grad"), array("filters_grad"), "threads"_a);
+  m.def("batch_norm", &batch_norm, array("x"), array("shortcut").none(), array("weight"), array("bias"),
+        array("running_mean"), array("running_var"), "momentum"_a, "eps"_a, "relu"_a, array("y"), array("statistics"),
+        "threads"_a);
+  m.def("batch_norm_gradients", &batch_norm_gradients, array("y_grad"), array("x"), array("y").none(),
+        array("statistics"), array("weight"), array("x_grad"), array("shortcut_grad").none(), array("weight_grad"),
+        array("bias_grad"), "threads"_a);
 }

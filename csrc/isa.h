@@ -14,6 +14,10 @@ bool assign(const AssignJob&, int threads);
 bool kth_distance(const KthDistanceJob&, int threads);
 KMeansReport kmeans(const KMeansJob&, int threads);
 int64_t herd(const HerdJob&, int threads);
+void convolve(const ConvolutionJob&, int threads);
+void filter_gradient(const FilterGradientJob&, int threads);
+void batch_norm(const BatchNormJob&, int threads);
+void batch_norm_gradients(const BatchNormGradientJob&, int threads);
 
 extern const Kernels kernels;
 

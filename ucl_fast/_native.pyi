@@ -50,3 +50,31 @@ def kmeans(
 def herd(
     features: _Array, rows: _Array, row_ends: _Array, pick_ends: _Array, picks: _Array, threads: int
 ) -> int: ...
+def convolve(x: _Array, filters: _Array, bias: _Array | None, y: _Array, threads: int) -> None: ...
+def filter_gradient(x: _Array, y_grad: _Array, filters_grad: _Array, threads: int) -> None: ...
+def batch_norm(
+    x: _Array,
+    shortcut: _Array | None,
+    weight: _Array,
+    bias: _Array,
+    running_mean: _Array,
+    running_var: _Array,
+    momentum: float,
+    eps: float,
+    relu: bool,
+    y: _Array,
+    statistics: _Array,
+    threads: int,
+) -> None: ...
+def batch_norm_gradients(
+    y_grad: _Array,
+    x: _Array,
+    y: _Array | None,
+    statistics: _Array,
+    weight: _Array,
+    x_grad: _Array,
+    shortcut_grad: _Array | None,
+    weight_grad: _Array,
+    bias_grad: _Array,
+    threads: int,
+) -> None: ...

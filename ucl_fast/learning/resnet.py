@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
 from ucl_fast.ops.batch_norm import batch_norm
+from ucl_fast.ops.convolution import Conv3x3
 from ucl_fast.ops.inputs import check_count
 
 WIDTHS = (16, 32, 64)
@@ -17,7 +18,7 @@ _DESCRIBED = (9, 10, 14)  # the end of the second stage, and both ends of the th
 
 def _conv(inputs: int, outputs: int, stride: int, generator: torch.Generator) -> nn.Conv2d:
     # Made on the meta device, since torch's own initialisation draws from the global generator.
-    conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False, device="meta")
+    conv = Conv3x3(inputs, outputs, 3, stride, padding=1, bias=False, device="meta")
     weight = torch.randn(conv.weight.shape, generator=generator, device="cpu")
     conv.weight = nn.Parameter(weight * math.sqrt(2 / (9 * outputs)))
     return conv

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
@@ -36,15 +37,20 @@ def define_operator(
 
 def needs_operator(tensor: Tensor) -> bool:
     """Whether a call must go through the dispatcher, which costs more than a small kernel does."""
+    return is_transformed(tensor) or tensor.requires_grad
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    """Whether more than autograd follows the calls, and would miss a kernel's read of memory."""
     return (
         type(tensor) is not Tensor
         or is_compiling()
-        or tensor.requires_grad
         or _is_tracing()
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         or tensor.is_neg()
+        or is_legacy_batchedtensor(tensor)
     )
 
 

@@ -1,0 +1,38 @@
+"""ResNet-32's activations (n, c, h, w), as its C++ kernels take them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from ucl_fast.ops.backends import choose_backend
+from ucl_fast.ops.operators import is_transformed
+
+_WIDTHS = (16, 32, 64)
+
+
+def native_serves(x: Tensor, *parameters: Tensor) -> bool:
+    return (
+        not is_transformed(x)
+        and all(values.is_cpu and values.dtype == torch.float32 for values in (x, *parameters))
+        and x.ndim == 4
+        and x.shape[1] in _WIDTHS
+        and x.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+        and choose_backend(None, x.device, has_triton=False) == "native"
+    )
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+def by_pixel(x: Tensor | None) -> Any:
+    """A channels-last activation's own memory, (n, h, w, c)."""
+    return None if x is None else to_dlpack(x.detach().permute(0, 2, 3, 1))
+
+
+def values_of(parameter: Tensor | None) -> Any:
+    """Its own memory if it is contiguous, or else a copy."""
+    return None if parameter is None else to_dlpack(parameter.detach().contiguous())
