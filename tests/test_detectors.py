@@ -202,4 +202,6 @@ def test_mean_and_neighbour_follows_its_formula(backend):
     to_class, to_rows = (np.sort(cdist(seen[0], rows, "cosine")) for rows in seen[1:])
     detector = detectors.MeanAndNeighbour(None, k=3).fit_features(backend.tensor(z), y)
     scores = detector.predict_features(backend.tensor(queries)).cpu()
-    np.testing.assert_allclose(scores, to_class[:, 0] + to_rows[:, :3].mean(1), atol=1e-5)
+    factor = np.linalg.norm(asked - means.mean(0), axis=1) ** 0.5
+    expected = (to_class[:, 0] + to_rows[:, :3].mean(1)) * factor
+    np.testing.assert_allclose(scores, expected, atol=1e-5)

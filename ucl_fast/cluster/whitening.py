@@ -35,11 +35,15 @@ def whitening(scatter: Tensor) -> Tensor:
     return inverse.T.float().contiguous()
 
 
-def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
-    """Whitened unit rows, seen from the classes' centre.
+def centre_of(means: Tensor) -> Tensor:
+    """Where the classes are seen from.
 
-    From there one class has no direction, and two have only a line, so those are seen from halfway
-    to the origin.
+    From their mean one class has no direction, and two have only a line, so those are seen from
+    halfway to the origin.
     """
-    centre = means.mean(0) if len(means) > 2 else means.mean(0) / 2
-    return F.normalize((units - centre) @ matrix)
+    return means.mean(0) if len(means) > 2 else means.mean(0) / 2
+
+
+def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
+    """Whitened unit rows, seen from the classes' centre."""
+    return F.normalize((units - centre_of(means)) @ matrix)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.whitening import class_moments, directions, whitening
+from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
 from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.ops.assign import assign
@@ -16,8 +16,9 @@ from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
 class MeanAndNeighbour(FeaturesDetector):
     """The cosine distance to the nearest class mean, plus the mean one to the k nearest rows.
 
-    Both are measured after whitening by the scatter within classes. With fewer than k known rows,
-    all count.
+    Both are measured from the classes' centre, after whitening by the scatter within classes. Rows
+    far from that centre have close directions whatever they show, so the sum is multiplied by the
+    root of the unit row's distance to it. With fewer than k known rows, all count.
     """
 
     _fitted = ("means", "whitening", "bank")
@@ -50,4 +51,5 @@ class MeanAndNeighbour(FeaturesDetector):
         to_class: Tensor = assign(queries, classes, backend=self.backend)[1]
         blocks = (queries[rows] for rows in row_blocks(len(queries), len(self.bank) // 4))
         cosines = torch.cat([(block @ self.bank.T).topk(k).values.mean(1) for block in blocks])
-        return to_class / 2 + (1 - cosines)
+        to_centre = (unit_rows(features).float() - centre_of(self.means)).square().sum(1).sqrt()
+        return (to_class / 2 + (1 - cosines)) * to_centre.sqrt()
