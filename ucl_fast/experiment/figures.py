@@ -53,7 +53,7 @@ def by_step(runs: Runs) -> Figure:
     accuracy.set(title="Accuracy, after matching", ylim=(0, 1.03))
     pseudo.set(title="Pseudo labels right", ylim=(0, 1.03))
     subject = f"{_text(shared[0])} AUROC" if len(runs) > 1 and shared else "AUROC"
-    auroc.set_title(f"{subject}, next task as novel", fontsize=11)
+    auroc.set(title=subject, ylabel="With the next task as novel")
     auroc.axhline(0.5, color="grey", linestyle=":", label="chance")
     auroc.legend(fontsize=8, framealpha=0.7)
     if len(runs) > 1:
