@@ -114,7 +114,7 @@ def test_incremental_steps(compare, device):
 
 @pytest.mark.large
 def test_refine_beside_lucir(benchmark, note, device):
-    """The median step of the first task and of a later one, in two turns."""
+    """The median step of the first task and of a later one, in six turns."""
     images = torch.randint(256, (2, 256, 32, 32, 3), dtype=torch.uint8)
 
     def steps(method):
@@ -127,7 +127,7 @@ def test_refine_beside_lucir(benchmark, note, device):
             learner.learn(x, labels, progress=lambda *_: stamps.append(time.perf_counter()))
         return np.diff(np.reshape(stamps, (2, -1)))
 
-    turns = benchmark.pedantic(lambda: [*map(steps, ["refine", "lucir"] * 2)])
+    turns = benchmark.pedantic(lambda: [*map(steps, ["refine", "lucir"] * 6)])
     ours, theirs = (np.median(np.hstack(turns[start::2]), axis=1) for start in (0, 1))
     first, later = ours / theirs
     note(f"A step of refine over one of lucir, {device}: {first:.2f} at first, {later:.2f} later.")
