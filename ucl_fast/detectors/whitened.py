@@ -37,19 +37,17 @@ class MeanAndNeighbour(FeaturesDetector):
         super().__init__(encoder, dtype=dtype, backend=backend)
         self.k = check_count(k, "k")
 
-    def _directions(self, features: Tensor) -> Tensor:
-        return directions(unit_rows(features).float(), self.means, self.whitening)
-
     def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
         self.means, scatter = class_moments(features, labels)
         self.whitening = whitening(scatter)
-        self.bank = self._directions(features)
+        self.bank = directions(unit_rows(features).float(), self.means, self.whitening)
 
     def _score_rows(self, features: Tensor) -> Tensor:
-        queries, k = self._directions(features), min(self.k, len(self.bank))
+        units, k = unit_rows(features).float(), min(self.k, len(self.bank))
+        queries = directions(units, self.means, self.whitening)
         classes = directions(self.means, self.means, self.whitening)
         to_class: Tensor = assign(queries, classes, backend=self.backend)[1]
         blocks = (queries[rows] for rows in row_blocks(len(queries), len(self.bank) // 4))
         cosines = torch.cat([(block @ self.bank.T).topk(k).values.mean(1) for block in blocks])
-        to_centre = (unit_rows(features).float() - centre_of(self.means)).square().sum(1).sqrt()
+        to_centre = (units - centre_of(self.means)).square().sum(1).sqrt()
         return (to_class / 2 + (1 - cosines)) * to_centre.sqrt()
