@@ -24,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--threads", type=int, default=2, help="for us and for every peer")
     parser.addoption("--isa", choices=native.supported_isas(), help="force an instruction set")
     parser.addoption("--embeddings", type=Path, help="an .npz of real x_train, y_train, x_test")
+    parser.addoption("--rows", type=Path, nargs="+", default=[], help=".npy files of embeddings")
     parser.addoption("--images", type=Path, help="an .npz of CIFAR-100, to train a ResNet-32 on")
     parser.addoption("--table", type=Path, help="write the table here, and a .png beside it")
 
@@ -70,6 +71,19 @@ def note() -> Callable[[str], None]:
     return NOTES.append
 
 
+def add_row(
+    group: str, case: str, ours: float, peers: dict[str, float | None], limit: float | None = None
+) -> None:
+    present = {name: seconds for name, seconds in peers.items() if seconds is not None}
+    ROWS.append(table.Row(group, case, ours, present, [*peers.keys() - present.keys()], limit))
+
+
+@pytest.fixture
+def record() -> Callable[..., None]:
+    """Adds a row from seconds that the test measured itself."""
+    return add_row
+
+
 @pytest.fixture
 def compare(benchmark: Any) -> Callable[..., None]:
     def run(
@@ -86,9 +100,7 @@ def compare(benchmark: Any) -> Callable[..., None]:
         for name in present:
             agree(answers["ours"], answers[name])
         benchmark.extra_info.update(seconds)
-        missing = [name for name in peers if name not in present]
-        row = table.Row(group, case, seconds.pop("ours"), seconds, missing, limit)
-        ROWS.append(row)
+        add_row(group, case, seconds["ours"], {name: seconds.get(name) for name in peers}, limit)
 
     return run
 

@@ -49,16 +49,11 @@ def test_assign_cpu(compare, n, d, k):
 )
 def test_assign_cuda(compare, n, d, k, dtype):
     x, c = (rows.to("cuda", dtype) for rows in problem(n, d, k))
-    flash = optional("flash_kmeans.assign_euclid_triton")
-
-    def flash_assign():
-        squares = torch.linalg.vector_norm(x, dim=1, dtype=torch.float32).square()
-        return flash.euclid_assign_triton(x[None], c[None], squares[None])[0]
-
-    # For float32, flash-kmeans multiplies in TF32: only the float16 rows are at equal precision.
+    flash = optional("flashlib.primitives.kmeans.triton.assign")
+    # For float32, FlashLib multiplies in TF32. It gives no distances, and ours are exact.
     peers = {
         "cdist + argmin": lambda: torch.cdist(x, c).argmin(1),
-        "flash-kmeans" + " (TF32)" * (dtype == torch.float32): flash and flash_assign,
+        "FlashLib": flash and (lambda: flash.euclid_assign_triton(x[None], c[None])[0]),
     }
     compare(
         "Assignment, cuda",
@@ -66,5 +61,5 @@ def test_assign_cuda(compare, n, d, k, dtype):
         lambda: uf.assign(x, c)[0],
         peers,
         lambda ours, theirs: agree(ours, theirs, share=0.8),  # cdist rounds to float16
-        n * d * k / limits.multiply_adds_per_second("cuda", dtype),
+        n * d * k / limits.multiply_adds_per_second("cuda", torch.float16),
     )

@@ -109,23 +109,49 @@ def test_whole_fit_on_embeddings(compare, real):
     whole_fit(compare, "K-means on embeddings, cpu", real[:5000, :64].copy())
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize(("n", "d", "k", "runs"), [(5000, 64, 10, 10), (500_000, 128, 256, 1)])
-def test_kmeans_cuda(compare, n, d, k, runs):
-    """flash-kmeans has no k-means++, so it starts from random rows. Its restarts are a batch."""
-    x, flash = torch.from_numpy(noise(n, d)).cuda(), optional("flash_kmeans")
-    init, iterations = ("k-means++", 300) if runs > 1 else ("random", 10)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def inertia_of(batch, labels, centroids):
+    nearest = centroids.take_along_dim(labels.long()[:, :, None], 1)
+    return (batch - nearest).float().square().sum((1, 2)).min()
+
+
+@needs_gpu
+@pytest.mark.parametrize(("n", "d", "k"), [(1_000_000, 128, 1024), (100_000, 768, 1000)])
+def test_kmeans_cuda(compare, n, d, k):
+    """FlashLib gives no inertia, so that is worked out after the timing."""
+    x, flash = torch.from_numpy(noise(n, d)).cuda().half(), optional("flashlib")
 
     def with_flash():
-        batch = x.repeat(runs, 1, 1)
-        labels, centroids, _ = flash.batch_kmeans_Euclid(batch, k, max_iters=iterations, tol=1e-4)
-        nearest = centroids.take_along_dim(labels.long()[:, :, None], 1)
-        return (batch - nearest).square().sum((1, 2)).min()
+        return flash.flash_kmeans(x[None], k, max_iters=20, init_centroids=x[None, :k].clone())[:2]
 
     compare(
         "K-means on noise, cuda",
-        f"{n:,} x {d}, k = {k}, {runs} of up to {iterations} iterations",
-        lambda: uf.kmeans(x, k, init=init, n_init=runs, max_iter=iterations).inertia,
-        {"flash-kmeans (TF32)": flash and with_flash},
+        f"{n:,} x {d}, k = {k:,}, 20 iterations, float16",
+        lambda: uf.kmeans(x, k, init=x[:k], max_iter=20, tol=0).inertia,
+        {"FlashLib": flash and with_flash},
+        lambda ours, theirs: within(1e-2)(ours, inertia_of(x[None], *theirs)),
+    )
+
+
+@needs_gpu
+def test_whole_fit_cuda(compare):
+    """The peers have no k-means++, so they start from random rows. Their restarts are a batch."""
+    x = torch.from_numpy(noise(5000, 64)).cuda()
+    flashlib, older = optional("flashlib"), optional("flash_kmeans")
+
+    def peer(fit):
+        batch = x.repeat(10, 1, 1)
+        return lambda: inertia_of(batch, *fit(batch, 10, max_iters=300, tol=1e-4)[:2])
+
+    compare(
+        "K-means on noise, cuda",
+        "5,000 x 64, k = 10, k-means++, 10 restarts",
+        lambda: uf.kmeans(x, 10, n_init=10).inertia,
+        {
+            "FlashLib": flashlib and peer(flashlib.flash_kmeans),
+            "flash-kmeans": older and peer(older.batch_kmeans_Euclid),
+        },
         within(1e-2),
     )

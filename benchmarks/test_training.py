@@ -79,7 +79,7 @@ def plain_loop(old, new, images, labels, device):
 
 
 def test_incremental_steps(compare, device):
-    steps, generator = (55 if device == "cuda" else 15), torch.Generator().manual_seed(0)
+    steps, generator = (220 if device == "cuda" else 15), torch.Generator().manual_seed(0)
     images = torch.randint(256, (128 * steps, 32, 32, 3), generator=generator, dtype=torch.uint8)
     labels = torch.arange(len(images)) % 20
     learner = uf.Learner(epochs=1, batch_size=4, lr=RATE, device=device)

@@ -62,13 +62,26 @@ struct AssignJob {
   void* distances;
 };
 
-// The bank and the distances are as AssignJob's centroids and distances.
-struct KthDistanceJob {
+// The `count` rows of `rows` that `ids` names. `prepared` has bank_bytes bytes, aligned to 64.
+struct BankJob {
+  Matrix rows;
+  const int64_t* ids;
+  int64_t count;
+  bool cosine;
+  bool coarse;  // int8 codes, where the processor multiplies those faster
+  void* prepared;
+};
+
+// Searches for the `count` distinct rows of `queries` that `at` names. Every row of `queries` has a
+// sorted list of k indices and distances, and the bank's rows are merged into it.
+struct NeighboursJob {
+  BankJob bank;
   Matrix queries;
-  const void* bank;
-  int64_t n_bank, k;
-  bool in_double;
-  void* distances;
+  const int64_t* at;
+  int64_t count, k;
+  bool others_only;  // row i of the queries is not to find row i of the bank
+  int64_t* indices;
+  double* distances;
 };
 
 struct KMeansJob {
@@ -141,7 +154,9 @@ struct Kernels {
   void (*task_confidence)(const TaskConfidenceJob&, int threads);
   void (*generalised_entropy)(const GeneralisedEntropyJob&, int threads);
   bool (*assign)(const AssignJob&, int threads);  // false if a centroid is not finite
-  bool (*kth_distance)(const KthDistanceJob&, int threads);  // likewise
+  int64_t (*bank_bytes)(int64_t count, int64_t features, bool coarse);
+  bool (*prepare_bank)(const BankJob&, int threads);  // false if a row is not finite
+  int64_t (*neighbours)(const NeighboursJob&, int threads);  // how many exact distances it took
   KMeansReport (*kmeans)(const KMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
   void (*convolve)(const ConvolutionJob&, int threads);

@@ -147,14 +147,41 @@ void generalised_entropy(const Input& logits, const Input& largest, double gamma
   run(&Kernels::generalised_entropy, job, threads);
 }
 
-bool kth_distance(const Input& queries, const Packed& bank, int64_t k, const Output& distances, int threads) {
+const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const Matrix& rows) {
+  uint64_t outside = 0;
+  for (const int64_t *i = numbers.data(), *end = i + numbers.size(); i < end; ++i)
+    outside |= uint64_t(*i) | (uint64_t(rows.rows) - 1 - uint64_t(*i));
+  require(outside >> 63 == 0, "a row is out of range");
+  return numbers.data();
+}
+
+int64_t bank_bytes(int64_t count, int64_t features, bool coarse) {
+  return active_kernels().bank_bytes(cluster_count(count), features, coarse);
+}
+
+BankJob bank_of(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
+                const ArrayOf<uint8_t>& prepared) {
+  const Matrix rows = matrix_of(bank);
+  require(uintptr_t(prepared.data()) % 64 == 0, "expected memory that is aligned to 64 bytes");
+  return {rows, row_numbers(ids, rows), int64_t(ids.size()), cosine, coarse,
+          sized(prepared, bank_bytes(ids.size(), rows.cols, coarse))};
+}
+
+bool prepare_bank(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
+                  const ArrayOf<uint8_t>& prepared, int threads) {
+  return run(&Kernels::prepare_bank, bank_of(bank, ids, cosine, coarse, prepared), threads);
+}
+
+int64_t neighbours(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
+                   const ArrayOf<uint8_t>& prepared, const Input& queries, const ArrayOf<const int64_t>& at,
+                   bool others_only, const ArrayOf<int64_t>& indices, const ArrayOf<double>& distances, int threads) {
   const Matrix x = matrix_of(queries);
-  require(bank.ndim() == 2 && k > 0 && k <= int64_t(bank.shape(0)), "expected k rows or more in the bank");
-  const int64_t n_bank = cluster_count(bank.shape(0));
-  const bool in_double = dtype_of(bank) == Dtype::f64;
-  const KthDistanceJob job = {x, reals(bank, n_bank * x.cols, in_double), n_bank, k, in_double,
-                              reals(distances, x.rows, in_double)};
-  return run(&Kernels::kth_distance, job, threads);
+  require(at.size() > 0 && indices.ndim() == 2 && indices.shape(1) > 0, "expected a query, and lists of k >= 1");
+  const int64_t k = indices.shape(1);
+  const NeighboursJob job = {bank_of(bank, ids, cosine, coarse, prepared), x, row_numbers(at, x), int64_t(at.size()),
+                             k, others_only, sized(indices, x.rows * k), sized(distances, x.rows * k)};
+  require(job.bank.rows.cols == x.cols, "queries and bank differ in features");
+  return run(&Kernels::neighbours, job, threads);
 }
 
 bool interrupted() {
@@ -199,8 +226,7 @@ int64_t herd(const Input& features, const ArrayOf<const int64_t>& rows, const Ar
   sized(pick_ends, job.n_classes);
   for (int64_t c = 0, row = 0, pick = 0; c < job.n_classes; row = job.row_ends[c], pick = job.pick_ends[c++])
     require(job.pick_ends[c] - pick <= job.row_ends[c] - row, "more picks than rows");
-  require(std::all_of(job.rows, job.rows + rows.size(), [&](int64_t i) { return i >= 0 && i < job.features.rows; }),
-          "a row is out of range");
+  row_numbers(rows, job.features);
   return run(&Kernels::herd, job, threads);
 }
 
@@ -268,7 +294,11 @@ NB_MODULE(_native, m) {
   m.def("assign", &assign, array("points"), array("centroids"), array("labels"), array("distances"), "threads"_a);
   m.def("generalised_entropy", &generalised_entropy, array("logits"), array("largest"), "gamma"_a, array("out"),
         "threads"_a);
-  m.def("kth_distance", &kth_distance, array("queries"), array("bank"), "k"_a, array("distances"), "threads"_a);
+  m.def("bank_bytes", &bank_bytes, "count"_a, "features"_a, "coarse"_a);
+  m.def("prepare_bank", &prepare_bank, array("bank"), array("ids"), "cosine"_a, "coarse"_a, array("prepared"),
+        "threads"_a);
+  m.def("neighbours", &neighbours, array("bank"), array("ids"), "cosine"_a, "coarse"_a, array("prepared"),
+        array("queries"), array("at"), "others_only"_a, array("indices"), array("distances"), "threads"_a);
   m.def("kmeans", &kmeans, array("points"), array("weights").none(), array("starts").none(), array("draws").none(),
         "n_clusters"_a, "n_runs"_a, "max_iter"_a, "tol"_a, "spherical"_a, array("centroids"), array("labels"),
         array("inertia"), array("n_iter"), "threads"_a);

@@ -166,6 +166,14 @@ UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
   return sum;
 }
 
+#if defined(UCL_VNNI) && !defined(UCL_EMULATE_AVX512)
+// sum + the four products of a's unsigned and b's signed bytes in each lane.
+UCL_INLINE Ints add_quad_products(Ints sum, Ints a, Ints b) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
 UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {
   _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)));
 }

@@ -1,13 +1,12 @@
-"""The centre update of one run, by one program: repair empty clusters, then take the means."""
+"""The centre update: repair empty clusters, then take the means."""
 
 import triton
 import triton.language as tl
 
-from ucl_fast.kernels.cluster_sums import move_rows, read_sums
+from ucl_fast.kernels.cluster_sums import move_row, read_sums
+from ucl_fast.kernels.codes import ROWS
 
 _SCAN = tl.constexpr(1024)
-_CLUSTERS = tl.constexpr(16)
-_FEATURES = tl.constexpr(64)
 
 
 @triton.jit
@@ -37,9 +36,9 @@ def _furthest_row(
         live = rows < n_samples
         label = tl.load(labels + rows, live, 0, volatile=True)
         far = tl.load(distances + rows, live, 0)
-        movable = (tl.load(members + label, volatile=True) > 1) & (
-            tl.load(weights + rows, live, 0) > 0
-        )
+        movable = tl.load(members + label, volatile=True) > 1
+        if weights is not None:
+            movable &= tl.load(weights + rows, live, 0) > 0
         far = tl.where(movable & (far > 1e-24 * tl.load(norms + label)), far, 0)
         most = tl.max(far)
         row = tl.where(most > furthest, tl.min(tl.where(far == most, rows, n_samples)), row)
@@ -71,13 +70,10 @@ def fill_empty_clusters(
         if row < 0:
             empty = n_clusters
         else:
-            one = tl.zeros((1,), tl.int32)
-            old = tl.load(labels + row + one, volatile=True)
+            old = tl.load(labels + row, volatile=True)
+            weight = tl.full((), 1, tl.float64) if weights is None else tl.load(weights + row)
             tl.debug_barrier()  # every thread has read what the move changes
-            move_rows(
-                points + row * row_stride + one, stride, tl.load(weights + row + one), old,
-                empty + one, one == 0, sums, members, scales, D,
-            )  # fmt: skip
+            move_row(points + row * row_stride, stride, weight, old, empty, sums, members, scales, D)
             tl.store(labels + row, empty)
             tl.debug_barrier()
             filled += 1
@@ -91,37 +87,36 @@ def move_centroids(
     norms: tl.tensor,
     sums: tl.tensor,
     scales: tl.tensor,
-    n_clusters: tl.int32,
+    index: tl.tensor,
+    live: tl.tensor,
     D: tl.constexpr,
+    SLICE: tl.constexpr,
     SPHERICAL: tl.constexpr,
 ) -> tl.tensor:
-    """Moves each centroid to its mean, or its mean's direction. Returns the squared shifts' sum."""
-    shift = tl.zeros((), tl.float64)
-    for first in range(0, n_clusters, _CLUSTERS):
-        index = first + tl.arange(0, _CLUSTERS)
-        clusters = index[:, None]
-        real = clusters < n_clusters
-        if SPHERICAL:
-            divisor = tl.zeros((_CLUSTERS, 1), tl.float64)
-            for feature in range(0, D, _FEATURES):
-                features = feature + tl.arange(0, _FEATURES)[None, :]
-                total = read_sums(sums, scales, clusters, features, real & (features < D), D)
-                divisor += tl.sum(total * total, 1)[:, None]
-            divisor = tl.sqrt(divisor)
-        else:
-            divisor = read_sums(sums, scales, clusters, tl.full((1, 1), D, tl.int32), real, D)
-        squares = tl.zeros((_CLUSTERS,), tl.float64)
-        for feature in range(0, D, _FEATURES):
-            features = feature + tl.arange(0, _FEATURES)[None, :]
-            inside = real & (features < D)
-            at = centroids + clusters.to(tl.int64) * D + features
-            old = tl.load(at, inside, 0)
-            mean = read_sums(sums, scales, clusters, features, inside, D) / divisor
-            new = tl.where(divisor > 0, mean.to(old.dtype), old)
-            tl.debug_barrier()  # the load and the store may give an element to different threads
-            tl.store(at, new, inside)
-            wide = new.to(tl.float64)
-            shift += tl.sum((wide - old) * (wide - old))
-            squares += tl.sum(wide * wide, 1)
-        tl.store(norms + index, squares, index < n_clusters)
-    return shift
+    """Moves ROWS centroids to their means, or the means' directions. Returns the squared shift."""
+    clusters, real = index[:, None], live[:, None]
+    if SPHERICAL:
+        divisor = tl.zeros((ROWS, 1), tl.float64)
+        for feature in range(0, D, SLICE):
+            features = feature + tl.arange(0, SLICE)[None, :]
+            total = read_sums(sums, scales, clusters, features, real & (features < D), D)
+            divisor += tl.sum(total * total, 1)[:, None]
+        divisor = tl.sqrt(divisor)
+    else:
+        divisor = read_sums(sums, scales, clusters, tl.full((1, 1), D, tl.int32), real, D)
+    squares = tl.zeros((ROWS, SLICE), tl.float64)
+    shifts = squares
+    for feature in range(0, D, SLICE):
+        features = feature + tl.arange(0, SLICE)[None, :]
+        inside = real & (features < D)
+        at = centroids + clusters.to(tl.int64) * D + features
+        old = tl.load(at, inside, 0)
+        mean = read_sums(sums, scales, clusters, features, inside, D) / divisor
+        new = tl.where(divisor > 0, mean.to(old.dtype), old)
+        tl.debug_barrier()  # the load and the store may give an element to different threads
+        tl.store(at, new, inside)
+        wide = new.to(tl.float64)
+        shifts += (wide - old) * (wide - old)
+        squares += wide * wide
+    tl.store(norms + index, tl.sum(squares, 1), live)
+    return tl.sum(shifts)

@@ -1,7 +1,8 @@
-"""Lloyd's algorithm for all restarts of all problems at once, in two launches an iteration.
+"""Lloyd's algorithm for all restarts of all problems at once.
 
-Each run keeps its state on the device, and its programs return at once when it is done. The host
-looks at the states only now and then.
+An iteration is four launches: assign the points, move those that changed cluster between the sums,
+decide whether the run goes on, and take the means. Each run keeps its state on the device, and its
+programs return at once when it is done. The host looks at the states only now and then.
 """
 
 import torch
@@ -10,166 +11,214 @@ import triton.language as tl
 from torch import Tensor
 
 from ucl_fast.kernels import launch
+from ucl_fast.kernels.assign import assign_arguments, assign_kernel
 from ucl_fast.kernels.centres import fill_empty_clusters, move_centroids
-from ucl_fast.kernels.cluster_sums import fixed_point_scales, move_rows
-from ucl_fast.kernels.nearest import nearest, search_arguments, squared_norms
+from ucl_fast.kernels.cluster_sums import fixed_point_scales, move_row
+from ucl_fast.kernels.codes import ROWS, encode_rows, encoded, frame_of, pitch
+from ucl_fast.kernels.tiles import slice_width
 
-RUNNING, LAST_ASSIGNMENT, DONE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 ITERATIONS_PER_LOOK = 16
-_SIZES = ["n_samples", "n_clusters", "n_runs", "batch_units", "row_units", "feature_stride"]
+# The columns of a run's state.
+_CHANGED, _REPAIRED, _ITERATIONS, _FIELDS = map(tl.constexpr, range(4))
+_MOVED_ROWS = tl.constexpr(16)  # a program moves these one after another
+_SIZES = ["n_samples", "n_clusters", "n_runs", "batch_units", "row_units", "stride"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def lloyd_assign_kernel(
+def lloyd_sums_kernel(
     points: tl.tensor,
     weights: tl.tensor,
-    centroids: tl.tensor,
-    norms: tl.tensor,
     labels: tl.tensor,
-    distances: tl.tensor,
     sums: tl.tensor,
     members: tl.tensor,
     scales: tl.tensor,
+    done: tl.tensor,
     states: tl.tensor,
-    changed: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
     batch_units: tl.int64,
     row_units: tl.int64,
-    feature_stride: tl.int64,
+    stride: tl.int64,
+    nearest: tl.tensor,
     D: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
-    OPERAND: tl.constexpr,
-    PRECISION: tl.constexpr,
-    DOT_ERROR: tl.constexpr,
-    POINTS: tl.constexpr,
-    CENTROIDS: tl.constexpr,
-    FEATURES: tl.constexpr,
 ) -> None:
+    """Makes `nearest` the labels."""
     if DENSE:
-        feature_stride = 1
-    tiles = tl.cdiv(n_samples, POINTS)
+        stride = 1
+    tiles = tl.cdiv(n_samples, _MOVED_ROWS)
     run = (tl.program_id(0) // tiles).to(tl.int64)
-    if tl.load(states + run) == DONE:
+    if tl.load(done + run) != 0:
         return
-    problem = run // n_runs
-    first = (tl.program_id(0) % tiles).to(tl.int64) * POINTS
-    lanes = tl.arange(0, POINTS).to(tl.int64)
-    live = first + lanes < n_samples
-    points += (problem * batch_units + first * row_units) * UNIT
-    cluster = run * n_clusters
-    label, distance = nearest(
-        points, row_units * UNIT, feature_stride, live, centroids + cluster * D, norms + cluster,
-        n_clusters, D, OPERAND, PRECISION, DOT_ERROR, POINTS, CENTROIDS, FEATURES,
-    )  # fmt: skip
-    at = run * n_samples + first + lanes
-    tl.store(distances + at, distance, live)
-    old = tl.load(labels + at, live, 0)
-    moved = live & (label != old)
-    if tl.max(moved.to(tl.int32)) > 0:
-        move_rows(
-            points + lanes * row_units * UNIT, feature_stride,
-            tl.load(weights + problem * n_samples + first + lanes, moved, 0), old, label, moved,
+    problem, cluster = run // n_runs, run * n_clusters
+    first, lanes = (tl.program_id(0) % tiles).to(tl.int64) * _MOVED_ROWS, tl.arange(0, _MOVED_ROWS)
+    at, live = run * n_samples + first + lanes, first + lanes < n_samples
+    old, new = tl.load(labels + at, live, 0), tl.load(nearest + at, live, 0)
+    lane = tl.min(tl.where(old != new, lanes, _MOVED_ROWS))
+    if lane < _MOVED_ROWS:
+        tl.store(states + run * _FIELDS + _CHANGED, 1)
+    while lane < _MOVED_ROWS:
+        row = first + lane
+        weight = tl.full((), 1, tl.float64)
+        if weights is not None:
+            weight = tl.load(weights + problem * n_samples + row)
+        move_row(
+            points + (problem * batch_units + row * row_units) * UNIT, stride, weight,
+            tl.sum(tl.where(lanes == lane, old, 0)), tl.sum(tl.where(lanes == lane, new, 0)),
             sums + cluster * (2 * D + 2), members + cluster, scales + problem * (D + 2), D,
         )  # fmt: skip
-        tl.debug_barrier()  # the compiler may load the old labels once for each layout
-        tl.store(labels + at, label, moved)
-        tl.store(changed + run, 1)
+        lane = tl.min(tl.where((old != new) & (lanes > lane), lanes, _MOVED_ROWS))
+    tl.debug_barrier()  # the compiler may load the old labels once for each layout
+    tl.store(labels + at, new, live & (old != new))
 
 
-@triton.jit(do_not_specialize=[*_SIZES, "max_iter"])
-def lloyd_update_kernel(
+@triton.jit(do_not_specialize=_SIZES)
+def lloyd_decide_kernel(
     points: tl.tensor,
     weights: tl.tensor,
-    centroids: tl.tensor,
-    norms: tl.tensor,
     labels: tl.tensor,
-    distances: tl.tensor,
     sums: tl.tensor,
     members: tl.tensor,
     scales: tl.tensor,
+    done: tl.tensor,
     states: tl.tensor,
-    changed: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
     batch_units: tl.int64,
     row_units: tl.int64,
-    feature_stride: tl.int64,
-    n_iter: tl.tensor,
+    stride: tl.int64,
+    distances: tl.tensor,
+    norms: tl.tensor,
+    shifts: tl.tensor,
     tolerances: tl.tensor,
-    max_iter: tl.int64,
     D: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
+) -> None:
+    """Ends a run whose last update was small, or that no label changed in. One program a run."""
+    if DENSE:
+        stride = 1
+    run = tl.program_id(0).to(tl.int64)
+    problem, cluster, state = run // n_runs, run * n_clusters, states + run * _FIELDS
+    ended, changed = tl.load(done + run) != 0, tl.load(state + _CHANGED)
+    repaired, iteration = tl.load(state + _REPAIRED), tl.load(state + _ITERATIONS)
+    tiles, shift = tl.cdiv(n_clusters, ROWS), tl.zeros((256,), tl.float64)
+    for first in range(0, tiles, 256):  # in one order, so the sum repeats its bits
+        index = first + tl.arange(0, 256)
+        shift += tl.load(shifts + run * tiles + index, index < tiles, 0)
+    small = (tl.sum(shift) <= tl.load(tolerances + problem)) & (repaired == 0) & (iteration > 0)
+    tl.debug_barrier()  # every thread has read the state before one writes it
+    if ended | small:
+        tl.store(done + run, 1)
+        return
+    filled = fill_empty_clusters(
+        points + problem * batch_units * UNIT, row_units * UNIT, stride,
+        None if weights is None else weights + problem * n_samples, labels + run * n_samples,
+        distances + run * n_samples, norms + cluster, sums + cluster * (2 * D + 2),
+        members + cluster, scales + problem * (D + 2), n_samples, n_clusters, D,
+    )  # fmt: skip
+    tl.store(state + _CHANGED, 0)
+    tl.store(state + _REPAIRED, filled)
+    tl.store(state + _ITERATIONS, iteration + 1)
+    tl.store(done + run, (changed + filled == 0).to(tl.int32))
+
+
+@triton.jit(do_not_specialize=["n_clusters", "n_runs"])
+def lloyd_means_kernel(
+    centroids: tl.tensor,
+    codes: tl.tensor,
+    owns: tl.tensor,
+    frames: tl.tensor,
+    norms: tl.tensor,
+    shifts: tl.tensor,
+    sums: tl.tensor,
+    scales: tl.tensor,
+    done: tl.tensor,
+    n_clusters: tl.int32,
+    n_runs: tl.int32,
+    D: tl.constexpr,
+    SLICE: tl.constexpr,
+    RAW: tl.constexpr,
     SPHERICAL: tl.constexpr,
 ) -> None:
-    if DENSE:
-        feature_stride = 1
-    run = tl.program_id(0).to(tl.int64)
-    state = tl.load(states + run)
-    moved = tl.load(changed + run)
-    iteration = tl.load(n_iter + run) + 1
-    tl.debug_barrier()  # every thread has read these before one writes them
-    if state != RUNNING:
-        tl.store(states + run, DONE)
+    """One program for each ROWS centroids: it moves them, and encodes them for the next ranking."""
+    tiles = tl.cdiv(n_clusters, ROWS)
+    run = (tl.program_id(0) // tiles).to(tl.int64)
+    if tl.load(done + run) != 0:
         return
-    problem = run // n_runs
-    cluster = run * n_clusters
-    sums += cluster * (2 * D + 2)
-    scales += problem * (D + 2)
-    filled = fill_empty_clusters(
-        points + problem * batch_units * UNIT, row_units * UNIT, feature_stride,
-        weights + problem * n_samples, labels + run * n_samples, distances + run * n_samples,
-        norms + cluster, sums, members + cluster, scales, n_samples, n_clusters, D,
-    )  # fmt: skip
-    tl.store(n_iter + run, iteration)
-    tl.store(changed + run, 0)
-    if moved + filled == 0:
-        tl.store(states + run, DONE)
-        return
+    own = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
+    index, live, problem = run * n_clusters + own, own < n_clusters, run // n_runs
     shift = move_centroids(
-        centroids + cluster * D, norms + cluster, sums, scales, n_clusters, D, SPHERICAL
+        centroids, norms, sums, scales + problem * (D + 2), index, live, D, SLICE, SPHERICAL
     )
-    if (iteration >= max_iter) | ((shift <= tl.load(tolerances + problem)) & (filled == 0)):
-        tl.store(states + run, LAST_ASSIGNMENT)
+    tl.store(shifts + tl.program_id(0), shift)
+    tl.debug_barrier()  # the centroids are stored before they are read again
+    terms = encode_rows(
+        centroids + index * D, live, 1, None, frame_of(frames, problem, D), codes + index * pitch(D),
+        D, SLICE, RAW,
+    )  # fmt: skip
+    tl.store(owns + index, terms, live)
 
 
 def lloyd(
     points: Tensor,
     weights: Tensor | None,
     starts: Tensor,
-    max_iter: tl.int64,
+    max_iter: int,
     tolerances: Tensor,
     spherical: bool,
+    frames: Tensor,
+    sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Centroids, labels, inertia and iterations, each with the axes (batch, n_runs) of `starts`."""
+    """Centroids, labels, inertia and iterations, each with the axes (batch, n_runs) of `starts`.
+
+    `frames` and `sizes` are those of the points, from `frames_of` and `moments`.
+    """
     batch, n_runs, n_clusters, n_features = starts.shape
-    n_samples, runs = points.shape[1], (batch, n_runs)
-    if weights is None:
-        weights = points.new_ones(batch, n_samples, dtype=torch.float64)
+    n_samples, runs, count = points.shape[1], (batch, n_runs), batch * n_runs
+    strides, constants = assign_arguments(points, frames)
+    layout = launch.layout(points)[1]
     centroids = starts.clone(memory_format=torch.contiguous_format)
+    codes, owns, _ = encoded(centroids.flatten(0, 1), frames, raw=constants["RAW"])
+    norms = centroids.square().sum(3)
     labels = points.new_full((*runs, n_samples), -1, dtype=torch.int32)
-    distances = centroids.new_empty(labels.shape)
-    sums = points.new_zeros(*runs, n_clusters, n_features + 1, 2, dtype=torch.int64)
-    members = labels.new_zeros(*runs, n_clusters)
-    states, changed, n_iter = (labels.new_zeros(runs) for _ in range(3))
-    strides, constants = search_arguments(points, centroids)
-    shared = (
-        points, weights, centroids, squared_norms(centroids), labels, distances, sums, members,
-        fixed_point_scales(points, weights), states, changed, n_samples, n_clusters, n_runs,
-        *strides,
-    )  # fmt: skip
-    tiles = -(-n_samples // constants["POINTS"])
-    for iteration in range(1, max_iter + 2):
-        launch.launch(lloyd_assign_kernel, batch * n_runs * tiles, *shared, **constants)
-        launch.launch(
-            lloyd_update_kernel, batch * n_runs, *shared, n_iter, tolerances, max_iter,
-            D=n_features, UNIT=constants["UNIT"], DENSE=constants["DENSE"], SPHERICAL=spherical,
-            num_warps=8,
-        )  # fmt: skip
-        if iteration % ITERATIONS_PER_LOOK == 0 and bool((states == DONE.value).all()):
-            break
-    return centroids, labels, (distances * weights[:, None]).sum(2), n_iter
+    nearest, distances = torch.empty_like(labels), centroids.new_empty(labels.shape)
+    sums = points.new_zeros(*runs, n_clusters, 2, n_features + 1, dtype=torch.int64)
+    members, done = labels.new_zeros(*runs, n_clusters), labels.new_zeros(runs)
+    states = labels.new_zeros(*runs, _FIELDS.value)
+    shifts = tolerances.new_zeros(count * -(-n_clusters // ROWS.value))
+    scales = fixed_point_scales(n_samples, sizes, weights)
+    shape = n_samples, n_clusters, n_runs, *strides
+    shared = points, weights, labels, sums, members, scales, done, states, *shape
+    steps = [
+        launch.Repeated(
+            assign_kernel, count * -(-n_samples // constants["POINTS"]), points, centroids, codes,
+            owns, frames, nearest, distances, done, *shape, **constants,
+        ),
+        launch.Repeated(
+            lloyd_sums_kernel, count * -(-n_samples // _MOVED_ROWS.value), *shared, nearest,
+            **layout, num_warps=1,
+        ),
+        launch.Repeated(
+            lloyd_decide_kernel, count, *shared, distances, norms, shifts, tolerances,
+            **layout, num_warps=8,
+        ),
+        launch.Repeated(
+            lloyd_means_kernel, len(shifts), centroids, codes, owns, frames, norms, shifts, sums,
+            scales, done, n_clusters, n_runs, D=n_features, SLICE=slice_width(n_features),
+            RAW=constants["RAW"], SPHERICAL=spherical,
+        ),
+    ]  # fmt: skip
+    with launch.on(points.device):
+        for iteration in range(1, max_iter + 1):
+            for step in steps:
+                step()
+            if iteration % ITERATIONS_PER_LOOK == 0 and bool(done.all()):
+                break
+        steps[0]()  # for the runs that max_iter ended
+    if weights is not None:
+        distances = distances * weights[:, None]
+    return centroids, nearest, distances.sum(2, dtype=torch.float64), states[..., _ITERATIONS.value]

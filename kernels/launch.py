@@ -13,14 +13,44 @@ MAX_GRID = 2**31 - 1  # the first axis; the other two stop at 65,535, so we neve
 OPTIONS = {"maxnreg": 255}
 
 
-def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
-    """Runs `kernel` on the card of its first argument, which need not be the current card."""
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> Any:
+    """Runs `kernel` on the GPU of its first argument, which need not be the current GPU."""
     if programs > MAX_GRID:
         raise ValueError(f"the input needs {programs} programs; a launch has at most {MAX_GRID}")
-    if programs:
-        device = args[0].device
-        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-            kernel[(programs,)](*args, **constants, **OPTIONS)
+    if not programs:
+        return None
+    with on(args[0].device):
+        return kernel[(programs,)](*args, **(OPTIONS | constants))
+
+
+def on(device: torch.device) -> Any:
+    """A context in which `device` is the current GPU."""
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)
+
+
+class Repeated:
+    """A launch that a loop makes again and again, inside `on(device)`.
+
+    Later calls go straight to the compiled kernel, which spares Triton's look at every argument.
+    A call's own arguments follow `args`, and must be ones that the kernel does not specialise on.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+        self._kernel, self._programs = kernel, programs
+        self._args, self._constants = args, constants
+        self._again: Any = None
+
+    def __call__(self, *last: int) -> None:
+        if self._again:
+            self._again(*self._args, *last, *self._values)
+            return
+        compiled = launch(self._kernel, self._programs, *self._args, *last, **self._constants)
+        if compiled is not None:  # the interpreter compiles nothing
+            names = self._kernel.arg_names[len(self._args) + len(last) :]
+            self._values = [self._constants[name] for name in names]
+            self._again = compiled[self._programs, 1, 1]
 
 
 @functools.cache
@@ -44,6 +74,15 @@ def alignment(*sizes: int) -> int:
     stride of 1 needs a constant too (DENSE): Triton does not specialise an annotated argument.
     """
     return math.gcd(16, *sizes)
+
+
+def layout(rows: torch.Tensor) -> tuple[tuple[int, int, int], dict[str, Any]]:
+    """The strides of `rows` (batch, n, d), the first two in units, and the constants for them."""
+    batch_stride, row_stride, stride = rows.stride()
+    batch_stride *= rows.shape[0] > 1
+    unit = alignment(batch_stride, row_stride)
+    constants = {"D": rows.shape[2], "UNIT": unit, "DENSE": stride == 1}
+    return (batch_stride // unit, row_stride // unit, stride), constants
 
 
 def power_of_two(size: int, low: int, high: int) -> int:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
@@ -19,9 +20,13 @@ from triton.backends.compiler import GPUTarget
 
 from ucl_fast.kernels import batch_norm, launch, tiles
 from ucl_fast.kernels.assign import assign
+from ucl_fast.kernels.codes import frames_of
 from ucl_fast.kernels.generalised_entropy import generalised_entropy
 from ucl_fast.kernels.kmeans import lloyd
+from ucl_fast.kernels.moments import moments
+from ucl_fast.kernels.neighbours import TritonPart
 from ucl_fast.kernels.scores import scores
+from ucl_fast.kernels.seeding import _seed
 from ucl_fast.kernels.task_confidence import task_confidence
 
 CARD = int(sys.argv[1])
@@ -42,7 +47,7 @@ class Driver:
 
 
 def compile_only(kernel, programs, *args, **constants):
-    compiled = kernel.warmup(*args, grid=(programs,), **constants, **launch.OPTIONS)
+    compiled = kernel.warmup(*args, grid=(programs,), **(launch.OPTIONS | constants))
     hashes.append(compiled.hash)
     if compiled.hash in found:
         return
@@ -60,7 +65,8 @@ def compile_only(kernel, programs, *args, **constants):
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
         "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
-        "tf32": ".tf32" in ptx,
+        "operands": sorted(set(re.findall(r"mma\S*\.f32\.(\w+)\.\1", ptx))),
+        "dots": compiled.asm["ttir"].count("tt.dot "),
         "loads": sorted(set(re.findall(r"ld\.global\.(\S+)", ptx))),
         "async_copies": "cp.async.cg" in ptx,
         "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.f(16|32|64)", ptx)),
@@ -85,8 +91,19 @@ def run_assign(n, k, d, dtype):
 
 
 def run_lloyd(n, k, d, dtype, spherical=False, n_runs=2):
-    starts = torch.zeros(1, n_runs, k, d, dtype=torch.promote_types(dtype, torch.float32))
-    lloyd(torch.ones(1, n, d, dtype=dtype), None, starts, 1, torch.zeros(1).double(), spherical)
+    points, real = torch.ones(1, n, d, dtype=dtype), torch.promote_types(dtype, torch.float32)
+    frames, weights = frames_of(points, real), torch.ones(1, n).double() if spherical else None
+    tolerances, sizes = moments(points)
+    with mock.patch.object(torch.Tensor, "gather", return_value=points):  # nothing was drawn
+        _seed(points, weights, torch.zeros(n_runs, min(k, 2), k % 5 + 2).double(), frames)
+    starts = torch.zeros(1, n_runs, k, d, dtype=real)
+    lloyd(points, weights, starts, 1, tolerances, spherical, frames, sizes)
+
+
+def run_neighbours(n, m, k, d, dtype, cosine=False):
+    part = TritonPart(torch.empty(m, d, dtype=dtype), torch.arange(m), cosine)
+    lists = torch.empty(n, k, dtype=torch.int64), torch.empty(n, k, dtype=torch.float64)
+    part.search(torch.empty(n, d, dtype=dtype), torch.arange(n), n == m, *lists)
 
 
 def run_batch_norm(channels):
@@ -111,22 +128,25 @@ def compile_every_tile():
     for dtype in HALVES:
         run_scores(2, 1000, dtype, temperatures=(1.0, 2.0, 3.0))
 
+    run_scores(2, 128_000, torch.float32)
+
     features = [16, 32, 64, 128, 768]
     for dtype in (torch.float32, torch.float16, torch.float64):
 
         def tile_of(d, size=dtype.itemsize):
-            tile = tiles.assign_tile(d, size, CARD)
+            tile = tiles.assign_tile(d, size, max(4, size), CARD)
             return tile, d <= tile.features  # whether the points are loaded only once
 
         assert {tile_of(d) for d in range(1, 4096)} == set(map(tile_of, features))
         for d in one_for_each(tile_of, features):
             run_assign(100, 10, d, dtype)
-            if dtype == torch.float32:
-                run_lloyd(100, 10, d, dtype)
     run_assign(100, 10, 128, torch.bfloat16)
     run_assign(100, 10, 17, torch.float32)
-    run_lloyd(100, 10, 64, torch.float16, spherical=True)
+    run_lloyd(100, 10, 768, torch.float16, spherical=True)
     run_lloyd(100, 10, 16, torch.float64)
+    for n, m, k in [(1, 100_000, 10), (100, 100_000, 10), (100, 100_000, 50), (100, 2000, 1000)]:
+        run_neighbours(n, m, k, 384, torch.float16)
+    run_neighbours(100, 1000, 10, 17, torch.float64, cosine=True)
 
 
 def count_variants(run, shapes):
@@ -147,6 +167,9 @@ recompiles = {
     "assign": count_variants(lambda n, k: run_assign(n, k, 768, torch.float32), sizes),
     "kmeans": count_variants(
         lambda n, k: run_lloyd(n, k, 768, torch.float32, n_runs=k % 3 + 1), sizes
+    ),
+    "neighbours": count_variants(
+        lambda n, k: run_neighbours(n + 40, 300_000 + n, k % 31 + 1, 16, torch.float16), sizes
     ),
     "scores": count_variants(lambda n, _: run_scores(n, 128, torch.float32), sizes),
 }

@@ -42,6 +42,23 @@ def test_auto_warns_once_when_it_falls_back(monkeypatch, request):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("compiler", ["no-such-cc", "false"])
+def test_triton_without_a_working_c_compiler_falls_back(python, compiler):
+    pytest.importorskip("triton")
+    printed = python(f"""
+import os, warnings, torch
+os.environ.update(CC="{compiler}", TRITON_CACHE_DIR=os.getcwd())
+torch.cuda.get_device_capability = lambda device: (9, 0)
+from ucl_fast.ops.backends import choose_backend
+with warnings.catch_warnings(record=True) as caught:
+    print(choose_backend("auto", torch.device("cuda")), choose_backend("auto", torch.device("cuda")))
+print(*(warning.message for warning in caught if "ucl_fast" in str(warning.message)), sep="\\n")
+""")
+    cause = "needs a C compiler" if compiler == "no-such-cc" else "could not build its launcher"
+    assert printed.startswith(f"torch torch\nucl_fast falls back to plain torch: Triton {cause}")
+    assert printed.count("falls back") == 1
+
+
 def test_forcing_an_instruction_set():
     with pytest.raises(ValueError, match=r"'sve'.*portable"):
         native.set_isa("sve")

@@ -26,11 +26,11 @@ def test_the_sweep_runs_each_tile_that_it_names(tool, monkeypatch):
     monkeypatch.setattr(sweep, "times", lambda call: [0.002])
     device = "cuda" if torch.cuda.is_available() else "cpu"
     lines = [
-        *sweep.sweep_scores(3, 1000, device),
-        *sweep.sweep_assign(9, 20, 5, torch.float32, device),
+        *sweep.sweep(sweep.Case("energy", 3, 1000, device=device)),
+        *sweep.sweep(sweep.Case("assign", 9, 20, 5, device=device)),
     ]
     assert sum("(chosen) | 2 ms" in line for line in lines) == 2
-    assert {1, 2, 4, 32, 64} <= set(launched)
+    assert {1, 2, 4, 64, 128} <= set(launched)
 
 
 def test_a_failed_or_late_stage_is_reported_and_the_rest_go_on(tool, tmp_path):

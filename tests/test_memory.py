@@ -10,7 +10,6 @@ def test_no_copy_of_a_mapped_input_and_no_large_matrix(python):
 import re, resource
 import numpy as np
 import ucl_fast as uf
-from ucl_fast.ops.kth_distance import kth_distance
 
 made = np.lib.format.open_memmap("x.npy", "w+", np.float16, (250_000, 512))
 made[:600] = np.random.default_rng(0).normal(size=(600, 512))
@@ -24,6 +23,7 @@ except MemoryError:
     print("capped")
 print(uf.score_logits(x)["entropy"][-1].round(3), uf.task_confidence(x, None, [512])[-1].round(3))
 print(uf.kmeans(x, 2, max_iter=1).labels.shape, uf.herd_by_class(x, np.arange(len(x)) // 500, 1)[9])
-print(uf.assign(x[:, :16], x[:300, :16])[1][0], kth_distance(x[:, :16], x[:300, :16], 1)[0])
+print(uf.assign(x[:, :16], x[:300, :16])[1][0], uf.neighbours(x[:, :16], 1, x[:300, :16])[1][0, 0])
+print(uf.neighbours(x[:300], 1, x)[0][7, 0], uf.neighbours(x[:300], 1, x, metric="cosine")[0][7, 0])
 """)
-    assert printed.split("\n") == ["capped", "6.238 0.002", "(250000,) [4500]", "0.0 0.0"]
+    assert printed.split("\n") == ["capped", "6.238 0.002", "(250000,) [4500]", "0.0 0.0", "7 7"]

@@ -25,6 +25,7 @@ CALLS = {
     ),
     "generalised_entropy": lambda: (rows(5, 7, grad=True), 0.1, 3, torch.float32),
     "assign": lambda: (rows(2, 9, 4), rows(2, 3, 4)),
+    "neighbours": lambda: (rows(9, 4), rows(6, 4), 2, True, True),
     "kth_distance": lambda: (rows(9, 4), rows(6, 4), 2),
 }
 

@@ -10,6 +10,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.herd import herd, herd_by_class
 from ucl_fast.ops.kmeans import EmptyClustersWarning, KMeansResult, kmeans
+from ucl_fast.ops.neighbours import NeighbourBank, neighbours
 from ucl_fast.ops.scores import energy, max_softmax, score_logits
 from ucl_fast.ops.task_confidence import task_confidence
 
@@ -74,6 +75,7 @@ __all__ = [
     "Learner",
     "Lucir",
     "Method",
+    "NeighbourBank",
     "Prototypes",
     "Refine",
     "SkippedFilesWarning",
@@ -90,6 +92,7 @@ __all__ = [
     "lucir_loss",
     "matched_accuracy",
     "max_softmax",
+    "neighbours",
     "ood_metrics",
     "resnet32",
     "run",

@@ -28,9 +28,23 @@ def assign(
 def generalised_entropy(
     logits: _Array, largest: _Array, gamma: float, out: _Array, threads: int
 ) -> None: ...
-def kth_distance(
-    queries: _Array, bank: _Array, k: int, distances: _Array, threads: int
+def bank_bytes(count: int, features: int, coarse: bool) -> int: ...
+def prepare_bank(
+    bank: _Array, ids: _Array, cosine: bool, coarse: bool, prepared: _Array, threads: int
 ) -> bool: ...
+def neighbours(
+    bank: _Array,
+    ids: _Array,
+    cosine: bool,
+    coarse: bool,
+    prepared: _Array,
+    queries: _Array,
+    at: _Array,
+    others_only: bool,
+    indices: _Array,
+    distances: _Array,
+    threads: int,
+) -> int: ...
 def kmeans(
     points: _Array,
     weights: _Array | None,

@@ -4,23 +4,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.ops.inputs import row_blocks, unit_rows
+from ucl_fast.ops.inputs import unit_rows
+from ucl_fast.ops.neighbours import neighbours
 
 
 def nearest_rows(units: Tensor, count: int) -> Tensor:
     """For each unit row (n, d), itself and then its `count` nearest others, or all there are."""
-    found = []
-    for rows in row_blocks(len(units), len(units) // 16):
-        cosines = units[rows] @ units.T
-        cosines.diagonal(rows.start).fill_(torch.inf)
-        found.append(cosines.topk(min(count + 1, len(units))).indices)
-    return torch.cat(found)
+    itself, count = torch.arange(len(units), device=units.device)[:, None], min(count, len(units) - 1)
+    return torch.cat([itself, neighbours(units, count, metric="cosine")[0]], 1) if count else itself
 
 
-def smoothed(units: Tensor, neighbours: Tensor, rounds: int) -> Tensor:
+def smoothed(units: Tensor, nearest: Tensor, rounds: int) -> Tensor:
     """Each row moved to its neighbours' mean direction, which draws a cluster together."""
     for _ in range(rounds):
-        units = F.normalize(F.embedding_bag(neighbours, units, mode="mean"))
+        units = F.normalize(F.embedding_bag(nearest, units, mode="mean"))
     return units
 
 

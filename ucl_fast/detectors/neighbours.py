@@ -11,7 +11,7 @@ from ucl_fast.detectors.models import Model
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_count, result_dtype, unit_rows
-from ucl_fast.ops.kth_distance import kth_distance
+from ucl_fast.ops.neighbours import NeighbourBank, neighbours
 
 # The options of scikit-learn's NearestNeighbors that we can honour. Every algorithm is exact.
 _SEARCH_OPTIONS = {
@@ -31,7 +31,24 @@ def _on_sphere(rows: Tensor, is_query: bool) -> Tensor:
     return torch.cat([unit, is_zero * is_query, is_zero * (not is_query)], dim=1)
 
 
-class KNN(FeaturesDetector):
+class BankDetector(FeaturesDetector):
+    """Searches the known rows in `bank`, which it prepares once."""
+
+    bank: Tensor
+    _searchable: NeighbourBank | None = None
+
+    def _distances(self, queries: Tensor, k: int) -> Tensor:
+        """The squared distances to each query's k nearest known rows."""
+        bank: Tensor | NeighbourBank = self.bank
+        if not torch.compiler.is_compiling():
+            if self._searchable is None or self._searchable.rows is not self.bank:
+                self._searchable = NeighbourBank(self.bank)
+            bank = self._searchable
+        squares: Tensor = neighbours(queries, k, bank, backend=self.backend)[1]
+        return squares
+
+
+class KNN(BankDetector):
     """The distance to the k-th nearest known feature (Sun et al. 2022). The search is exact.
 
     Args:
@@ -41,7 +58,6 @@ class KNN(FeaturesDetector):
 
     hyperparameter_space = {"k": [50, 100, 200, 500, 1000]}  # noqa: RUF012
     _fitted = ("bank",)
-    bank: Tensor
 
     def __init__(
         self,
@@ -79,8 +95,7 @@ class KNN(FeaturesDetector):
         self.bank = self._prepared(features, is_query=False)
 
     def _score_rows(self, features: Tensor) -> Tensor:
-        queries = self._prepared(features, is_query=True)
-        squares: Tensor = kth_distance(queries, self.bank, self.k, backend=self.backend)
+        squares = self._distances(self._prepared(features, is_query=True), self.k)[:, -1]
         return squares / 2 if self.metric == "cosine" else squares.sqrt()
 
 

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
-from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.models import Model
+from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
+from ucl_fast.ops.inputs import check_count, unit_rows
 
 
-class MeanAndNeighbour(FeaturesDetector):
+class MeanAndNeighbour(BankDetector):
     """The cosine distance to the nearest class mean, plus the mean one to the k nearest rows.
 
     Both are measured from the classes' centre, after whitening by the scatter within classes. Rows
@@ -24,7 +24,6 @@ class MeanAndNeighbour(FeaturesDetector):
     _fitted = ("means", "whitening", "bank")
     means: Tensor
     whitening: Tensor
-    bank: Tensor
 
     def __init__(
         self,
@@ -47,7 +46,6 @@ class MeanAndNeighbour(FeaturesDetector):
         queries = directions(units, self.means, self.whitening)
         classes = directions(self.means, self.means, self.whitening)
         to_class: Tensor = assign(queries, classes, backend=self.backend)[1]
-        blocks = (queries[rows] for rows in row_blocks(len(queries), len(self.bank) // 4))
-        cosines = torch.cat([(block @ self.bank.T).topk(k).values.mean(1) for block in blocks])
+        to_rows = self._distances(queries, k).mean(1)
         to_centre = (units - centre_of(self.means)).square().sum(1).sqrt()
-        return (to_class / 2 + (1 - cosines)) * to_centre.sqrt()
+        return (to_class + to_rows) / 2 * to_centre.sqrt()

@@ -73,7 +73,7 @@ class Learner:
         augment: True for `CropFlip()`, False for none, or a function of a float batch and a
             `torch.Generator`.
         mixed_precision: Trains the backbone in bfloat16.
-        cuda_graph: Replays each step's forward and backward pass as one CUDA graph.
+        cuda_graph: Replays each step, with its augmentation and SGD, as one CUDA graph.
         process_group: Shares `learn` and `accept` among its ranks. All make the same calls.
     """
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
+from ucl_fast.data.augment import CropFlip
 from ucl_fast.data.images import to_float
 from ucl_fast.learning.cuda_graph import Replayed
 from ucl_fast.learning.files import section
@@ -130,14 +131,16 @@ class Trainer:
                 self.objective, process_group=ranks.group, find_unused_parameters=True
             )
         self.parameters = [values for values in student.parameters() if values.requires_grad]
+        # A graph would keep a number as it was at capture, and reads a tensor at each replay.
+        rate = torch.tensor(training.lr, device=generator.device) if training.cuda_graph else None
         self.optimiser = torch.optim.SGD(
             self.parameters,
-            lr=training.lr,
+            lr=training.lr if rate is None else rate,
             momentum=training.momentum,
             weight_decay=training.weight_decay,
             fused=True,
         )
-        self._gradients = Replayed(self._backward) if training.cuda_graph else self._backward
+        self._replayed: Replayed | None = None
 
     def fit(
         self,
@@ -147,13 +150,23 @@ class Trainer:
         keeper: Keeper | None = None,
     ) -> list[float]:
         """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
+        self._replayed = Replayed(self.generator) if self.training.cuda_graph else None
+        try:
+            return self._epochs(images, targets, progress, keeper)
+        finally:
+            self._replayed = None  # which frees the graph
+            self.optimiser.zero_grad()
+
+    def _epochs(
+        self, images: Tensor, targets: Tensor, progress: Progress | None, keeper: Keeper | None
+    ) -> list[float]:
         per_epoch = math.ceil(len(images) / self.training.batch_size)
         steps = self.epochs * per_epoch
         losses = self._restore(kept) if keeper and (kept := keeper.recall()) else []
         for epoch in range(len(losses), self.epochs):
             total = torch.zeros((), device=images.device)
             for step, rows in enumerate(self._batches(len(images), per_epoch), epoch * per_epoch):
-                self.optimiser.param_groups[0]["lr"] = self.share * self.training.rate(step, steps)
+                self._set_rate(self.share * self.training.rate(step, steps))
                 total += self.step(images[rows], targets[rows])
                 if progress:
                     progress(step + 1, steps)
@@ -165,26 +178,37 @@ class Trainer:
                 )
             if keeper:
                 keeper.offer(lambda: self._state(losses))
-        self.optimiser.zero_grad()
         for buffer in self.student.buffers():  # each rank saw its own part of the last batch
             buffer.copy_(self.ranks.agree(buffer))
         return losses
 
     def step(self, images: Tensor, targets: Tensor) -> Tensor:
         """One update from a batch of stored images. Nothing is read back from the device."""
-        x = images if images.ndim == 2 else to_float(images)
-        if self.augment is not None:
-            x = self.augment(x, self.generator)
-        own = slice(self.ranks.rank, None, self.ranks.size)
-        loss = self._gradients(x[own], targets[own])
-        self.optimiser.step()
-        return loss
+        if self._replayed is None:
+            return self._whole_step(images, targets)
+        if self.augment is None or type(self.augment) is CropFlip:
+            return self._replayed(self._whole_step, images, targets)
+        # A user's own may draw on the host, and a replay would repeat the first draw.
+        return self._replayed(self._update, self._augmented(images), targets)
 
-    def _backward(self, x: Tensor, targets: Tensor) -> Tensor:
+    def _whole_step(self, images: Tensor, targets: Tensor) -> Tensor:
+        return self._update(self._augmented(images), targets)
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        x = images if images.ndim == 2 else to_float(images)
+        return x if self.augment is None else self.augment(x, self.generator)
+
+    def _update(self, x: Tensor, targets: Tensor) -> Tensor:
+        own = slice(self.ranks.rank, None, self.ranks.size)
         self.optimiser.zero_grad()
-        loss: Tensor = self.objective(x, targets)
+        loss: Tensor = self.objective(x[own], targets[own])
         loss.backward()
+        self.optimiser.step()
         return loss.detach()
+
+    def _set_rate(self, rate: float) -> None:
+        group = self.optimiser.param_groups[0]
+        group["lr"] = group["lr"].fill_(rate) if self.training.cuda_graph else rate
 
     def _batches(self, n_rows: int, count: int) -> Tensor:
         """Rows for one epoch. The last batch is filled up from the first, so all have one size."""

@@ -3,8 +3,9 @@
 import functools
 import importlib
 import os
+import shutil
 import warnings
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -68,5 +69,17 @@ def _triton_problem(device: torch.device) -> str:
     if device.type != "cuda":
         return f"Triton needs a CUDA tensor, and the input is on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
-        return "the Triton kernels need an NVIDIA card of compute capability 7.5 or later"
+        return "the Triton kernels need an NVIDIA GPU of compute capability 7.5 or later"
+    return _compiler_problem(triton)
+
+
+def _compiler_problem(triton: Any) -> str:
+    """Triton builds its launchers from C as it goes."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if triton.knobs.build.impl is None and not any(map(shutil.which, names)):
+        return f"Triton needs a C compiler, and there is no {' or '.join(names)} on the PATH"
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception as error:  # as for a missing Python.h or libcuda.so, each of its own type
+        return f"Triton could not build its launcher ({error})"
     return ""

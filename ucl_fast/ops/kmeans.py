@@ -143,7 +143,7 @@ def fit_kmeans(
     x = given if given.ndim == 3 else given[None]
     spherical = metric == "cosine"
     weights = as_weights(sample_weight, given)
-    if backend_name != "native":  # the C++ kernel checks as it reads
+    if backend_name == "torch" or (backend_name == "triton" and spherical):  # else, as it is read
         check_finite(given, "points")
     if spherical:
         x = unit_rows(x)
@@ -156,7 +156,8 @@ def fit_kmeans(
     if backend_name == "native":
         fields, found = _fit_native(job, given.shape)
     else:
-        fields, found = _fit_by_runs(job, backend_name)
+        runs = _runs_on_triton(job, given) if backend_name == "triton" else _runs_in_torch(job)
+        fields, found = _best_of(*runs)
     results = (like(field, points) for field in fields)
     return KMeansResult(*(field if given.ndim == 3 else field[0] for field in results)), found
 
@@ -247,37 +248,44 @@ def _fit_native(job: _Job, shape: torch.Size) -> tuple[tuple[Tensor, ...], int]:
     return (labels, centroids, inertia, n_iter), found
 
 
-def _fit_by_runs(job: _Job, backend: str) -> tuple[tuple[Tensor, ...], int]:
-    """Seeds in torch, runs every start on Triton or on the twin, and keeps each problem's best."""
-    x, starts = job.points, job.starts
-    if starts is None:
-        assert job.draws is not None
-        starts = kmeans_plusplus_torch(x, job.weights, job.draws).to(result_dtype(x.dtype))
-    tolerances = mean_variance(x) * job.tol
-    if backend == "triton":
-        from ucl_fast.kernels.kmeans import lloyd
-    else:
-        lloyd = _lloyd_on_twin
-    centroids, labels, inertia, n_iter = lloyd(
-        x, job.weights, starts, job.max_iter, tolerances, job.spherical
-    )
-    best = torch.arange(len(x), device=x.device), inertia.argmin(1)
+def _best_of(
+    centroids: Tensor, labels: Tensor, inertia: Tensor, n_iter: Tensor
+) -> tuple[tuple[Tensor, ...], int]:
+    """Each problem's best run, from fields with the axes (batch, n_runs)."""
+    best = torch.arange(len(labels), device=labels.device), inertia.argmin(1)
     labels = labels[best].long()
-    used = labels.new_zeros(len(x), job.n_clusters).scatter_(1, labels, 1)
+    used = labels.new_zeros(len(labels), centroids.shape[2]).scatter_(1, labels, 1)
     return (labels, centroids[best], inertia[best], n_iter[best].long()), int(used.sum(1).min())
 
 
-def _lloyd_on_twin(
-    points: Tensor,
-    weights: Tensor | None,
-    starts: Tensor,
-    max_iter: int,
-    tolerances: Tensor,
-    spherical: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    masses = tolerances.new_ones(points.shape[:2]) if weights is None else weights
+def _runs_on_triton(job: _Job, given: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    from ucl_fast.kernels.codes import frames_of
+    from ucl_fast.kernels.kmeans import lloyd
+    from ucl_fast.kernels.moments import moments
+    from ucl_fast.kernels.seeding import kmeans_plusplus
+
+    x, starts = job.points, job.starts
+    variances, sizes = moments(x)
+    if not variances.isfinite().all():
+        check_finite(given, "points")
+    frames = frames_of(x, result_dtype(x.dtype))
+    if starts is None:
+        rows = kmeans_plusplus(x, job.weights, torch.from_numpy(job.draws).to(x.device), frames)
+        starts = x[torch.arange(len(x), device=x.device)[:, None, None], rows].to(frames.dtype)
+    tolerances = variances * job.tol
+    return lloyd(x, job.weights, starts, job.max_iter, tolerances, job.spherical, frames, sizes)
+
+
+def _runs_in_torch(job: _Job) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    points, starts = job.points, job.starts
+    if starts is None:
+        assert job.draws is not None
+        starts = kmeans_plusplus_torch(points, job.weights, job.draws)
+        starts = starts.to(result_dtype(points.dtype))
+    tolerances = mean_variance(points) * job.tol
+    masses = tolerances.new_ones(points.shape[:2]) if job.weights is None else job.weights
     runs = [
-        lloyd_torch(x, mass, start, max_iter, tolerance, spherical)
+        lloyd_torch(x, mass, start, job.max_iter, tolerance, job.spherical)
         for x, mass, own, tolerance in zip(points, masses, starts, tolerances.tolist(), strict=True)
         for start in own
     ]

@@ -1,0 +1,263 @@
+"""Rows as float16 codes, whose product bounds their squared distance from below.
+
+A row is centred and scaled to v, and rounded to its code; r is what the rounding took. For two
+rows, |v - w|^2 = |v|^2 + |w|^2 - 2 v.w, and the codes' product misses v.w by at most
+|r_v| |w| + |r_w| |v|. Since 2 a b <= a^2 / t + t b^2 for any t, that error splits into one term for
+each row, and so
+
+    |v - w|^2 >= own(v) + own(w) - 2 code(v).code(w).
+
+The residuals are measured, so the bound holds for any values, also those that leave float16's
+range. It is tightest where t is the usual |r| / |v|.
+
+Float16 points can be multiplied as they are (RAW). They then have no residual, and the other
+side's own term takes the product with the centre.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ucl_fast.kernels import launch
+from ucl_fast.kernels.tiles import slice_width
+
+USUAL = tl.constexpr(2.1e-4)  # |r| / |v|, for values that are spread over float16's steps
+UNKNOWN = tl.constexpr(-1e37)  # the own term of a row that has no bound: it is always a candidate
+ABSENT = tl.constexpr(3e38)  # and that of a lane past the last row
+LANES = tl.constexpr(127)  # a key's low bits hold its lane in the tile
+ROWS = tl.constexpr(16)
+_SAMPLE = tl.constexpr(32)
+
+
+@triton.jit
+def load_rows(
+    starts: tl.tensor,
+    live: tl.tensor,
+    stride: tl.int64,
+    first: tl.int32,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    """WIDTH features from `first` on of the rows at `starts`, with zeros outside."""
+    features = first + tl.arange(0, WIDTH)
+    inside = live[:, None] & (features < D)[None, :]
+    values = tl.load(starts[:, None] + features[None, :].to(tl.int64) * stride, inside, 0)
+    if values.dtype != TYPE and values.dtype != tl.float64:
+        values = values.to(tl.float32)  # the interpreter converts bfloat16 to nothing else
+    return values.to(TYPE)
+
+
+@triton.jit
+def load_centre(frame: tl.tensor, first: tl.int32, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """A frame is the centre's D features, and then the gain."""
+    features = first + tl.arange(0, WIDTH)
+    return tl.load(frame + features, features < D, 0)[None, :]
+
+
+@triton.jit
+def encode(x: tl.tensor, centre: tl.tensor, gain: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The codes of a tile, and the squares of v and of r."""
+    v = ((x - centre) * gain).to(tl.float32)
+    code = tl.where(tl.abs(v) < 65504, v, 0).to(tl.float16)
+    r = v - code.to(tl.float32)
+    return code, v * v, r * r
+
+
+@triton.jit
+def own_term(square: tl.tensor, lost: tl.tensor, share: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+    """For |v|^2 and |r|^2. `share` is USUAL, or 0 if the other side has no residual.
+
+    A tensor core cuts each product off one bit or more below float32's last. That, and the float32
+    sums here, take the share of |v|^2 that grows with D.
+    """
+    own = square * (1 - share - (D + 128) * 2.0**-23) - lost * (1.01 / USUAL + 2) - 1e-30
+    return tl.where(tl.abs(own) < 1e36, own, UNKNOWN)
+
+
+@triton.jit
+def encode_rows(
+    starts: tl.tensor,
+    live: tl.tensor,
+    stride: tl.int64,
+    factors: tl.tensor,
+    frame: tl.tensor,
+    codes: tl.tensor,
+    D: tl.constexpr,
+    SLICE: tl.constexpr,
+    RAW: tl.constexpr,
+) -> tl.tensor:
+    """Stores the codes of ROWS rows times `factors`, each at its `codes`. Returns the own terms."""
+    gain = tl.load(frame + D)
+    square = tl.zeros((ROWS, SLICE), tl.float32)
+    lost, shift, far = square, square, square
+    for first in range(0, D, SLICE):
+        features = first + tl.arange(0, SLICE)[None, :]
+        centre = load_centre(frame, first, D, SLICE)
+        x = load_rows(starts, live, stride, first, D, SLICE, gain.dtype)
+        code, squares, residuals = encode(x if factors is None else x * factors[:, None], centre, gain)
+        tl.store(codes[:, None] + features, code, live[:, None] & (features < D))
+        square += squares
+        lost += residuals
+        if RAW:
+            product = (centre * gain).to(tl.float32) * code.to(tl.float32)
+            shift += product
+            far += tl.abs(product)
+    own = own_term(tl.sum(square, 1), tl.sum(lost, 1), 0 if RAW else USUAL, D)
+    if RAW:
+        own += 2 * tl.sum(shift, 1) - 2 * tl.sum(far, 1) * ((D + 128) * 2.0**-23)
+        own = tl.where(tl.abs(own) < 1e36, own, UNKNOWN)
+    return own
+
+
+@triton.jit
+def keys_of(bounds: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Integers that order as the bounds do, but for those below 0, which all come first."""
+    return bounds.to(tl.int32, bitcast=True) & ~LANES | lanes
+
+
+@triton.jit
+def key_after(keys: tl.tensor, key: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """The least of `keys` above `key`. The others wrap around to the top of the unsigned range."""
+    above = (keys - tl.expand_dims(key + 1, AXIS)).to(tl.uint32, bitcast=True)
+    return tl.min(above, AXIS).to(tl.int32, bitcast=True) + key + 1
+
+
+@triton.jit
+def limit_of(distance: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """No row with a key above this is as near as `distance`."""
+    scaled = distance * gain.to(tl.float64) * gain.to(tl.float64) * (1 + 2.0**-20)
+    return scaled.to(tl.float32).to(tl.int32, bitcast=True) | LANES
+
+
+@triton.jit
+def _unit_factors(
+    starts: tl.tensor, live: tl.tensor, stride: tl.int64, D: tl.constexpr, SLICE: tl.constexpr
+) -> tl.tensor:
+    """1 / length in float64, whatever the rows' size; 0 for a zero row."""
+    largest = tl.zeros(starts.shape, tl.float64)
+    for first in range(0, D, SLICE):
+        x = load_rows(starts, live, stride, first, D, SLICE, tl.float64)
+        largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
+    shrink, square = tl.where(largest > 0, 1 / largest, 0), largest * 0
+    for first in range(0, D, SLICE):
+        x = load_rows(starts, live, stride, first, D, SLICE, tl.float64) * shrink[:, None]
+        square += tl.sum(x * x, 1)
+    return shrink / tl.sqrt(tl.where(square == 0, 1, square))
+
+
+@triton.jit(do_not_specialize=["n_rows", "batch_stride", "row_stride", "stride"])
+def frame_kernel(
+    rows: tl.tensor,
+    ids: tl.tensor,
+    frames: tl.tensor,
+    n_rows: tl.int64,
+    batch_stride: tl.int64,
+    row_stride: tl.int64,
+    stride: tl.int64,
+    D: tl.constexpr,
+    COSINE: tl.constexpr,
+) -> None:
+    """The mean of some evenly spaced rows, and a power of two that scales them to about 32."""
+    problem = tl.program_id(0).to(tl.int64)
+    frame = frame_of(frames, problem, D)
+    count = tl.minimum(n_rows, _SAMPLE)
+    live = tl.arange(0, _SAMPLE) < count
+    index = tl.arange(0, _SAMPLE) * n_rows // count
+    if ids is not None:
+        index = tl.load(ids + index, live, 0)
+    starts = rows + problem * batch_stride + index * row_stride
+    if COSINE:
+        factors = _unit_factors(starts, live, stride, D, 64)
+    spread = tl.zeros((_SAMPLE, 64), tl.float64)
+    for first in range(0, D, 64):
+        x = load_rows(starts, live, stride, first, D, 64, tl.float64)
+        if COSINE:
+            x *= factors[:, None]
+        centre, features = tl.sum(x, 0) / count, first + tl.arange(0, 64)
+        tl.store(frame + features, centre, features < D)
+        spread += tl.where(live[:, None], (x - centre[None, :]) * (x - centre[None, :]), 0)
+    variance = tl.sum(spread) / count
+    exponent = (variance.to(tl.int64, bitcast=True) >> 52 & 2047) - 1023
+    most: tl.constexpr = 40 if rows.dtype.element_ty == tl.float16 else 100
+    exponent = tl.where(variance > 0, tl.minimum(tl.maximum(5 - (exponent >> 1), -most), most), 0)
+    tl.store(frame + D, ((exponent + 1023) << 52).to(tl.float64, bitcast=True))
+
+
+@triton.jit(do_not_specialize=["n_rows", "n_runs", "batch_units", "row_units", "stride"])
+def encode_kernel(
+    rows: tl.tensor,
+    ids: tl.tensor,
+    frames: tl.tensor,
+    codes: tl.tensor,
+    owns: tl.tensor,
+    factors: tl.tensor,
+    n_rows: tl.int64,
+    n_runs: tl.int32,
+    batch_units: tl.int64,
+    row_units: tl.int64,
+    stride: tl.int64,
+    D: tl.constexpr,
+    UNIT: tl.constexpr,
+    DENSE: tl.constexpr,
+    SLICE: tl.constexpr,
+    RAW: tl.constexpr,
+) -> None:
+    """Each frame serves `n_runs` matrices. With `factors`, rows count as of length 1."""
+    if DENSE:
+        stride = 1
+    tiles = tl.cdiv(n_rows, ROWS)
+    matrix = (tl.program_id(0) // tiles).to(tl.int64)
+    place = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    live = place < n_rows
+    index = place if ids is None else tl.load(ids + place, live, 0)
+    starts = rows + (matrix * batch_units + index * row_units) * UNIT
+    place += matrix * n_rows
+    factor = None if factors is None else _unit_factors(starts, live, stride, D, SLICE)
+    frame = frame_of(frames, matrix // n_runs, D)
+    own = encode_rows(starts, live, stride, factor, frame, codes + place * pitch(D), D, SLICE, RAW)
+    tl.store(owns + place, own, live)
+    if factors is not None:
+        tl.store(factors + place, factor, live)
+
+
+@triton.constexpr_function
+def pitch(n_features: int) -> int:
+    """Rows of codes, and frames, start at multiples of 16 values, so that loads are wide."""
+    return -(-n_features // 16) * 16
+
+
+@triton.jit
+def frame_of(frames: tl.tensor, problem: tl.tensor, D: tl.constexpr) -> tl.tensor:
+    return frames + problem * pitch(D + 1)
+
+
+def frames_of(
+    rows: Tensor, dtype: torch.dtype, ids: Tensor | None = None, cosine: bool = False
+) -> Tensor:
+    """A frame for each matrix of `rows` (batch, n, d), or for its rows `ids`."""
+    batch, n_rows, n_features = rows.shape
+    frames = rows.new_empty(batch, pitch(n_features + 1), dtype=dtype)
+    launch.launch(
+        frame_kernel, batch, rows, ids, frames, n_rows if ids is None else len(ids), *rows.stride(),
+        D=n_features, COSINE=cosine,
+    )  # fmt: skip
+    return frames
+
+
+def encoded(
+    rows: Tensor, frames: Tensor, ids: Tensor | None = None, cosine: bool = False, raw: bool = False
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The codes of `rows` (batch, n, d), their own terms, and for the cosine 1 / their lengths."""
+    batch, n_features = len(rows), rows.shape[2]
+    n_rows = rows.shape[1] if ids is None else len(ids)
+    codes = rows.new_empty(batch, n_rows, pitch(n_features), dtype=torch.float16)
+    owns = rows.new_empty(batch, n_rows, dtype=torch.float32)
+    factors = rows.new_empty(batch, n_rows, dtype=torch.float64) if cosine else None
+    strides, layout = launch.layout(rows)
+    launch.launch(
+        encode_kernel, batch * -(-n_rows // ROWS.value), rows, ids, frames, codes, owns, factors,
+        n_rows, batch // len(frames), *strides, **layout, SLICE=slice_width(n_features), RAW=raw,
+    )  # fmt: skip
+    return codes, owns, factors

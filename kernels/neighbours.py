@@ -1,0 +1,251 @@
+"""Each query's k nearest rows of a bank, in two launches.
+
+The first is a plain float16 product. Of each group of the bank's rows it keeps only the two lowest
+bounds (codes.py). The second takes a query's bounds from the lowest on and measures their rows from
+differences, until the next bound is above the k-th distance. When it comes to a group's second
+bound, it measures the whole group. A group's rows lie far apart in the bank, so that a bank that is
+sorted by class has few neighbours in any one.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ucl_fast.kernels import launch
+from ucl_fast.kernels.codes import (
+    ABSENT,
+    LANES,
+    encoded,
+    frames_of,
+    key_after,
+    keys_of,
+    limit_of,
+    load_rows,
+    pitch,
+)
+from ucl_fast.kernels.tiles import group_size, neighbours_tile, settle_tile
+
+_LAST = tl.constexpr(2**31 - 1)
+_BAND = tl.constexpr(16)  # tiles of queries that go through the bank together, and share its cache
+MOST_KEYS = 1 << 26  # 256 MB
+
+
+@triton.jit(do_not_specialize=["n_queries", "n_bank", "n_groups"])
+def bounds_kernel(
+    query_codes: tl.tensor,
+    query_owns: tl.tensor,
+    bank_codes: tl.tensor,
+    bank_owns: tl.tensor,
+    lowest: tl.tensor,
+    n_queries: tl.int32,
+    n_bank: tl.int32,
+    n_groups: tl.int32,
+    D: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    BANK: tl.constexpr,
+    FEATURES: tl.constexpr,
+) -> None:
+    """Fills `lowest` (n_queries, n_groups, 2). Group g is the rows g, g + n_groups, and so on."""
+    COUNT: tl.constexpr = BANK // GROUP
+    per_band = _BAND * tl.cdiv(n_groups, COUNT)
+    band, inside = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    height = tl.minimum(_BAND, tl.cdiv(n_queries, QUERIES) - band * _BAND)
+    queries = ((band * _BAND + inside % height) * QUERIES + tl.arange(0, QUERIES)).to(tl.int64)
+    first, lanes = inside // height * COUNT, tl.arange(0, BANK)
+    rows = (lanes % GROUP).to(tl.int64) * n_groups + first + lanes // GROUP
+    live, real = queries < n_queries, (rows < n_bank) & (first + lanes // GROUP < n_groups)
+
+    mine, theirs = query_codes + queries * pitch(D), bank_codes + rows * pitch(D)
+    dots = tl.zeros((QUERIES, BANK), tl.float32)
+    for feature in range(0, D, FEATURES):
+        x = load_rows(mine, live, 1, feature, D, FEATURES, tl.float16)
+        y = load_rows(theirs, real, 1, feature, D, FEATURES, tl.float16)
+        dots = tl.dot(x, tl.trans(y), dots)
+    bounds = tl.load(bank_owns + rows, real, ABSENT)[None, :] - 2 * dots
+    bounds += tl.load(query_owns + queries, live, 0)[:, None]
+    keys = tl.reshape(keys_of(bounds, (lanes % GROUP)[None, :]), (QUERIES, COUNT, GROUP))
+    best = tl.min(keys, 2)
+    groups = first + tl.arange(0, COUNT)[None, :]
+    at = lowest + (queries[:, None] * n_groups + groups) * 2
+    tl.store(at, best, live[:, None] & (groups < n_groups))
+    tl.store(at + 1, key_after(keys, best, 2), live[:, None] & (groups < n_groups))
+
+
+@triton.jit
+def measure(
+    query: tl.tuple,
+    bank: tl.tuple,
+    factors: tl.tensor,
+    places: tl.tensor,
+    wanted: tl.tensor,
+    D: tl.constexpr,
+    SLICE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The squared distances to these places of the bank in float64, and their indices."""
+    start, stride, own_factor = query
+    rows, ids, row_stride, bank_stride = bank
+    index = tl.load(ids + places, wanted, 0)
+    if factors is not None:
+        factor = tl.load(factors + places, wanted, 0)
+    one = tl.zeros((1,), tl.int32)
+    squares = tl.zeros((places.shape[0], SLICE), tl.float64)
+    for first in range(0, D, SLICE):
+        x = load_rows(start + one, one == 0, stride, first, D, SLICE, tl.float64)
+        y = load_rows(rows + index * row_stride, wanted, bank_stride, first, D, SLICE, tl.float64)
+        gap = x - y if factors is None else x * own_factor - y * factor[:, None]
+        squares += gap * gap
+    distance = tl.sum(squares, 1)
+    if factors is not None:
+        distance = tl.where(distance < 1e-30, 0, distance)  # all that rounding leaves of one direction
+        distance = tl.where(tl.minimum(factor, own_factor) == 0, 2, distance)
+    return distance, index
+
+
+@triton.jit
+def _farthest(distances: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    distance = tl.max(distances)
+    return distance, tl.max(tl.where(distances == distance, ids, -1))
+
+
+@triton.jit
+def _insert(state: tl.tuple, distance: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Puts a row in the place of the list's farthest, if it is nearer."""
+    distances, ids, far, far_id = state
+    nearer = (distance < far) | (distance == far) & (index < far_id)
+    taken = ids == tl.where(nearer, far_id, -2)
+    distances, ids = tl.where(taken, distance, distances), tl.where(taken, index, ids)
+    far, far_id = _farthest(distances, ids)
+    return distances, ids, far, far_id
+
+
+@triton.jit(
+    do_not_specialize=[
+        "k", "n_bank", "n_groups", "group", "others_only", "row_stride", "stride", "bank_row_stride",
+        "bank_stride",
+    ]
+)  # fmt: skip
+def settle_kernel(
+    queries: tl.tensor,
+    at: tl.tensor,
+    query_factors: tl.tensor,
+    rows: tl.tensor,
+    ids: tl.tensor,
+    factors: tl.tensor,
+    frame: tl.tensor,
+    lowest: tl.tensor,
+    all_indices: tl.tensor,
+    all_distances: tl.tensor,
+    k: tl.int32,
+    n_bank: tl.int32,
+    n_groups: tl.int32,
+    group: tl.int32,
+    others_only: tl.int32,
+    row_stride: tl.int64,
+    stride: tl.int64,
+    bank_row_stride: tl.int64,
+    bank_stride: tl.int64,
+    D: tl.constexpr,
+    K: tl.constexpr,
+    KEYS: tl.constexpr,
+    SLICE: tl.constexpr,
+    TOGETHER: tl.constexpr,
+) -> None:
+    """One query a program. Its list so far is read, and written again in order."""
+    program = tl.program_id(0).to(tl.int64)
+    row, gain = tl.load(at + program), tl.load(frame + D)
+    own_factor = 1.0 if query_factors is None else tl.load(query_factors + program)
+    query = queries + row * row_stride, stride, own_factor
+    bank = rows, ids, bank_row_stride, bank_stride
+    itself = tl.where(others_only != 0, row, -1)
+    slots, one = tl.arange(0, K), tl.zeros((1,), tl.int32)
+    distances = tl.load(all_distances + row * k + slots, slots < k, -1)
+    indices = tl.load(all_indices + row * k + slots, slots < k, -1)
+    finite = tl.zeros((), tl.float64)
+    for first in range(0, D, SLICE):
+        finite += tl.sum(load_rows(query[0] + one, one == 0, stride, first, D, SLICE, tl.float64) * 0)
+    tl.debug_barrier()  # every thread has read the list before one writes it
+    if finite != 0:
+        tl.store(all_distances + row * k + slots, float("nan"), slots < k)
+        tl.store(all_indices + row * k + slots, slots, slots < k)
+        return
+    far, far_id = _farthest(distances, indices)
+    state = distances, indices, far, far_id
+
+    lowest += program * n_groups * 2
+    for first in range(0, 2 * n_groups, KEYS):
+        entries = first + tl.arange(0, KEYS)
+        keys = tl.load(lowest + entries, entries < 2 * n_groups, _LAST)
+        key = tl.min(keys)
+        while key <= limit_of(state[2], gain):
+            entry = tl.min(tl.where(keys == key, entries, _LAST))
+            keys = tl.where(entries == entry, _LAST, keys)
+            lead = tl.load(lowest + entry // 2 * 2) & LANES
+            if entry % 2 == 0:
+                place = lead.to(tl.int64) * n_groups + entry // 2 + one
+                distance, index = measure(query, bank, factors, place, place < n_bank, D, SLICE)
+                if tl.max(index) != itself:
+                    state = _insert(state, tl.max(distance), tl.max(index))
+            else:
+                for lane in range(0, group, TOGETHER):
+                    lanes = lane + tl.arange(0, TOGETHER)
+                    places = lanes.to(tl.int64) * n_groups + entry // 2
+                    wanted = (lanes < group) & (lanes != lead) & (places < n_bank)
+                    found, theirs = measure(query, bank, factors, places, wanted, D, SLICE)
+                    wanted &= (theirs != itself) & (found <= state[2])
+                    next_lane = tl.min(tl.where(wanted, lanes, _LAST))
+                    while next_lane < _LAST:
+                        chosen = lanes == next_lane
+                        state = _insert(
+                            state, tl.max(tl.where(chosen, found, 0)), tl.max(tl.where(chosen, theirs, 0))
+                        )
+                        wanted &= ~chosen & (found <= state[2])
+                        next_lane = tl.min(tl.where(wanted, lanes, _LAST))
+            key = tl.min(keys)
+
+    distances, indices, far, far_id = state
+    for step in range(k):
+        tl.store(all_distances + row * k + k - 1 - step, far)
+        tl.store(all_indices + row * k + k - 1 - step, far_id)
+        distances = tl.where(indices == far_id, -1, distances)
+        far, far_id = _farthest(distances, indices)
+
+
+class TritonPart:
+    """The rows `ids` of a bank, as float16 codes."""
+
+    def __init__(self, rows: Tensor, ids: Tensor, cosine: bool) -> None:
+        self.rows, self.ids, self.cosine = rows, ids, cosine
+        wide = cosine or rows.dtype == torch.float64
+        self.frame = frames_of(rows[None], torch.float64 if wide else torch.float32, ids, cosine)
+        self.codes, self.owns, self.factors = encoded(rows[None], self.frame, ids, cosine)
+
+    def search(
+        self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
+    ) -> None:
+        (_, n_features), k, n_bank = queries.shape, indices.shape[1], len(self.ids)
+        capability = launch.capability(queries.device)
+        frame = self.frame.double() if queries.dtype == torch.float64 else self.frame
+        group = group_size(n_bank, k, capability)
+        n_groups = -(-n_bank // group)
+        settling = settle_tile(n_features, k)
+        step = max(1, MOST_KEYS // (2 * n_groups + n_features))
+        for block in at.split(step) if len(at) > step else (at,):
+            count, tile = block.shape[0], neighbours_tile(n_features, block.shape[0], capability)
+            codes, owns, factors = encoded(queries[None], frame, block, self.cosine)
+            lowest = codes.new_empty(count, n_groups, 2, dtype=torch.int32)
+            launch.launch(
+                bounds_kernel, -(-count // tile.queries) * -(-n_groups * group // tile.bank),
+                codes, owns, self.codes, self.owns, lowest, count, n_bank, n_groups,
+                D=n_features, GROUP=group, QUERIES=tile.queries, BANK=tile.bank,
+                FEATURES=tile.features, num_warps=tile.num_warps, num_stages=tile.num_stages,
+                maxnreg=tile.registers,
+            )  # fmt: skip
+            launch.launch(
+                settle_kernel, count, queries, block, factors, self.rows, self.ids, self.factors,
+                frame, lowest, indices, distances, k, n_bank, n_groups, group, int(others_only),
+                *queries.stride(), *self.rows.stride(), D=n_features, K=settling.slots,
+                KEYS=settling.keys, SLICE=settling.slice, TOGETHER=settling.together,
+                num_warps=settling.num_warps,
+            )  # fmt: skip
