@@ -70,61 +70,64 @@ def others(found, own):
     return np.take_along_axis(found, np.argsort(found == own[:, None], 1, kind="stable"), 1)[:, :K]
 
 
-def cheapest(build, efforts, x, sample, exact):
-    """The seconds for a faiss index's graph, at the least search effort that reaches the recall.
+class Graph:
+    """Times the peers' graphs of `x`. Finding the least effort that is enough is not timed."""
 
-    Finding that effort is not timed. The search is timed on a tenth of the rows, times ten.
-    """
-    start = time.perf_counter()
-    index, knob, name = build()
-    seconds = time.perf_counter() - start
-    for effort in efforts:
-        setattr(knob, name, effort)
-        if recall(others(index.search(x[sample], K + 1)[1], sample), exact) >= RECALL:
-            start = time.perf_counter()
-            index.search(x[: len(x) // 10], K + 1)
-            return seconds + 10 * (time.perf_counter() - start)
-    return None
+    def __init__(self, x, sample, exact):
+        self.x, self.sample, self.exact = x, sample, exact
 
+    def reached(self, found):
+        return recall(others(found, self.sample), self.exact)
 
-def graph_peers(x, sample, exact):
-    """Each peer's best time over a few of its settings. None if it is not installed."""
-    n, d = x.shape
+    def searched(self, index, built):
+        """The search is timed on the sample, and scaled to all rows."""
+        start = time.perf_counter()
+        found = index.search(self.x[self.sample], K + 1)[1]
+        seconds = (time.perf_counter() - start) * len(self.x) / len(self.sample)
+        return built + seconds, self.reached(found)
 
-    def ivf(cells):
-        index = faiss.IndexIVFFlat(faiss.IndexFlatL2(d), d, cells)
+    def ivf(self, share):
+        (n, d), start = self.x.shape, time.perf_counter()
+        index = faiss.IndexIVFFlat(faiss.IndexFlatL2(d), d, round(share * n**0.5))
         index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 32, 1
         index.cp.niter = 5  # its default training takes several times as long, and gains little
-        index.train(x), index.add(x)
-        return index, index, "nprobe"
+        index.train(self.x), index.add(self.x)
+        built = time.perf_counter() - start
+        order = index.quantizer.search(self.x[self.sample], index.nlist)[1]
+        homes = index.quantizer.search(self.x[self.exact.ravel()], 1)[1].reshape(-1, K)
+        places = np.take_along_axis(order.argsort(1), homes, 1)
+        index.nprobe = int(np.quantile(places, RECALL, method="higher")) + 1
+        return self.searched(index, built)
 
-    def hnsw(links, care):
-        index = faiss.IndexHNSWFlat(d, links)
-        index.hnsw.efConstruction = care
-        index.add(x)
-        return index, index.hnsw, "efSearch"
+    def hnsw(self):
+        start, index = time.perf_counter(), faiss.IndexHNSWFlat(self.x.shape[1], 16)
+        index.add(self.x)
+        built = time.perf_counter() - start
+        for index.hnsw.efSearch in (11, 16, 24, 32, 48, 64, 128, 256, 512, 1024, 2048):
+            yield self.searched(index, built)
 
-    def best(build, settings, efforts):
-        seconds = (cheapest(lambda s=s: build(*s), efforts, x, sample, exact) for s in settings)
-        return min(filter(None, seconds))
-
-    def descent(pynndescent):
+    def descent(self, pynndescent):
         threads = torch.get_num_threads()
-        pynndescent.NNDescent(x[:3000], n_neighbors=K + 1, n_jobs=threads)  # numba compiles
-        for count in (11, 15, 20, 30, 50):
+        pynndescent.NNDescent(self.x[:3000], n_neighbors=K + 1, n_jobs=threads)  # numba compiles
+        for count in (11, 15, 30, 60, 120):
             start = time.perf_counter()
-            found = pynndescent.NNDescent(x, n_neighbors=count, n_jobs=threads).neighbor_graph[0]
-            if recall(others(found[sample], sample), exact) >= RECALL:
-                return time.perf_counter() - start
-        raise AssertionError("PyNNDescent does not reach the recall")
+            found = pynndescent.NNDescent(self.x, n_neighbors=count, n_jobs=threads).neighbor_graph
+            yield time.perf_counter() - start, self.reached(found[0][self.sample])
 
-    cells = [(round(share * n**0.5),) for share in (1, 2, 4)]
-    pynndescent = optional("pynndescent")
-    return {
-        "faiss IVF": faiss and best(ivf, cells, [1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 256]),
-        "faiss HNSW": faiss and best(hnsw, [(16, 40)], [11, 16, 24, 32, 48, 64, 128, 512]),
-        "PyNNDescent": pynndescent and descent(pynndescent),
-    }
+    def peers(self, enough):
+        """One that is short of the recall after `enough` seconds stops, and its name says so."""
+        pynndescent = optional("pynndescent")
+        tries = {
+            "faiss IVF": faiss and [min(self.ivf(share) for share in (1, 3))],
+            "faiss HNSW": faiss and self.hnsw(),
+            "PyNNDescent": pynndescent and self.descent(pynndescent),
+        }
+        for name, attempts in tries.items():
+            seconds, reached = None, 1
+            for seconds, reached in attempts or ():
+                if reached >= RECALL or seconds > enough:
+                    break
+            yield name + f" (stopped at recall {reached:.2f})" * (reached < RECALL), seconds
 
 
 def pytest_generate_tests(metafunc):
@@ -133,16 +136,14 @@ def pytest_generate_tests(metafunc):
 
 
 def test_graph_cpu(benchmark, record, path):
-    """Building included. The recall is on 2,000 rows; the peers get theirs as float32 for free."""
+    """Building included. The recall is on 1,000 rows; the peers get theirs as float32 for free."""
     rows = np.load(path, mmap_mode="r")
-    sample = np.random.default_rng(1).choice(len(rows), 2000, replace=False)
+    sample = np.random.default_rng(1).choice(len(rows), 1000, replace=False)
     exact = others(uf.neighbours(rows[sample], K + 1, rows)[0], sample)
-    found = benchmark.pedantic(lambda: uf.neighbours(rows, K, exact=False)[0], rounds=3)
-    reached = recall(found[sample], exact)
+    rounds = 5 if len(rows) < 50_000 else 1
+    found = benchmark.pedantic(lambda: uf.neighbours(rows, K, exact=False)[0], rounds=rounds)
+    ours, reached = benchmark.stats["median"], recall(found[sample], exact)
     assert reached >= RECALL
-    record(
-        "Approximate graph, cpu",
-        f"{len(rows):,} x {rows.shape[1]}, recall {reached:.3f}",
-        benchmark.stats["median"],
-        graph_peers(np.array(rows, np.float32), sample, exact),
-    )
+    peers = Graph(np.array(rows, np.float32), sample, exact).peers(enough=max(10, 2 * ours))
+    case = f"{len(rows):,} x {rows.shape[1]}, recall {reached:.3f}"
+    record("Approximate graph, cpu", case, ours, dict(peers))

@@ -34,14 +34,19 @@ class Scorer {
     const T* rows[W];
     Vec<T> lanes[W];
     for (int r = 0; r < W; ++r) rows[r] = r < count ? read_(first + r, r) : rows[0];
-    if (tempered && count == W) {  // where there are sums, they show a NaN at no cost
+    const bool narrow = tempered && classes_ <= W;  // then each row gets a lane, and each class a vector
+    if (narrow) {
+      UCL_UNROLL for (int r = 0; r < W; ++r) lanes[r] = load_first(rows[r], int(classes_), T(-kInf));
+      transpose(lanes);
+    } else if (tempered && count == W) {  // where there are sums, they show a NaN at no cost
       max_by_lane_of_rows(rows, classes_, lanes);
     } else {
       for (int r = 0; r < W; ++r)
         lanes[r] = r >= count ? lanes[0] : tempered ? max_by_lane<false>(rows[r], classes_) : max_by_lane<true>(rows[r], classes_);
     }
     T tops[W];
-    const Vec<T> top = max_each(lanes);
+    Vec<T> top = narrow ? lanes[0] : max_each(lanes);
+    for (int c = 1; narrow && c < classes_; ++c) top = max(top, lanes[c]);
     store(tops, top);
     write(kMaxLogit, first, count, top);
     if (job_.argmax)
@@ -57,7 +62,9 @@ class Scorer {
       };
       const bool entropy = shares(kEntropy), energy = shares(kEnergy);
       const T scale = T(1 / (kLn2 * temperature));
-      const ExpSums<T> sums = entropy ? sum_rows<true>(rows, count, tops, scale) : sum_rows<false>(rows, count, tops, scale);
+      const ExpSums<T> sums = narrow    ? sum_columns(lanes, rows[0], top, scale)
+                              : entropy ? exp_sums_by_row<true>(rows, count, classes_, tops, scale, ahead_)
+                                        : exp_sums_by_row<false>(rows, count, classes_, tops, scale, ahead_);
       probe += sums.plain;
       if (shares(kMaxSoftmax)) write(kMaxSoftmax, first, count, 1 / sums.plain);
       if (!entropy && !energy) continue;
@@ -70,23 +77,16 @@ class Scorer {
         if (probe[r] != probe[r]) score_special(first + r, rows[r]);
   }
 
-  template <bool kWeighted>
-  __attribute__((noinline)) ExpSums<T> sum_rows(const T* const* rows, int count, const T* tops, T scale) const {
-    Vec<T> plain[W], weighted[W];
-    int r = 0;
-    if constexpr (W >= 4) {
-      for (; r < count && classes_ <= kTerms * W; r += 4) {
-        ExpSums<T> sums[4];
-        exp_sums_of_four<kWeighted>(rows + r, classes_, tops + r, scale, ahead_, sums);
-        UCL_UNROLL for (int u = 0; u < 4; ++u) plain[r + u] = sums[u].plain, weighted[r + u] = sums[u].weighted;
-      }
-    }
-    for (; r < count; ++r) {
-      const ExpSums<T> sums = exp_sums<kWeighted>(rows[r], classes_, tops[r], scale, ahead_);
-      plain[r] = sums.plain, weighted[r] = sums.weighted;
-    }
-    for (; r < W; ++r) plain[r] = plain[0], weighted[r] = weighted[0];
-    return {sum_each(plain), kWeighted ? sum_each(weighted) : Vec<T>{}};
+  UCL_INLINE ExpSums<T> sum_columns(const Vec<T>* columns, const T* first_row, Vec<T> top, T scale) const {
+    constexpr int kCount = W < 4 ? W : 4;
+    ExpSums<T> sums[2];
+    const auto tops = [&](int) { return top; };
+    const auto sum = [&](int u) -> auto& { return sums[u % 2]; };
+    for (int c = 0; c < classes_; ++c) prefetch_ahead(first_row, ahead_ + c * kBytes);
+    int c = 0;
+    for (; c + 2 < classes_; c += kCount) add_exps<true, kCount>([&](int u) { return columns[c + u]; }, tops, scale, sum);
+    if (c < classes_) add_exps<true, 2>([&](int u) { return columns[c + u]; }, tops, scale, sum);
+    return {sums[0].plain + sums[1].plain, sums[0].weighted + sums[1].weighted};
   }
 
   void write_energy(int64_t first, int count, Vec<T> top, Vec<T> log_sum) const {

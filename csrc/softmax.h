@@ -176,6 +176,28 @@ UCL_INLINE ExpSums<T> exp_sums(const T* row, int64_t count, T top, T scale, intp
   return total;
 }
 
+// Lane r holds the sums of row r, for the first `count` of a vector's width of rows.
+template <bool kWeighted, class T>
+__attribute__((noinline)) ExpSums<T> exp_sums_by_row(const T* const* rows, int count, int64_t classes, const T* tops,
+                                                     T scale, intptr_t ahead) {
+  constexpr int W = kWidth<T>;
+  Vec<T> plain[W], weighted[W];
+  int r = 0;
+  if constexpr (W >= 4) {
+    for (; r < count && classes <= kTerms * W; r += 4) {
+      ExpSums<T> sums[4];
+      exp_sums_of_four<kWeighted>(rows + r, classes, tops + r, scale, ahead, sums);
+      UCL_UNROLL for (int u = 0; u < 4; ++u) plain[r + u] = sums[u].plain, weighted[r + u] = sums[u].weighted;
+    }
+  }
+  for (; r < count; ++r) {
+    const ExpSums<T> sums = exp_sums<kWeighted>(rows[r], classes, tops[r], scale, ahead);
+    plain[r] = sums.plain, weighted[r] = sums.weighted;
+  }
+  for (; r < W; ++r) plain[r] = plain[0], weighted[r] = weighted[0];
+  return {sum_each(plain), kWeighted ? sum_each(weighted) : Vec<T>{}};
+}
+
 // The first index that holds `value`, which must be in the row.
 template <class T>
 UCL_INLINE int64_t find_first(const T* row, int64_t count, T value) {

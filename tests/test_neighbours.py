@@ -182,7 +182,7 @@ def test_the_approximate_graph(metric, set_threads):
     x = unit(rows) if metric == "cosine" else as_double(rows)
     np.testing.assert_allclose(distances, np.square(x[:, None] - x[indices]).sum(2), rtol=1e-4)
     assert (np.diff(distances) >= 0).all() and (indices != np.arange(len(rows))[:, None]).all()
-    assert calls[-1][0] == calls[-1][1] == len(calls)
+    assert calls[-1] == (len(rows), len(rows))
     set_threads(3)
     np.testing.assert_array_equal(uf.neighbours(rows, 10, metric=metric, exact=False)[0], indices)
 

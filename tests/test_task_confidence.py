@@ -44,6 +44,17 @@ def test_random_shapes_against_float64(backend, seed):
         assert_exact(uf.task_confidence(view, norms, sizes), reference(z, norms, sizes))
 
 
+@pytest.mark.parametrize("level", [0, 20, 300, 1e5])
+def test_close_winners_at_any_level(backend, level):
+    """Float32 alone would take the wrong task here, or lose digits of the sum."""
+    rng = np.random.default_rng(0)
+    norms = rng.uniform(0.5, 2, 37)
+    corrected = level - rng.exponential(size=(3 if backend.interpreted else 200, 37))
+    corrected[::2, [3, 30]] = level
+    z = backend.tensor(corrected * norms)
+    assert_exact(uf.task_confidence(z, norms, [9, 20, 8]), reference(z, norms, [9, 20, 8]))
+
+
 def test_masked_and_nan_rows(backend):
     inf, nan = math.inf, math.nan
     z = backend.tensor([[-inf, 3, -inf], [nan, 2, 5], [-inf, -inf, -inf], [inf, 0, 0]])

@@ -15,16 +15,16 @@ from ucl_fast.ops.bank_parts import Lists
 from ucl_fast.ops.kmeans import fit_kmeans
 from ucl_fast.ops.search import Search
 
+_RECALL = 0.95  # the sample must show this, and three standard errors more
 _SAMPLE = 1000
-# The share of the sample's neighbours that is found. The promise of 95% is at least 3.7 standard
-# errors below it.
-_RECALL = 0.97
 _TRAINING_ROWS = 24  # for each cell
 _ITERATIONS = 4
+_MOST_SHARE = 0.6  # of the bank; past this, visiting cells takes as long as the exact search
+_PROBES_AT_ONCE = 1 << 22
 
 
 def search_near_cells(search: Search, progress: Callable[[int, int], None] | None) -> None:
-    """Fills `search.lists`. Progress counts the searches of cells."""
+    """Fills `search.lists`. Progress counts queries."""
     queries, rows = search.queries, search.rows
     everyone = torch.arange(len(queries), device=queries.device)
     n_cells = round(1.5 * math.sqrt(len(rows)))
@@ -33,28 +33,30 @@ def search_near_cells(search: Search, progress: Callable[[int, int], None] | Non
         return search.everywhere(everyone, progress)
 
     rng = np.random.default_rng(0)
-    sample = Search(queries, search.bank, search.k, search.cosine, search.backend, search.kept)
-    at = _some(rng, len(queries), _SAMPLE, queries.device)
-    sample.everywhere(at)  # which also checks the bank
-    at = at[sample.lists.distances[at, 0].isfinite()]
+    at, truth = _sample(search, _some(rng, len(queries), _SAMPLE, queries.device))
     centres = _centres(search, rng, n_cells)
-    truth = _nearest(search, rows[sample.lists.indices[at].flatten()], centres, 1).indices
-    del sample
-    reach = _reach(_nearest(search, queries[at], centres, n_cells), truth.view(-1, search.k))
+    home = _nearest(search, rows, centres, 1).indices[:, 0]
+    cells = _nearest(search, queries[at], centres, n_cells)
+    reach = _reach(cells, home[truth], home.bincount(minlength=n_cells))
     if reach is None:
         return search.everywhere(everyone, progress)
 
-    first, further = _probes(search, centres, *reach)
-    home = first if search.others_only else _nearest(search, rows, centres, 1).indices[:, 0]
-    members = list(_by_cell(home, torch.arange(len(rows), device=rows.device), n_cells))
+    most, ratio = reach
+    members = _by_cell(home, torch.arange(len(rows), device=rows.device), n_cells)
     parts = {cell: search.part(ids) for cell, ids in members}
-    # Each query's nearest cell goes first: its neighbours there rule out most rows of the others.
-    visits = [*_by_cell(first, everyone, n_cells), *_by_cell(*further, n_cells)]
-    for done, (cell, visitors) in enumerate(visits, 1):
-        if cell in parts:
-            search.add(parts[cell], visitors)
+    for block in everyone.split(max(1024, _PROBES_AT_ONCE // most)):
+        begin, end = int(block[0]), int(block[-1]) + 1
+        near = _nearest(search, queries[begin:end], centres, most)
+        query, place = (_ratios(near)[:, 1:] <= ratio).nonzero().T
+        # Each query's nearest cell goes first: what it finds there rules out most rows of the rest.
+        for cell, visitors in [
+            *_by_cell(near.indices[:, 0], block, n_cells),
+            *_by_cell(near.indices[query, place + 1], query + begin, n_cells),
+        ]:
+            if cell in parts:
+                search.add(parts[cell], visitors)
         if progress:
-            progress(done, len(visits))
+            progress(end, len(queries))
 
     short = search.lists.indices[:, -1].ge(len(rows)).nonzero()[:, 0]
     if len(short):  # their cells held fewer than k rows
@@ -62,6 +64,14 @@ def search_near_cells(search: Search, progress: Callable[[int, int], None] | Non
             whole[short] = fresh
         search.everywhere(short)
     return None
+
+
+def _sample(search: Search, at: Tensor) -> tuple[Tensor, Tensor]:
+    """Those of these queries that are finite, and their true neighbours. It checks the bank too."""
+    exact = Search(search.queries, search.bank, search.k, search.cosine, search.backend, search.kept)
+    exact.everywhere(at)
+    at = at[exact.lists.distances[at, 0].isfinite()]
+    return at, exact.lists.indices[at]
 
 
 def _some(rng: np.random.Generator, n: int, count: int, device: torch.device) -> Tensor:
@@ -87,36 +97,25 @@ def _ratios(cells: Lists) -> Tensor:
     return (cells.distances / cells.distances[:, :1]).nan_to_num(1.0, math.inf)
 
 
-def _reach(cells: Lists, truth: Tensor) -> tuple[int, float] | None:
+def _reach(cells: Lists, truth: Tensor, sizes: Tensor) -> tuple[int, float] | None:
     """The most cells for a query, and the largest ratio among them; None if that saves little.
 
     `cells` lists all cells for each query of the sample, and `truth` those of its neighbours.
     """
-    if not len(truth):
+    if len(truth) < _SAMPLE // 2:
         return None
-    places, ratios = cells.indices.argsort(1).gather(1, truth), _ratios(cells)
-    most = int(places.flatten().kthvalue(math.ceil((1 + _RECALL) / 2 * places.numel())).values) + 1
-    needed = ratios.gather(1, places).masked_fill(places >= most, math.inf).flatten()
-    ratio = float(needed.kthvalue(math.ceil(_RECALL * len(needed))).values)
-    return (most, ratio) if 8 * most < ratios.shape[1] else None
-
-
-def _probes(
-    search: Search, centres: Tensor, most: int, ratio: float
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """Each query's nearest cell; and its other cells, as pairs of a cell and a query."""
-    first, cells, visitors = [], [], []
-    step = max(1024, (1 << 20) // most)
-    for begin in range(0, len(search.queries), step):
-        near = _nearest(search, search.queries[begin : begin + step], centres, most)
-        query, place = (_ratios(near)[:, 1:] <= ratio).nonzero().T
-        first.append(near.indices[:, 0].clone())
-        cells.append(near.indices[query, place + 1].int())
-        visitors.append(query + begin)
-    return torch.cat(first), (torch.cat(cells), torch.cat(visitors))
+    places, ratios = cells.indices.argsort(1).gather(1, truth).cpu(), _ratios(cells).cpu()
+    most = int(np.quantile(places, 0.985, method="higher")) + 1
+    needed = ratios.gather(1, places).masked_fill(places >= most, math.inf)
+    for ratio in np.quantile(needed, np.linspace(_RECALL, 0.985, 36), method="higher").tolist():
+        found = (needed <= ratio).float().mean(1).numpy()
+        if found.mean() - 3 * found.std() / math.sqrt(len(found)) >= _RECALL:
+            visited = sizes[cells.indices[:, :most]].cpu() * (ratios[:, :most] <= ratio)
+            return (most, ratio) if visited.sum() < _MOST_SHARE * len(truth) * sizes.sum() else None
+    return None
 
 
 def _by_cell(cells: Tensor, rows: Tensor, n_cells: int) -> Iterator[tuple[int, Tensor]]:
     sizes = cells.bincount(minlength=n_cells).tolist()
-    groups = rows[cells.argsort(stable=True)].split(sizes)
+    groups = rows[cells.int().argsort(stable=True)].split(sizes)
     return ((cell, group) for cell, group in enumerate(groups) if sizes[cell])

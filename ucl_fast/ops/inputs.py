@@ -84,6 +84,8 @@ def as_labels(value: Array, name: str, n_rows: int) -> Tensor:
 
 
 def check_count(value: object, name: str, *, least: int = 1) -> int:
+    if type(value) is int and value >= least:  # the check below takes a microsecond
+        return value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected an integer")
     if int(value) < least:

@@ -1,6 +1,7 @@
 """Scores of a classifier's logits, from one read of them."""
 
 from collections.abc import Mapping, Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
@@ -58,16 +59,26 @@ def score_logits(
     """
     if isinstance(scores, str):
         raise TypeError(f"scores is the string {scores!r}; expected a list, as in [{scores!r}]")
-    names = list(dict.fromkeys(scores))
-    kinds = [_KINDS.get(name, -1) for name in names]
-    if not kinds or -1 in kinds:
-        raise ValueError(f"scores is {names}; expected one or more of {', '.join(SCORES)}")
-    if dtype is None and backend is None and (found := _everyday(logits, (*kinds,), temperature)):
+    key = tuple(scores)
+    names, kinds = _CHECKED.get(key) or _checked(key)
+    if dtype is None and backend is None and (found := _everyday(logits, kinds, temperature)):
         return dict(zip(names, map(_from_dlpack, found), strict=True))
     z = as_logits(logits)
     temperatures = _temperatures(temperature, names)
-    values = _scores(z, kinds, temperatures, result_dtype(z.dtype, dtype), backend)
+    values = _scores(z, [*kinds], temperatures, result_dtype(z.dtype, dtype), backend)
     return {name: like(value, logits) for name, value in zip(names, values, strict=True)}
+
+
+def _checked(scores: tuple[str, ...]) -> tuple[list[str], tuple[int, ...]]:
+    """The distinct names, and their kinds."""
+    names = list(dict.fromkeys(scores))
+    if not names or not all(name in _KINDS for name in names):
+        raise ValueError(f"scores is {names}; expected one or more of {', '.join(SCORES)}")
+    return names, tuple(_KINDS[name] for name in names)
+
+
+# Every order of every choice: for a small batch, the check costs a tenth of the call.
+_CHECKED = {key: _checked(key) for count in range(1, 6) for key in permutations(SCORES, count)}
 
 
 def _temperatures(temperature: float | Mapping[str, float], names: list[str]) -> list[float]:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
@@ -77,9 +78,9 @@ def _run(
     logits: Tensor, norms: Tensor, task_ends: list[int], dtype: torch.dtype, backend: str | None
 ) -> Tensor:
     backend = choose_backend(backend, logits.device)
-    bad = ~((norms > 0) & norms.isfinite())
-    if bad.any():
-        index = int(bad.nonzero()[0])
+    least, most = map(float, norms.aminmax())
+    if not 0 < least <= most < torch.inf:
+        index = int((~((norms > 0) & norms.isfinite())).nonzero()[0])
         raise ValueError(
             f"weight_norms[{index}] is {float(norms[index])}; expected a finite number above 0"
         )
@@ -88,14 +89,14 @@ def _run(
         values = [task_confidence_torch(logits[rows], norms, task_ends) for rows in blocks]
         return torch.cat(values).to(dtype)
     output = _output(logits, norms, task_ends, dtype, backend)
-    arrays = logits, norms.contiguous(), torch.tensor(task_ends, device=logits.device), output
     if backend == "native":
-        z, lengths, ends, out = map(to_dlpack, arrays)
+        z, lengths, out = map(to_dlpack, (logits, norms.contiguous(), output))
+        ends = np.array(task_ends, np.int64)
         backends.native.task_confidence(z, lengths, ends, out, torch.get_num_threads())
     else:
         from ucl_fast.kernels.task_confidence import task_confidence as kernel
 
-        kernel(*arrays)
+        kernel(logits, norms.contiguous(), torch.tensor(task_ends, device=logits.device), output)
     return output
 
 
