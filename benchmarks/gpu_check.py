@@ -13,22 +13,48 @@ import torch
 
 ROOT = Path(__file__).parents[1]
 PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-KERNEL_TESTS = ["scores", "task_confidence", "generalised_entropy", "assign", "kmeans", "herd"]
-OTHER_TESTS = ["kth_distance", "odin", "detectors", "kmeans_estimator"]
-# Each stage's commands run side by side, since compiling takes most of the tests' time.
+TESTS = [*PYTEST, "-n", "4", "--benchmark-disable", "-m", ""]
+KERNELS = ["-k", "triton or gpu"]
+BENCHMARK = [*PYTEST, "--benchmark-only", "-k", "cuda"]
+
+
+def files(*names: str) -> list[str]:
+    return [f"tests/test_{name}.py" for name in names]
+
+
+# Seconds, and commands that run side by side, since compiling takes most of the tests' time. Each
+# is a process of its own, so a fault on the GPU ends only that one. The first two tell the most.
 STAGES = {
-    "Tests": (
-        190,
+    "Every kernel against float64": (
+        70,
         [
-            *(
-                [*PYTEST, f"tests/test_{name}.py", "-k", "triton or cuda or gpu", "-m", ""]
-                for name in KERNEL_TESTS + OTHER_TESTS
-            ),
-            [*PYTEST, "tests/test_learner.py", "tests/test_protocol.py"],
+            ["-m", "ucl_fast", "check", "--device", "cuda"],
+            [*TESTS, *files("cuda_graph", "batch_norm")],
         ],
     ),
-    "Benchmarks": (230, [[*PYTEST, "benchmarks", "--benchmark-only", "-k", "cuda"]]),
-    "Tile sweep": (160, [["benchmarks/tile_sweep.py"]]),
+    "Kernel tests": (
+        110,
+        [
+            [*TESTS, *KERNELS, *files("assign")],
+            [*TESTS, *KERNELS, *files("neighbours")],
+            [*TESTS, *KERNELS, *files("kmeans")],
+            [*TESTS, *KERNELS, *files("scores", "task_confidence", "generalised_entropy", "herd")],
+        ],
+    ),
+    **{
+        f"Benchmark: {name}": (seconds, [[*BENCHMARK, f"benchmarks/test_{name}.py"]])
+        for name, seconds in dict(
+            assign=45, neighbours=35, kmeans=45, training=35, scores=90
+        ).items()
+    },
+    "The learner and the detectors": (
+        70,
+        [
+            [*TESTS, *files("learner", "protocol", "discovery")],
+            [*TESTS, *KERNELS, *files("odin", "detectors", "kmeans_estimator")],
+        ],
+    ),
+    "Tile sweep": (90, [["benchmarks/tile_sweep.py"]]),
 }
 
 
@@ -61,7 +87,7 @@ def check(stages: dict[str, tuple[int, list[list[str]]]], title: str, path: Path
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
-        sys.exit("gpu-check needs a CUDA card, and torch sees none")
+        sys.exit("gpu-check needs a CUDA GPU, and torch sees none")
     out = Path(sys.argv[1] if len(sys.argv) > 1 else "gpu-check.md")
     succeeded = check(STAGES, f"{torch.cuda.get_device_name()}, torch {torch.__version__}", out)
     print(f"Figures: {out}")

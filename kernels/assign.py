@@ -235,7 +235,9 @@ def assign_kernel(
 
 def assign_arguments(points: Tensor, frames: Tensor) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The kernel's strides and constants, for points (batch, n, d)."""
-    tile = assign_tile(points.shape[2], points.itemsize, frames.itemsize, launch.capability(points.device))
+    tile = assign_tile(
+        points.shape[2], points.itemsize, frames.itemsize, launch.capability(points.device)
+    )
     strides, layout = launch.layout(points)
     return strides, {
         **layout,

@@ -73,7 +73,9 @@ def fill_empty_clusters(
             old = tl.load(labels + row, volatile=True)
             weight = tl.full((), 1, tl.float64) if weights is None else tl.load(weights + row)
             tl.debug_barrier()  # every thread has read what the move changes
-            move_row(points + row * row_stride, stride, weight, old, empty, sums, members, scales, D)
+            move_row(
+                points + row * row_stride, stride, weight, old, empty, sums, members, scales, D
+            )
             tl.store(labels + row, empty)
             tl.debug_barrier()
             filled += 1

@@ -50,7 +50,9 @@ def load_rows(
 
 
 @triton.jit
-def load_centre(frame: tl.tensor, first: tl.int32, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_centre(
+    frame: tl.tensor, first: tl.int32, D: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """A frame is the centre's D features, and then the gain."""
     features = first + tl.arange(0, WIDTH)
     return tl.load(frame + features, features < D, 0)[None, :]
@@ -96,7 +98,9 @@ def encode_rows(
         features = first + tl.arange(0, SLICE)[None, :]
         centre = load_centre(frame, first, D, SLICE)
         x = load_rows(starts, live, stride, first, D, SLICE, gain.dtype)
-        code, squares, residuals = encode(x if factors is None else x * factors[:, None], centre, gain)
+        code, squares, residuals = encode(
+            x if factors is None else x * factors[:, None], centre, gain
+        )
         tl.store(codes[:, None] + features, code, live[:, None] & (features < D))
         square += squares
         lost += residuals

@@ -38,7 +38,9 @@ def point_moments_kernel(
     squares, largest = sums, sums
     for begin in range(part * 16, n_rows, n_parts * 16):
         rows = begin + tl.arange(0, 16).to(tl.int64)
-        x = load_rows(points + rows * row_units * UNIT, rows < n_rows, stride, first, D, SLICE, tl.float64)
+        x = load_rows(
+            points + rows * row_units * UNIT, rows < n_rows, stride, first, D, SLICE, tl.float64
+        )
         gap = tl.where((rows < n_rows)[:, None], x - origin, 0)
         sums += gap
         squares += gap * gap

@@ -98,7 +98,9 @@ def measure(
         squares += gap * gap
     distance = tl.sum(squares, 1)
     if factors is not None:
-        distance = tl.where(distance < 1e-30, 0, distance)  # all that rounding leaves of one direction
+        distance = tl.where(
+            distance < 1e-30, 0, distance
+        )  # all that rounding leaves of one direction
         distance = tl.where(tl.minimum(factor, own_factor) == 0, 2, distance)
     return distance, index
 
@@ -164,7 +166,9 @@ def settle_kernel(
     indices = tl.load(all_indices + row * k + slots, slots < k, -1)
     finite = tl.zeros((), tl.float64)
     for first in range(0, D, SLICE):
-        finite += tl.sum(load_rows(query[0] + one, one == 0, stride, first, D, SLICE, tl.float64) * 0)
+        finite += tl.sum(
+            load_rows(query[0] + one, one == 0, stride, first, D, SLICE, tl.float64) * 0
+        )
     tl.debug_barrier()  # every thread has read the list before one writes it
     if finite != 0:
         tl.store(all_distances + row * k + slots, float("nan"), slots < k)
@@ -198,7 +202,9 @@ def settle_kernel(
                     while next_lane < _LAST:
                         chosen = lanes == next_lane
                         state = _insert(
-                            state, tl.max(tl.where(chosen, found, 0)), tl.max(tl.where(chosen, theirs, 0))
+                            state,
+                            tl.max(tl.where(chosen, found, 0)),
+                            tl.max(tl.where(chosen, theirs, 0)),
                         )
                         wanted &= ~chosen & (found <= state[2])
                         next_lane = tl.min(tl.where(wanted, lanes, _LAST))

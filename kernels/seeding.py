@@ -121,17 +121,23 @@ def seed_costs_kernel(
         squares = tl.zeros((_PART, 32), gain.dtype)
         for first in range(0, D, 32):
             x = load_rows(points + rows * row_units * UNIT, live, stride, first, D, 32, gain.dtype)
-            c = load_rows(points + candidate * row_units * UNIT, one == 0, stride, first, D, 32, gain.dtype)
+            c = load_rows(
+                points + candidate * row_units * UNIT, one == 0, stride, first, D, 32, gain.dtype
+            )
             squares += ((x - c) * gain) * ((x - c) * gain)
         cost = tl.minimum(tl.minimum(closest, tl.sum(squares, 1)), 3e38)
-        tl.store(costs + ((run * 2 + 1 - centre % 2) * n_trials + trial) * n_samples + rows, cost, live)
+        tl.store(
+            costs + ((run * 2 + 1 - centre % 2) * n_trials + trial) * n_samples + rows, cost, live
+        )
         mass = tl.where(live, cost, 0).to(tl.float64)
         if weights is not None:
             mass *= tl.load(weights + run // n_runs * n_samples + rows, live, 0)
         tl.store(totals + (run * n_trials + trial) * n_parts + part, tl.sum(mass))
 
 
-def kmeans_plusplus(points: Tensor, weights: Tensor | None, draws: Tensor, frames: Tensor) -> Tensor:
+def kmeans_plusplus(
+    points: Tensor, weights: Tensor | None, draws: Tensor, frames: Tensor
+) -> Tensor:
     """The rows that each run starts from, (batch, n_runs, n_clusters), for `seeding_draws`."""
     batch, n_samples, _ = points.shape
     at_once = max(1, _MOST_COSTS // (2 * batch * n_samples * draws.shape[2]))

@@ -60,14 +60,16 @@ def test_no_float_atomics(reports, card):
     assert [k for k in kernels(reports, card) if k["float_atomics"]] == []
 
 
-def test_tensor_cores_where_they_are_meant_to_be(reports, card):
-    for k in kernels(reports, card, "assign_kernel", "lloyd_assign_kernel"):
-        operand = k["constants"]["OPERAND"]
-        expected = [] if card == 75 or operand == "fp64" else ["wgmma" if card == 90 else "mma"]
-        assert k["products"] == expected, k
-        assert k["tf32"] == (k["constants"]["PRECISION"] == "tf32x3"), k
-        if expected and int(k["constants"]["D"]) % 32 == 0:
-            assert k["async_copies"], k
+def test_one_half_precision_product_ranks_every_type(reports, card):
+    ranking = kernels(reports, card, "assign_kernel", "bounds_kernel")
+    assert {k["input"] for k in ranking} >= {"torch.float16", "torch.float32", "torch.float64"}
+    for k in ranking:
+        assert k["dots"] == (2 if k["kernel"] == "assign_kernel" else 1), k  # and one to rank again
+        if card >= 80:
+            few = k["constants"].get("QUERIES") == "16"
+            assert k["products"] == ["wgmma" if card == 90 and not few else "mma"], k
+            assert k["operands"] == ["f16"], k
+            assert k["async_copies"] or int(k["constants"]["D"]) < 32, k
 
 
 def test_logits_are_read_in_wide_loads(reports, card):
@@ -77,4 +79,4 @@ def test_logits_are_read_in_wide_loads(reports, card):
 
 
 def test_no_recompile_when_the_rows_or_clusters_change(reports, card):
-    assert reports[card]["recompiles"] == {"assign": 0, "kmeans": 0, "scores": 0}
+    assert reports[card]["recompiles"] == {"assign": 0, "kmeans": 0, "neighbours": 0, "scores": 0}

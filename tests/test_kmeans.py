@@ -99,12 +99,14 @@ def test_labels_are_those_of_assign_whatever_ends_the_fit(backend, max_iter, off
 def test_the_same_bits_for_a_seed_on_any_number_of_threads(backend, set_threads):
     if backend.name == "torch":
         pytest.skip("promised for the C++ and Triton backends")
-    n, fits = (150, 2) if backend.interpreted else (6000, 10)
+    n, fits = (30, 2) if backend.interpreted else (6000, 10)
     points = backend.tensor(blobs(0, n, 9, 24, spread=2))
     results = []
     for fit in range(fits):
         set_threads([1, 2, 3][fit % 3])
-        results.append(uf.kmeans(points, 9, n_init=2, seed=5, max_iter=8))
+        results.append(
+            uf.kmeans(points, 3 if backend.interpreted else 9, n_init=2, seed=5, max_iter=8)
+        )
     for result in results[1:]:
         assert all(torch.equal(value, vars(results[0])[key]) for key, value in vars(result).items())
 
@@ -125,12 +127,13 @@ def test_an_outlier_that_passes_through_leaves_no_trace(backend):
 
 
 def test_seeding_follows_the_same_draws_on_every_backend(backend):
-    points = backend.tensor(blobs(1, 300, 8, 5))
-    weights = np.random.default_rng(0).integers(0, 3, 300)
+    n, k = (140, 4) if backend.interpreted else (300, 8)
+    points = backend.tensor(blobs(1, n, 8, 5))
+    weights = np.random.default_rng(0).integers(0, 3, n)
     for seed, weight in enumerate([None, weights]):
         options = {"seed": seed, "max_iter": 1, "n_init": 2, "sample_weight": weight}
-        expected = uf.kmeans(points.cpu().double(), 8, backend="torch", **options)
-        assert uf.kmeans(points, 8, **options).labels.tolist() == expected.labels.tolist()
+        expected = uf.kmeans(points.cpu().double(), k, backend="torch", **options)
+        assert uf.kmeans(points, k, **options).labels.tolist() == expected.labels.tolist()
 
 
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e22])

@@ -8,7 +8,6 @@ from helpers import same_state, small_backbone, small_learner, snapshot, task
 from sklearn.mixture import GaussianMixture
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import Normalizer
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import ucl_fast as uf
 from ucl_fast.detectors import ODIN, MaxSoftmax, TaskConfidence
@@ -212,19 +211,18 @@ def test_faster_paths_follow_the_plain_one(shapes, method, option):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_reads_nothing_back_from_the_device(shapes, method):
-    operations, steps = [], []
-
-    class Watching(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            operations.append(func.__name__.split(".")[0])
-            return func(*args, **(kwargs or {}))
-
-    learner = uf.Learner(method=method, epochs=1, batch_size=8, memory=4)
+    """The profiler, unlike a dispatch mode, leaves the fused kernels on."""
+    on_gpu = torch.cuda.is_available()
+    learner = uf.Learner(method=method, epochs=1, batch_size=8, memory=4, mixed_precision=on_gpu)
     learner.learn(*(part[:8] for part in task(shapes, [0, 1])))
-    with Watching():
-        learner.learn(*task(shapes, [2]), progress=lambda *_: steps.append(len(operations)))
-    between = set(operations[steps[0] : steps[-1]])
-    assert "convolution_backward" in between
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+
+    def watch(done, total):
+        {1: profiler.start, total: profiler.stop}.get(done, lambda: None)()
+
+    learner.learn(*task(shapes, [2]), progress=watch)
+    between = {event.name.removeprefix("aten::") for event in profiler.events()}
+    assert "_FusedBackward" in between and (on_gpu or "_WinogradBackward" in between)
     assert not between & {"_local_scalar_dense", "nonzero", "masked_select", "_unique2"}
 
 

@@ -121,7 +121,9 @@ def test_the_same_bits_on_any_threads(set_threads):
     for threads in (1, 2, 5):
         set_threads(threads)
         answers.append([*uf.neighbours(rows, 12), *uf.neighbours(rows[:3], 12, rows)])
-    assert all(np.array_equal(*pair) for other in answers for pair in zip(answers[0], other, strict=True))
+    assert all(
+        np.array_equal(*pair) for other in answers for pair in zip(answers[0], other, strict=True)
+    )
 
 
 def test_numpy_arrays_and_no_queries():
@@ -193,7 +195,11 @@ def test_approximate_queries_of_another_bank(backend):
     queries, bank = backend.tensor(clustered(6000, seed=1)), backend.tensor(clustered(8000))
     queries[5] = math.nan
     indices, distances = uf.neighbours(queries, 5, bank, exact=False)
-    assert 0.95 <= recall(*(i.cpu().numpy() for i in (indices, uf.neighbours(queries, 5, bank)[0]))) < 1
+    assert (
+        0.95
+        <= recall(*(i.cpu().numpy() for i in (indices, uf.neighbours(queries, 5, bank)[0])))
+        < 1
+    )
     assert distances.isnan().any(1).nonzero().tolist() == [[5]]
 
 

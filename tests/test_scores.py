@@ -30,6 +30,16 @@ def check(logits, temperature=1.0):
     return got
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rows_that_are_split_over_programs(backend, dtype):
+    z = np.random.default_rng(0).normal(size=(5, 20_001)) * 3
+    z[0, [9000, 20_000]], z[1, :17_000], z[2, [8500, 19_000]], z[3] = 20, -np.inf, np.nan, -np.inf
+    z, temperature = backend.tensor(z, dtype), {"energy": 2.0, "entropy": 0.5}
+    expected = uf.score_logits(z.cpu().double(), temperature=temperature, backend="torch")
+    for name, values in uf.score_logits(z, temperature=temperature).items():
+        assert_exact(values, expected[name])
+
+
 def test_temperature(backend):
     z = backend.tensor([[3, -3], [2, 2]])
     assert_exact(uf.energy(z), [-3.002476, -2.693147])

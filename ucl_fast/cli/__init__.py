@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import typer
 
-from ucl_fast.cli import experiments, own_data
+from ucl_fast.cli import experiments, machine, own_data
 
 app = typer.Typer(
     help="Learn classes from unlabelled images, and detect the novel ones.",
@@ -17,7 +17,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     no_args_is_help=True,
 )
-for _module, _panel in ((own_data, "Your own data"), (experiments, "Experiments")):
+_PANELS = {own_data: "Your own data", experiments: "Experiments", machine: "This machine"}
+for _module, _panel in _PANELS.items():
     for _command in _module.COMMANDS:
         app.command(rich_help_panel=_panel)(_command)
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ucl_fast.ops.assign import assign, squared_distances
 from ucl_fast.ops.backends import Backend
+from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import (
     Array,
     as_rows,
@@ -27,7 +28,6 @@ from ucl_fast.ops.inputs import (
     result_dtype,
     row_blocks,
     unit_rows,
-    widest_float,
 )
 from ucl_fast.ops.kmeans import as_weights, fit_kmeans
 

@@ -4,13 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import unit_rows
 from ucl_fast.ops.neighbours import neighbours
 
 
 def nearest_rows(units: Tensor, count: int) -> Tensor:
     """For each unit row (n, d), itself and then its `count` nearest others, or all there are."""
-    itself, count = torch.arange(len(units), device=units.device)[:, None], min(count, len(units) - 1)
+    itself, count = (
+        torch.arange(len(units), device=units.device)[:, None],
+        min(count, len(units) - 1),
+    )
     return torch.cat([itself, neighbours(units, count, metric="cosine")[0]], 1) if count else itself
 
 
@@ -25,7 +29,7 @@ def drawn_together(features: Tensor, count: int) -> Tensor:
     """For K-means: the 64 main components, half whitened, averaged over `count` neighbours."""
     units = unit_rows(features).float()
     centred = units - units.mean(0)
-    variances, axes = torch.linalg.eigh((centred.T @ centred).double())
+    variances, axes = torch.linalg.eigh(in_float64(centred.T @ centred))
     scales = (variances[-64:].clamp_min(0) + 1e-4 * variances[-1] + 1e-30) ** -0.25
-    reduced = F.normalize(centred @ (axes[:, -64:] * scales).float())
+    reduced = F.normalize(centred @ (axes[:, -64:] * scales).float().to(units.device))
     return smoothed(reduced, nearest_rows(reduced, count), 3)

@@ -4,17 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ucl_fast.ops.devices import float64_device, in_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 _RIDGE = 0.3  # of the mean variance: it bounds how far a quiet direction is stretched
 
 
 def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's mean in float64, by rising label, and each row's index into them."""
-    classes, index = labels.unique(return_inverse=True)
-    sums = features.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
+    """Each class's mean in float64, by rising label, and each row's index into them.
+
+    Both are on the CPU if the features' device has no float64.
+    """
+    classes, index = labels.to(float64_device(features.device)).unique(return_inverse=True)
+    sums = index.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
     for rows in row_blocks(*features.shape):  # unlike index_add_, this repeats its bits on CUDA
-        sums.index_put_((index[rows],), features[rows].double(), accumulate=True)
+        sums.index_put_((index[rows],), in_float64(features[rows]), accumulate=True)
     return sums / index.bincount()[:, None], index
 
 
@@ -22,17 +26,19 @@ def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Of the unit features: each class's mean, by rising label, and the scatter about those."""
     units = unit_rows(features).float()
     means, index = class_means(units, labels)
-    residuals = units - means.float()[index]
-    return means.float(), residuals.T @ residuals
+    means = means.float().to(units.device)
+    residuals = units - means[index]
+    return means, residuals.T @ residuals
 
 
 def whitening(scatter: Tensor) -> Tensor:
     """W (d, d) such that W W^T inverts the scatter plus a ridge."""
-    level = scatter.diagonal().double().mean().clamp_min(1e-12)
-    identity = torch.eye(len(scatter), dtype=torch.float64, device=scatter.device)
-    factor = torch.linalg.cholesky(scatter / level + _RIDGE * identity)
+    wide = in_float64(scatter)
+    level = wide.diagonal().mean().clamp_min(1e-12)
+    identity = torch.eye(len(wide), dtype=torch.float64, device=wide.device)
+    factor = torch.linalg.cholesky(scatter.to(wide.device) / level + _RIDGE * identity)
     inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
-    return inverse.T.float().contiguous()
+    return inverse.T.float().contiguous().to(scatter.device)
 
 
 def centre_of(means: Tensor) -> Tensor:

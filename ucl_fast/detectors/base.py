@@ -10,6 +10,7 @@ from torch import Tensor
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
+from ucl_fast.ops.devices import kept_on, moved, no_autocast
 from ucl_fast.ops.inputs import (
     Array,
     as_labels,
@@ -68,7 +69,7 @@ class Detector(ABC):
         self._device = torch.device(device)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                setattr(self, name, value.to(device))
+                setattr(self, name, kept_on(value, self._device))
             elif (module := owner_of(value)) is not None:
                 module.to(device)
         return self
@@ -86,7 +87,9 @@ class Detector(ABC):
             raise ValueError(
                 f"state has {sorted(state)}; {type(self).__name__} expects {sorted(self._fitted)}"
             )
-        vars(self).update({name: self._placed(state[name], name).clone() for name in state})
+        for name in state:
+            value = as_tensor(state[name], name)
+            setattr(self, name, kept_on(value, self.device or value.device).clone())
         return self
 
     def get_hyperparameters(self) -> dict[str, Any]:
@@ -109,7 +112,7 @@ class Detector(ABC):
 
     def _placed(self, value: Array, name: str) -> Tensor:
         tensor, device = as_tensor(value, name), self.device
-        return tensor if device is None else tensor.to(device)
+        return tensor if device is None else moved(tensor, device)
 
 
 class LogitsDetector(Detector):
@@ -173,7 +176,7 @@ class FeaturesDetector(Detector):
         batches = [(self._encode(x), as_tensor(y, "labels").clone()) for x, y in data_loader]
         if not batches:
             raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
-        with torch.autocast(batches[0][0].device.type, enabled=False):
+        with no_autocast(batches[0][0].device):
             features, labels = map(torch.cat, zip(*batches, strict=True))
         return self.fit_features(features, labels)
 
@@ -186,7 +189,8 @@ class FeaturesDetector(Detector):
         if not known.any():
             raise ValueError("y has no label of 0 or more; expected rows of known classes")
         check_finite(torch.where(known[:, None], features, 0), "z")
-        self._fit_rows(features[known], labels[known])
+        with no_autocast(features.device):
+            self._fit_rows(features[known], labels[known])
         return self
 
     def predict(self, x: Array) -> Array:
@@ -200,8 +204,9 @@ class FeaturesDetector(Detector):
             raise ValueError(
                 f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
             )
-        scores = self._score_rows(features.to(getattr(self, self._fitted[0]).device))
-        return like(scores.to(features.device, result_dtype(features.dtype, self.dtype)), z)
+        with no_autocast(device := getattr(self, self._fitted[0]).device):
+            scores = self._score_rows(moved(features, device))
+        return like(scores.to(result_dtype(features.dtype, self.dtype)).to(features.device), z)
 
     def _encode(self, x: Array) -> Tensor:
         """A copy: a class token is a view of all the tokens, and a buffer may be filled again."""

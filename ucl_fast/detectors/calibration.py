@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ucl_fast.detectors.base import Detector
 from ucl_fast.detectors.models import device_of, owner_of
+from ucl_fast.ops.devices import float64_device, in_float64, moved
 from ucl_fast.ops.inputs import Array, as_tensor, check_real, like
 
 _BATCH = 256
@@ -41,7 +42,8 @@ class Calibrated(nn.Module):
         self.detector = detector
         source = getattr(detector, "model", getattr(detector, "encoder", None))
         self.model = None if isinstance(detector, nn.Module) else owner_of(source)
-        options: Any = {"dtype": torch.float64, "device": device_of(source) or device_of(detector)}
+        device = device_of(source) or device_of(detector)
+        options: Any = {"dtype": torch.float64, "device": device and float64_device(device)}
         self.register_buffer("known_scores", torch.empty(0, **options))
         self.register_buffer("threshold", torch.tensor(torch.nan, **options))
 
@@ -55,11 +57,11 @@ class Calibrated(nn.Module):
         if n == 0:
             raise ValueError("this module is not calibrated; use calibrate or load_state_dict")
         given = as_tensor(scores, "scores")
-        wide = given.detach().to(self.threshold).contiguous()
+        wide = given.detach().to(self.threshold.device).double().contiguous()
         at_least = n - torch.searchsorted(self.known_scores, wide)
         p_value = torch.where(wide.isnan(), torch.nan, (1 + at_least).to(wide.dtype) / (n + 1))
         fields = ~(wide <= self.threshold), p_value, given
-        return Decision(*(like(field.to(given.device), scores) for field in fields))
+        return Decision(*(like(moved(field, given.device), scores) for field in fields))
 
     def _score(self, x: Array) -> Tensor:
         detector: Any = self.detector
@@ -74,9 +76,10 @@ class Calibrated(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows a move, but not `.half()`, which would shift the threshold."""
         kept = self.known_scores, self.threshold
+        self.known_scores = self.threshold = self.threshold.float()  # which any device can take
         super()._apply(fn, recurse)
         device = self.threshold.device
-        self.known_scores, self.threshold = (tensor.to(device) for tensor in kept)
+        self.known_scores, self.threshold = (tensor.to(float64_device(device)) for tensor in kept)
         follows = not isinstance(self.detector, nn.Module) and hasattr(self.detector, "to")
         if follows and device != kept[0].device:
             self.detector.to(device)  # type: ignore[attr-defined]
@@ -139,7 +142,7 @@ def _known_scores(module: Calibrated, known: Any) -> Tensor:
     for batch in known:
         x, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
         with torch.no_grad():
-            values = module._score(x).detach().double()
+            values = in_float64(module._score(x).detach())
         if labels is not None:
             values = values[as_tensor(labels, "labels").to(values.device) >= 0]
         scores.append(values.flatten())

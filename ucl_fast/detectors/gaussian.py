@@ -21,7 +21,7 @@ def _scatter(features: Tensor, means: Tensor, index: Tensor) -> tuple[Tensor, Te
     """The scatter matrix about each row's mean, with the ridge, and W with W W^T its inverse."""
     scatter = means.new_zeros(features.shape[1], features.shape[1])
     for rows, classes in zip(features.split(_BLOCK), index.split(_BLOCK), strict=True):
-        centred = rows - means[classes]
+        centred = rows.to(means.device) - means[classes]
         scatter += centred.T @ centred
     variances, axes = torch.linalg.eigh(scatter)
     scatter.diagonal().add_(_RIDGE)

@@ -10,6 +10,7 @@ from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import LogitsDetector
 from ucl_fast.detectors.models import call_model
+from ucl_fast.ops.devices import in_float64, moved
 from ucl_fast.ops.inputs import Array, as_labels, as_logits, as_tensor, check_finite
 from ucl_fast.ops.scores import score_logits
 
@@ -43,7 +44,8 @@ class RelativeLogit(LogitsDetector):
             raise ValueError(f"y must have labels from 0 to {z.shape[1] - 1}, one for each logit")
         own = torch.where(labels[:, None] >= 0, z.gather(1, labels.clamp_min(0)[:, None]), 0)
         check_finite(own, "logits")
-        own, labels = own[labels >= 0].double(), labels[labels >= 0]
+        own = in_float64(own[labels >= 0])
+        labels = labels[labels >= 0].to(own.device)
         self.levels = own.new_full((z.shape[1],), float(own.mean()))
         self.levels[labels.unique()] = class_means(own, labels)[0][:, 0]
         return self
@@ -54,6 +56,8 @@ class RelativeLogit(LogitsDetector):
         z = as_logits(logits)
         if z.shape[1] != len(self.levels):
             raise ValueError(f"logits has {z.shape[1]} classes; expected {len(self.levels)}")
-        shifted = z - (self.levels / 2).to(z.device, torch.promote_types(z.dtype, torch.float32))
+        shifted = z - moved(self.levels / 2, z.device).to(
+            torch.promote_types(z.dtype, torch.float32)
+        )
         scores = score_logits(shifted, ["max_logit"], dtype=self.dtype, backend=self.backend)
         return torch.neg(scores["max_logit"])

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening

@@ -4,10 +4,13 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
 from ucl_fast.learning.allocator import warm_heap
+from ucl_fast.ops.devices import no_autocast, synchronise
 
 
 def check_device(device: str | torch.device | None) -> torch.device:
@@ -18,8 +21,8 @@ def check_device(device: str | torch.device | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).splitlines()[0]
         raise ValueError(f"device is {device!r}, which torch cannot use: {reason}") from None
-    if chosen.type not in ("cpu", "cuda"):
-        raise ValueError(f"device is {device!r}; the learner runs on the CPU and on CUDA")
+    if chosen.type == "meta":
+        raise ValueError(f"device is {device!r}, which holds no values; expected one that does")
     return chosen
 
 
@@ -29,14 +32,35 @@ def training_context(seed: int, device: torch.device) -> Iterator[None]:
 
     Our own code has generators of its own; a user's backbone or augmentation may use these.
     """
-    cards = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(cards), torch.inference_mode(False), torch.enable_grad():
-        torch.default_generator.manual_seed(seed)
-        for card in cards:
-            torch.cuda.default_generators[card].manual_seed(seed)
+    generators = global_generators(device)
+    before = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
         # A caller's autocast would go on using its cached casts of the first step's weights.
-        with warm_heap(), torch.autocast(device.type, enabled=False), _repeatable_cudnn():
+        with (
+            torch.inference_mode(False), torch.enable_grad(), warm_heap(), no_autocast(device),
+            _repeatable_cudnn(),
+        ):  # fmt: skip
             yield
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)
+
+
+def global_generators(device: torch.device) -> list[Any]:
+    """The CPU's, and the device's if it has one."""
+    module = torch.get_device_module(device)
+    if not hasattr(module, "get_rng_state"):
+        return [torch.default_generator]
+    own = SimpleNamespace(
+        get_state=lambda: module.get_rng_state(device),
+        set_state=lambda state: module.set_rng_state(state, device),
+        manual_seed=lambda seed: own.set_state(
+            torch.Generator(device).manual_seed(seed).get_state()
+        ),
+    )
+    return [torch.default_generator, own]
 
 
 @contextlib.contextmanager
@@ -66,6 +90,5 @@ class Clock:
     def __call__(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        synchronise(self._device)
         self._seconds[stage] += time.perf_counter() - start

@@ -24,6 +24,7 @@ from ucl_fast.learning.settings import make_settings, restored
 from ucl_fast.learning.state import Progress, State, read_rows
 from ucl_fast.learning.tasks import Task
 from ucl_fast.learning.training import Augment, Keeper
+from ucl_fast.ops.devices import moved
 from ucl_fast.ops.inputs import Array, check_count, like
 
 
@@ -62,7 +63,7 @@ class Learner:
             `n_clusters`, or a function of (features, n_clusters). The default is the method's.
         detector: A name or a detector, for `novelty`, `decide` and `discover`. The default is the
             method's.
-        device: The default is CUDA where there is a card, else the CPU.
+        device: Any of torch's. The default is CUDA where there is a GPU, else the CPU.
         holdout: The share of each class, up to 50 images, that is kept out of training to set the
             threshold between known and novel.
         image_size: The side that images are scaled and cropped to. The default is a pretrained
@@ -360,4 +361,4 @@ class Learner:
 
 
 def _like(result: Tensor, given: Inputs) -> Array:
-    return like(result.to(given.device) if isinstance(given, Tensor) else result, given)
+    return like(moved(result, given.device) if isinstance(given, Tensor) else result, given)

@@ -13,6 +13,7 @@ from ucl_fast import detectors
 from ucl_fast.data.images import to_float
 from ucl_fast.learning.network import INFERENCE_BATCH, Network, Outputs
 from ucl_fast.learning.ranks import ALONE, Ranks
+from ucl_fast.ops.devices import has_float64
 
 # The paper's settings are not the classes' defaults. KNN's k suits a class of 20 exemplars.
 NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
@@ -33,15 +34,16 @@ NAMED_DETECTORS: dict[str, Callable[..., detectors.Detector]] = {
 }
 
 
-def resolve_detector(detector: Any) -> Any:
-    """A name's detector, which scores in float64 and has no model; or the user's own."""
+def resolve_detector(detector: Any, device: torch.device | None = None) -> Any:
+    """The user's own; or a name's, with no model, and in float64 if `device` has that."""
     if not isinstance(detector, str):
         if isinstance(detector, type) or not callable(detector):
             raise TypeError(f"detector is {detector!r}; expected a name or a detector object")
         return detector
     if detector not in NAMED_DETECTORS:
         raise ValueError(f"detector is {detector!r}; expected one of {', '.join(NAMED_DETECTORS)}")
-    return NAMED_DETECTORS[detector](None, dtype=torch.float64)
+    wide = device is None or has_float64(device)
+    return NAMED_DETECTORS[detector](None, dtype=torch.float64 if wide else torch.float32)
 
 
 @dataclass(frozen=True)

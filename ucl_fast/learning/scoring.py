@@ -38,7 +38,8 @@ class Scorer:
     def __init__(
         self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
     ) -> None:
-        self.state, self.detector, self.ranks = state, novelty.resolve_detector(detector), ranks
+        self.state, self.ranks = state, ranks
+        self.detector = novelty.resolve_detector(detector, state.held_out.device)
         self._of_outputs = None
         if novelty.reads_outputs(self.detector, state.model):
             self._of_outputs = novelty.prepared(self.detector, state.knowledge, refit=refit)

@@ -1,5 +1,6 @@
 """The training loop that every method uses."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ucl_fast.data.augment import CropFlip
 from ucl_fast.data.images import to_float
+from ucl_fast.learning.context import global_generators
 from ucl_fast.learning.cuda_graph import Replayed
 from ucl_fast.learning.files import section
 from ucl_fast.learning.methods import Method, Step
@@ -100,7 +102,8 @@ class Objective(nn.Module):
 
     def _encode(self, network: Network, x: Tensor) -> Tensor:
         """Only the backbone runs in bfloat16; heads and losses stay in float32."""
-        with torch.autocast(x.device.type, torch.bfloat16, self.mixed_precision, False):
+        mixed = self.mixed_precision and torch.autocast(x.device.type, torch.bfloat16, True, False)
+        with mixed or contextlib.nullcontext():
             features: Tensor = network.encoder(x)
         return features.float()
 
@@ -138,7 +141,7 @@ class Trainer:
             lr=training.lr if rate is None else rate,
             momentum=training.momentum,
             weight_decay=training.weight_decay,
-            fused=True,
+            fused=generator.device.type in ("cpu", "cuda"),
         )
         self._replayed: Replayed | None = None
 
@@ -218,9 +221,7 @@ class Trainer:
 
     def _generators(self) -> list[torch.Generator]:
         """Ours, and the global ones that a user's backbone or augmentation may draw from."""
-        device = self.parameters[0].device
-        cards = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
-        return [self.generator, torch.default_generator, *cards]
+        return [self.generator, *global_generators(self.parameters[0].device)]
 
     def _state(self, losses: list[float]) -> dict[str, Tensor]:
         momenta = (

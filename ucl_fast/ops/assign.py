@@ -6,6 +6,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import (
     Array,
     as_rows,
@@ -14,7 +15,6 @@ from ucl_fast.ops.inputs import (
     like,
     result_dtype,
     row_blocks,
-    widest_float,
 )
 from ucl_fast.ops.operators import define_operator, needs_operator
 

@@ -12,7 +12,8 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.assign import squared_distances
-from ucl_fast.ops.inputs import check_finite, row_blocks, unit_rows, widest_float
+from ucl_fast.ops.devices import widest_float
+from ucl_fast.ops.inputs import check_finite, row_blocks, unit_rows
 
 _UNFILLED = 1 << 62  # and above: the indices of a list's empty places
 _BLOCK = 1024  # the reference holds this many queries by this many rows of the bank
@@ -125,7 +126,9 @@ class TorchPart:
         if self.cosine:
             exact = exact.masked_fill(exact < 1e-30, 0).masked_fill(blind.gather(1, places), 2)
         gone = itself.gather(1, places)
-        return Lists(ids[places].masked_fill(gone, _UNFILLED + k), exact.masked_fill(gone, torch.inf))
+        return Lists(
+            ids[places].masked_fill(gone, _UNFILLED + k), exact.masked_fill(gone, torch.inf)
+        )
 
 
 def _merged(first: Lists, second: Lists, k: int) -> Lists:

@@ -68,7 +68,9 @@ def search_near_cells(search: Search, progress: Callable[[int, int], None] | Non
 
 def _sample(search: Search, at: Tensor) -> tuple[Tensor, Tensor]:
     """Those of these queries that are finite, and their true neighbours. It checks the bank too."""
-    exact = Search(search.queries, search.bank, search.k, search.cosine, search.backend, search.kept)
+    exact = Search(
+        search.queries, search.bank, search.k, search.cosine, search.backend, search.kept
+    )
     exact.everywhere(at)
     at = at[exact.lists.distances[at, 0].isfinite()]
     return at, exact.lists.indices[at]

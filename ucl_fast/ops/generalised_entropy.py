@@ -8,6 +8,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import float64_device
 from ucl_fast.ops.inputs import (
     Array,
     as_logits,
@@ -16,7 +17,6 @@ from ucl_fast.ops.inputs import (
     like,
     result_dtype,
     row_blocks,
-    widest_float,
 )
 from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 
@@ -36,14 +36,15 @@ def generalised_entropy(
     p is kept within [1e-7, 1 - 1e-7], as in pytorch-ood. With a small gamma that floor is a large
     part of the score.
     """
-    z, gamma = as_logits(logits), check_real(gamma, "gamma")
+    given, gamma = as_logits(logits), check_real(gamma, "gamma")
+    z = given.to(float64_device(given.device))  # the reference's 1 - p would cancel in float32
     counted = z.shape[1] if top is None else min(check_count(top, "M"), z.shape[1])
     if needs_twin():
-        return like(
-            generalised_entropy_torch(z, gamma, counted).to(result_dtype(z.dtype, dtype)), logits
-        )
-    run = torch.ops.ucl_fast.generalised_entropy if needs_operator(z) else _run
-    return like(run(z, gamma, counted, result_dtype(z.dtype, dtype), backend), logits)
+        scores = generalised_entropy_torch(z, gamma, counted).to(result_dtype(z.dtype, dtype))
+    else:
+        run = torch.ops.ucl_fast.generalised_entropy if needs_operator(z) else _run
+        scores = run(z, gamma, counted, result_dtype(z.dtype, dtype), backend)
+    return like(scores if z is given else scores.to(given.device), logits)
 
 
 def _output(logits: Tensor, gamma: float, counted: int, dtype: torch.dtype, backend: Any) -> Tensor:
@@ -76,7 +77,7 @@ def _run(
 
 def generalised_entropy_torch(logits: Tensor, gamma: float, counted: int) -> Tensor:
     """The plain twin, in float64."""
-    p = logits.to(widest_float(logits)).softmax(1).topk(counted).values.clamp(FLOOR, 1 - FLOOR)
+    p = logits.double().softmax(1).topk(counted).values.clamp(FLOOR, 1 - FLOOR)
     return ((p * (1 - p)) ** gamma).mean(1)
 
 
@@ -88,7 +89,7 @@ def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """With g = p times a term's slope, the derivative by the logits is (g - p sum(g)) / counted."""
     (logits,) = ctx.saved_tensors
-    p = logits.to(widest_float(logits)).softmax(1)
+    p = logits.double().softmax(1)
     counted, places = p.topk(ctx.counted)
     q = counted.clamp(FLOOR, 1 - FLOOR)
     slopes = ctx.gamma * (q * (1 - q)) ** ctx.gamma * (1 - 2 * q) / (1 - q) * (q == counted)

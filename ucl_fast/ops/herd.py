@@ -7,6 +7,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import (
     Array,
     as_labels,
@@ -15,7 +16,6 @@ from ucl_fast.ops.inputs import (
     check_finite,
     not_finite,
     unit_rows,
-    widest_float,
 )
 
 

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_fast.ops.devices import widest_float
+
 # A tensor or a NumPy array. Results follow the input, which a union cannot say.
 Array: TypeAlias = Any
 
@@ -137,11 +139,6 @@ def result_dtype(given: torch.dtype, asked: object = None) -> torch.dtype:
     if asked in (np.float32, np.float64):
         return torch.float64 if asked == np.float64 else torch.float32
     raise ValueError(f"dtype is {asked!r}; expected torch.float32 or torch.float64")
-
-
-def widest_float(tensor: Tensor) -> torch.dtype:
-    """What the torch twins compute in. Apple's GPUs have no float64."""
-    return torch.float32 if tensor.device.type == "mps" else torch.float64
 
 
 def row_blocks(n_rows: int, width: int) -> Iterator[slice]:

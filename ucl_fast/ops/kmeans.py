@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import (
     Array,
     as_rows,
@@ -22,7 +23,6 @@ from ucl_fast.ops.inputs import (
     not_finite,
     result_dtype,
     unit_rows,
-    widest_float,
 )
 from ucl_fast.ops.lloyd import lloyd_torch, mean_variance
 from ucl_fast.ops.seeding import kmeans_plusplus_torch, random_starts, seeding_draws

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from ucl_fast.ops.assign import assign_torch
-from ucl_fast.ops.inputs import row_blocks, widest_float
+from ucl_fast.ops.devices import widest_float
+from ucl_fast.ops.inputs import row_blocks
 
 
 def mean_variance(points: Tensor) -> Tensor:

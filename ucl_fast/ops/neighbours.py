@@ -96,7 +96,9 @@ def _outputs(queries: Tensor, bank: Tensor | None, k: int, *_: Any) -> tuple[Ten
 
 
 def _dtype(queries: Tensor, bank: Tensor | None) -> torch.dtype:
-    return result_dtype(torch.promote_types(queries.dtype, (queries if bank is None else bank).dtype))
+    return result_dtype(
+        torch.promote_types(queries.dtype, (queries if bank is None else bank).dtype)
+    )
 
 
 def _run(

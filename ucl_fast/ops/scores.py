@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import (
     Array,
     as_logits,
@@ -18,7 +19,6 @@ from ucl_fast.ops.inputs import (
     like,
     result_dtype,
     row_blocks,
-    widest_float,
 )
 from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.ops.inputs import row_blocks, widest_float
+from ucl_fast.ops.devices import widest_float
+from ucl_fast.ops.inputs import row_blocks
 
 
 def seeding_draws(

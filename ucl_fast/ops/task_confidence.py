@@ -11,6 +11,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
+from ucl_fast.ops.devices import float64_device
 from ucl_fast.ops.inputs import (
     Array,
     as_logits,
@@ -19,7 +20,6 @@ from ucl_fast.ops.inputs import (
     like,
     result_dtype,
     row_blocks,
-    widest_float,
 )
 from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
 
@@ -41,24 +41,28 @@ def task_confidence(
         weight_norms: The length of each class's weights in the head; None for a cosine head.
         task_sizes: The number of classes in each task, in the order of the logits.
     """
-    z = as_logits(logits)
-    n_classes, wide = z.shape[1], widest_float(z)
+    given = as_logits(logits)
+    z = given.to(float64_device(given.device))  # float32 would leave only two digits right
+    n_classes, wide = z.shape[1], torch.float64
     sizes = [check_count(size, "an entry of task_sizes") for size in _as_list(task_sizes)]
     if sum(sizes) != n_classes:
         raise ValueError(f"task_sizes is {sizes}; expected a sum of {n_classes}, as in logits")
     if weight_norms is None:
         norms = z.new_ones(n_classes, dtype=wide)
     else:
-        norms = as_tensor(weight_norms, "weight_norms").to(z.device, wide)
+        norms = as_tensor(weight_norms, "weight_norms").to(z.device).to(wide)
         if norms.shape != (n_classes,):
             raise ValueError(
                 f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
             )
     ends = list(itertools.accumulate(sizes))
     if needs_twin():
-        return like(task_confidence_torch(z, norms, ends).to(result_dtype(z.dtype, dtype)), logits)
-    run = torch.ops.ucl_fast.task_confidence if needs_operator(z) or needs_operator(norms) else _run
-    return like(run(z, norms, ends, result_dtype(z.dtype, dtype), backend), logits)
+        confidence = task_confidence_torch(z, norms, ends).to(result_dtype(z.dtype, dtype))
+    else:
+        is_traced = needs_operator(z) or needs_operator(norms)
+        run = torch.ops.ucl_fast.task_confidence if is_traced else _run
+        confidence = run(z, norms, ends, result_dtype(z.dtype, dtype), backend)
+    return like(confidence if z is given else confidence.to(given.device), logits)
 
 
 def _as_list(task_sizes: Any) -> list[Any]:
