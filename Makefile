@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint docs bench gpu-check test-avx512-emulated test-sanitized
+.PHONY: run test lint docs bench gpu-check test-avx512-emulated test-sanitized test-floors
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -42,6 +42,14 @@ test-sanitized: $(VENV)/.built
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(BIN)/pytest --capture=sys \
 	-k "portable or avx or test_the_extension or python_threads" $(ARGS)
+
+# The tests on the oldest versions that pyproject.toml allows, in an environment of their own.
+test-floors: | $(BIN)/pip
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/floors
+	$(BIN)/uv pip install --quiet --python build/floors --resolution lowest-direct '.[test]'
+	OMP_NUM_THREADS=1 build/floors/bin/python -m pytest -n 2 --dist loadfile --benchmark-disable \
+	-k "not triton" $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

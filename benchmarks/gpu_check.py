@@ -16,6 +16,7 @@ PYTEST = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 TESTS = [*PYTEST, "-n", "4", "--benchmark-disable", "-m", ""]
 KERNELS = ["-k", "triton or gpu"]
 BENCHMARK = [*PYTEST, "--benchmark-only", "-k", "cuda"]
+BENCHMARKS = {"assign": 45, "neighbours": 35, "kmeans": 45, "training": 35, "scores": 90}
 
 
 def files(*names: str) -> list[str]:
@@ -43,9 +44,7 @@ STAGES = {
     ),
     **{
         f"Benchmark: {name}": (seconds, [[*BENCHMARK, f"benchmarks/test_{name}.py"]])
-        for name, seconds in dict(
-            assign=45, neighbours=35, kmeans=45, training=35, scores=90
-        ).items()
+        for name, seconds in BENCHMARKS.items()
     },
     "The learner and the detectors": (
         70,

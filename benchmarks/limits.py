@@ -36,7 +36,7 @@ def read_seconds(data: torch.Tensor) -> float:
 
 @functools.cache
 def multiply_adds_per_second(device: str, dtype: torch.dtype = torch.float32) -> float:
-    """On the CPU, from registers. On a card, that of a large cuBLAS product in this type."""
+    """On the CPU, from registers. On a GPU, that of a large cuBLAS product in this type."""
     if device == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
         return 8192**3 / min(times(lambda: square @ square))

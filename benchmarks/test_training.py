@@ -88,11 +88,11 @@ def test_incremental_steps(compare, device):
     student.head.grow(torch.ones(1, 64, device=device), torch.tensor([9]), generator)
     plain = plain_loop(learner.model, student, images.numpy(), labels, device)
 
-    on_card = device == "cuda"
-    training = Training(1, 1, 128, RATE, 0.9, 5e-4, "step", on_card, on_card)
+    on_gpu = device == "cuda"
+    training = Training(1, 1, 128, RATE, 0.9, 5e-4, "step", on_gpu, on_gpu)
     trainer = Trainer(
         student,
-        learner.model.as_teacher(on_card),
+        learner.model.as_teacher(on_gpu),
         uf.Distill(),
         training,
         uf.CropFlip(),

@@ -12,7 +12,7 @@ TURNS = 3
 
 
 def waited(call: Callable[[], object]) -> Callable[[], object]:
-    """The call, with a wait for the card if it is in use."""
+    """The call, with a wait for the GPU if it is in use."""
     if not torch.cuda.is_initialized():
         return call
 

@@ -151,7 +151,7 @@ def _unit_factors(
     return shrink / tl.sqrt(tl.where(square == 0, 1, square))
 
 
-@triton.jit(do_not_specialize=["n_rows", "batch_stride", "row_stride", "stride"])
+@triton.jit(do_not_specialize=["ids", "n_rows", "batch_stride", "row_stride", "stride"])
 def frame_kernel(
     rows: tl.tensor,
     ids: tl.tensor,
@@ -189,7 +189,7 @@ def frame_kernel(
     tl.store(frame + D, ((exponent + 1023) << 52).to(tl.float64, bitcast=True))
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_runs", "batch_units", "row_units", "stride"])
+@triton.jit(do_not_specialize=["ids", "n_rows", "n_runs", "batch_units", "row_units", "stride"])
 def encode_kernel(
     rows: tl.tensor,
     ids: tl.tensor,

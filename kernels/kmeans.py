@@ -157,8 +157,8 @@ def lloyd_means_kernel(
     tl.store(shifts + tl.program_id(0), shift)
     tl.debug_barrier()  # the centroids are stored before they are read again
     terms = encode_rows(
-        centroids + index * D, live, 1, None, frame_of(frames, problem, D), codes + index * pitch(D),
-        D, SLICE, RAW,
+        centroids + index * D, live, 1, None, frame_of(frames, problem, D),
+        codes + index * pitch(D), D, SLICE, RAW,
     )  # fmt: skip
     tl.store(owns + index, terms, live)
 

@@ -41,6 +41,7 @@ class Repeated:
         self._kernel, self._programs = kernel, programs
         self._args, self._constants = args, constants
         self._again: Any = None
+        self._values: list[Any] = []
 
     def __call__(self, *last: int) -> None:
         if self._again:

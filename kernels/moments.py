@@ -59,8 +59,8 @@ def moments(points: Tensor) -> tuple[Tensor, Tensor]:
     parts = points.new_empty(batch, n_parts, 3, n_features, dtype=torch.float64)
     strides, layout = launch.layout(points)
     launch.launch(
-        point_moments_kernel, batch * n_parts * -(-n_features // width), points, parts, n_rows, n_parts,
-        *strides, **layout, SLICE=width,
+        point_moments_kernel, batch * n_parts * -(-n_features // width), points, parts, n_rows,
+        n_parts, *strides, **layout, SLICE=width,
     )  # fmt: skip
     means, squares = (parts[:, :, :2].sum(1) / n_rows).unbind(1)
     return squares.addcmul(means, means, value=-1).mean(1), parts[:, :, 2].amax(1)

@@ -124,8 +124,8 @@ def _insert(state: tl.tuple, distance: tl.tensor, index: tl.tensor) -> tuple[tl.
 
 @triton.jit(
     do_not_specialize=[
-        "k", "n_bank", "n_groups", "group", "others_only", "row_stride", "stride", "bank_row_stride",
-        "bank_stride",
+        "at", "ids", "k", "n_bank", "n_groups", "group", "others_only", "row_stride", "stride",
+        "bank_row_stride", "bank_stride",
     ]
 )  # fmt: skip
 def settle_kernel(

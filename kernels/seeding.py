@@ -53,7 +53,7 @@ def seed_draw_kernel(
     draws: tl.tensor,
     centre: tl.int32,
 ) -> None:
-    """One program a trial. Each finds the last centre's winner, and draws one row from its costs."""
+    """One program a trial. Each finds the last centre's winner, and draws a row by its costs."""
     run, trial = (tl.program_id(0) // n_trials).to(tl.int64), tl.program_id(0) % n_trials
     n_parts = tl.cdiv(n_samples, _PART)
     totals += run * n_trials * n_parts

@@ -1,4 +1,4 @@
-"""Tile sizes, as pure functions of the shape and the card."""
+"""Tile sizes, as pure functions of the shape and the GPU."""
 
 from typing import NamedTuple
 

@@ -51,7 +51,7 @@ os.environ.update(CC="{compiler}", TRITON_CACHE_DIR=os.getcwd())
 torch.cuda.get_device_capability = lambda device: (9, 0)
 from ucl_fast.ops.backends import choose_backend
 with warnings.catch_warnings(record=True) as caught:
-    print(choose_backend("auto", torch.device("cuda")), choose_backend("auto", torch.device("cuda")))
+    print(*(choose_backend("auto", torch.device("cuda")) for _ in range(2)))
 print(*(warning.message for warning in caught if "ucl_fast" in str(warning.message)), sep="\\n")
 """)
     cause = "needs a C compiler" if compiler == "no-such-cc" else "could not build its launcher"

@@ -40,8 +40,9 @@ def assert_near(ours, exact, share):
 @pytest.mark.parametrize("size", [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32)])
 def test_a_convolution_and_its_gradients_follow_float64(isa, channels, size):
     conv, x = Conv3x3(channels, channels, 3, padding=1), draw(size[0], channels, *size[1:])
-    ours = everything(conv, x)
+    ours = everything(conv, x.contiguous(memory_format=torch.channels_last))
     assert ours[0].grad_fn.name() == "_WinogradBackward"
+    torch.testing.assert_close(everything(conv, x)[:3], ours[:3], rtol=0, atol=0)
     assert_near(ours, everything(conv, x.double()), 1e-5)
 
 
@@ -110,6 +111,7 @@ def test_hooks_on_the_layers_are_called():
 
 def test_the_torch_backend_turns_both_kernels_off(monkeypatch):
     block, x = uf.resnet32().blocks[0], draw(2, 16, 4, 4)
+    x = x.contiguous(memory_format=torch.channels_last)
     assert block(x).grad_fn.name() == "_FusedBackward"
     monkeypatch.setenv("UCL_FAST_BACKEND", "torch")
     assert block.conv1(x).grad_fn.name() == "ConvolutionBackward0"

@@ -5,9 +5,12 @@ import io
 import pickle
 import tarfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torchvision
 from torchvision.datasets import CIFAR100
 
 from ucl_fast.data.datasets import load_dataset
@@ -48,7 +51,16 @@ def test_cifar100_is_downloaded_once(cifar_server, monkeypatch):
     monkeypatch.setattr(CIFAR100, "test_list", [["test", md5(split)]])
     monkeypatch.setitem(CIFAR100.meta, "md5", md5(meta))
 
-    data = load_dataset("cifar100")
+    downloads, download = [], torchvision.datasets.cifar.download_and_extract_archive
+
+    def slowly(*given, **options):
+        downloads.append(time.sleep(0.3))
+        download(*given, **options)
+
+    monkeypatch.setattr("torchvision.datasets.cifar.download_and_extract_archive", slowly)
+    with ThreadPoolExecutor() as pool:  # as several ranks do
+        data, _, _ = pool.map(load_dataset, ["cifar100"] * 3)
+    assert len(downloads) == 1
     assert data.class_names == ["apple", "bee"] and data.y_train.tolist() == [1, 0, 1, 0]
     assert (data.x_train[2, 0, 1] == pixels[2, [1, 1025, 2049]]).all()
     archive.unlink()

@@ -76,9 +76,9 @@ def test_random_shapes_against_float64(backend, kind, seed):
 
 
 def test_a_large_bank_that_is_sorted(backend):
-    bank = clustered(17_000, 8)
+    bank = clustered(1100 if backend.interpreted else 17_000, 8)
     bank = backend.tensor(bank[bank[:, 0].argsort()])
-    check(bank[:: 9000 if backend.interpreted else 100] + 0.01, 2, bank)
+    check(bank[:: 600 if backend.interpreted else 100] + 0.01, 2, bank)
 
 
 def test_many_queries(backend):

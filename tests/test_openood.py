@@ -1,5 +1,6 @@
 """OpenOOD is not on PyPI, so a stand-in has its base class's constructor."""
 
+import pickle
 import sys
 import types
 
@@ -52,3 +53,14 @@ def test_the_evaluator_can_search():
     assert adapter.APS_mode and not adapter.hyperparam_search_done
     adapter.set_hyperparam([values[-1] for values in adapter.args_dict.values()])
     assert adapter.get_hyperparam() == [10, 1000] and original.gamma == 0.1
+
+
+def test_it_fits_a_detector_on_logits_and_can_be_pickled(shapes):
+    net, (x, y) = Network().eval(), tensors(shapes, "train")
+    adapter = detectors.as_openood(detectors.RelativeLogit(None))
+    adapter.setup(net, {"train": [{"data": x, "label": y}]}, {})
+    adapter.hyperparam_search_done = True
+    again = pickle.loads(pickle.dumps(adapter))
+    assert isinstance(again, BasePostprocessor) and again.hyperparam_search_done
+    expected = detectors.RelativeLogit(net).fit([(x, y)])(x)
+    torch.testing.assert_close(again.postprocess(net, x)[1], -expected)

@@ -109,3 +109,19 @@ def test_a_number_that_is_both_an_id_and_a_name(capsys):
         ("one", ""),
         ("10", ""),
     ]
+
+
+def test_a_stopped_discovery_leaves_no_table_of_the_one_before(monkeypatch):
+    assert main(["learn", "model", "known.npz"]) == main(["discover", "model", "mixed.npy"]) == 0
+    monkeypatch.setattr("ucl_fast.experiment.tables.write_csv", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        main(["discover", "model", "known.npz"])
+    assert not Path("model/discovery.csv").exists()
+
+
+def test_two_predictions_to_one_file_both_end_well(monkeypatch):
+    assert main(["learn", "model", "known.npz"]) == 0
+    others = [["predict", "model", "known.npz"]]
+    monkeypatch.setattr("os.fsync", lambda _: others and main(others.pop()))
+    assert main(["predict", "model", "mixed.npy"]) == 0
+    assert len(rows_of("predictions.csv")) == len(np.load("mixed.npy"))

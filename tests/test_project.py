@@ -15,8 +15,8 @@ LAYERS = [
     "cli",
     "experiment",
     "learning",
-    "data",
     "detectors cluster metrics",
+    "data",
     "ops",
     "kernels _native",
 ]

@@ -106,7 +106,7 @@ def test_inside_a_benchmark(shapes):
     [
         ("GEN", {"gamma": [0.1, 2], "M": [2, 10]}),
         ("KNN", {"k": [1, 90]}),
-        ("ODIN", {"eps": [0, 0.1]}),
+        ("ODIN", {"eps": [0, 0.1], "temperature": [1, 10]}),  # at 1000, float32 scores tie
         ("EnergyBased", {"t": [1, 9]}),
     ],
 )

@@ -185,7 +185,7 @@ def test_numpy_files(tmp_path, monkeypatch):
         ("both.npz", "holds x_train, y_train, x_test, class_names; say which"),
         ("objects.npy", "objects.npy cannot be read"),
         ("cut.npy", "cut.npy cannot be read"),
-        ("a.png", "is a single file"),
+        ("a.png", "an image, and this learner has no backbone"),
         ("gone", "gone does not exist"),
     ]:
         with pytest.raises((ValueError, OSError), match=message):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import blob_learner, blobs, same_state, small_backbone, small_learner, snapshot, task
+from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.learning.files import locked, sealed
@@ -113,8 +114,32 @@ def edit(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
-def move_out(path):
-    path.symlink_to(path.rename(path.parents[1] / path.name))
+def test_a_folder_of_links_loads_and_is_saved_over_without_touching_their_targets(tmp_path):
+    blob_learner().save(tmp_path / "links")
+    for place, path in enumerate(sorted((tmp_path / "links").iterdir())):
+        path.symlink_to(path.rename(tmp_path / f"blob{place}"))
+    blobs_before = [path.read_bytes() for path in sorted(tmp_path.glob("blob*"))]
+    learner = uf.Learner.load(tmp_path / "links")
+    (tmp_path / "blob1").write_bytes(blobs_before[1][:-1] + b"?")
+    with pytest.raises(ValueError, match="checksum is wrong"):
+        uf.Learner.load(tmp_path / "links")
+    learner.drop(0)
+    learner.save(tmp_path / "links")
+    assert uf.Learner.load(tmp_path / "links").classes == [1, 2, 3, 4]
+    assert (tmp_path / "blob2").read_bytes() == blobs_before[2]
+
+
+@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_where_there_is_no_flock_a_lock_file_serves(tmp_path, monkeypatch, number):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    with locked(tmp_path), ThreadPoolExecutor() as pool:
+        error = pool.submit(blob_learner().save, tmp_path).exception()
+    assert f"in use by process {os.getpid()}" in str(error) and ".lock.soft if" in str(error)
+    blob_learner().save(tmp_path)
+    assert not (tmp_path / ".lock.soft").exists()
 
 
 @pytest.mark.parametrize(
@@ -123,14 +148,14 @@ def move_out(path):
         ("json", lambda p: p.write_bytes(p.read_bytes()[:99]), r"learner\.json is cut short"),
         ("json", lambda p: p.write_text("[]"), "was not written by ucl_fast"),
         ("json", lambda p: edit(p, lambda v: v | {"task_sizes": [4]}), r"json was altered"),
-        ("json", lambda p: edit(p, lambda v: v | {"format": 2}), r"json has format 2.*upgrade"),
+        ("json", lambda p: edit(p, lambda v: v | {"format": 3}), r"json has format 3.*upgrade"),
         ("json", lambda p: edit(p, lambda v: sealed(v | {"tensors": "../x"})), "names no tensors"),
         ("json", lambda p: edit(p, lambda v: sealed(v | {"catalogue": 1})), "json is damaged"),
         ("json", Path.unlink, "holds no saved learner"),
         ("safetensors", lambda p: p.write_bytes(p.read_bytes()[:-1]), "safetensors is cut short"),
         ("safetensors", lambda p: p.write_bytes(p.read_bytes()[:-1] + b"?"), "checksum is wrong"),
         ("safetensors", Path.unlink, "safetensors is missing"),
-        ("safetensors", move_out, "a link that leaves its folder"),
+        ("safetensors", lambda p: (p.unlink(), p.symlink_to("gone")), "is a broken link"),
     ],
 )
 def test_a_damaged_file_is_refused_by_name(tmp_path, suffix, damage, message):
@@ -157,6 +182,24 @@ def test_a_learner_of_format_1_opens_whole():
         assert decided.labels.tolist() == expected["labels"].tolist()
         assert decided.is_novel.tolist() == expected["is_novel"].tolist()
         assert learner.learn(expected["x"][-9:], n_classes=1).classes == [5]
+
+
+def test_a_learner_of_format_2_opens_whole():
+    learner = uf.Learner.load(FIXTURES / "learner-2", backbone=small_backbone())
+    assert learner.config["value_range"] == [0, 4095] and learner.names == {0: "a", 1: "b"}
+    with np.load(FIXTURES / "learner-2.npz") as expected:
+        scores = learner.novelty([*map(Image.fromarray, expected["x"])])
+        np.testing.assert_allclose(scores, expected["scores"], rtol=1e-3)
+
+
+def test_a_format_1_learner_keeps_its_own_resizing_and_is_saved_in_format_2(tmp_path):
+    folder = shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
+    before = uf.Learner.load(folder, backbone=small_backbone())
+    before.save(folder)
+    after = uf.Learner.load(folder, backbone=small_backbone())
+    assert json.loads((folder / "learner.json").read_text())["format"] == 2
+    assert same_state(snapshot(before), snapshot(after)) and before.config == after.config
+    assert after._state.framing.transform is None and after._state.framing.value_range is None
 
 
 def test_a_run_of_format_1_opens_whole(shapes, tmp_path):

@@ -1,5 +1,8 @@
 """Checks that both ranks of `torchrun --nproc-per-node 2` make together, beside a shapes.npz."""
 
+import time
+from datetime import timedelta
+
 import numpy as np
 import pytest
 import torch
@@ -96,11 +99,20 @@ def check_discovery():
     assert learner.observe(blobs([7], 40)[0]).new_classes == [5] and same_on_both(snapshot(learner))
 
 
+def check_a_discovery_that_outlasts_the_time_out():
+    learner = uf.Learner(backbone=None, process_group=dist.new_group(timeout=timedelta(seconds=4)))
+    learner.learn(*blobs(range(5), 80))
+    waits = [0, 6]
+    found = learner.observe(blobs([7], 40)[0], progress=lambda *_: time.sleep(waits.pop()))
+    assert found.new_classes == [5] and same_on_both(snapshot(learner))
+
+
 checkpoint.INTERVAL, network.INFERENCE_BATCH = 0, 8
 checkpoint.write_report = lambda *_: None
 check_kmeans()
 check_the_work_is_shared()
 check_a_run_resumes()
 check_discovery()
+check_a_discovery_that_outlasts_the_time_out()
 dist.destroy_process_group()
 print("all checks passed")

@@ -9,6 +9,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.herd import herd, herd_by_class
+from ucl_fast.ops.inputs import InputWarning
 from ucl_fast.ops.kmeans import EmptyClustersWarning, KMeansResult, kmeans
 from ucl_fast.ops.neighbours import NeighbourBank, neighbours
 from ucl_fast.ops.scores import energy, max_softmax, score_logits
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from ucl_fast.cluster.kmeans import KMeans
     from ucl_fast.data.augment import CropFlip
     from ucl_fast.data.folders import ImageFolder, SkippedFilesWarning
+    from ucl_fast.data.source import ImageArray
+    from ucl_fast.data.tables import Table
     from ucl_fast.detectors.calibration import Calibrated, calibrate
     from ucl_fast.experiment.evaluation import evaluate
     from ucl_fast.experiment.protocol import run
@@ -40,6 +43,7 @@ _LAZY = {
     "Discovery": "learning.discovery",
     "Distill": "learning.methods",
     "ExemplarMemory": "learning.memory",
+    "ImageArray": "data.source",
     "ImageFolder": "data.folders",
     "KMeans": "cluster.kmeans",
     "LearnedTask": "learning.learner",
@@ -49,6 +53,7 @@ _LAZY = {
     "Prototypes": "learning.methods",
     "Refine": "learning.refine",
     "SkippedFilesWarning": "data.folders",
+    "Table": "data.tables",
     "calibrate": "detectors.calibration",
     "distill_loss": "learning.losses",
     "evaluate": "experiment.evaluation",
@@ -68,7 +73,9 @@ __all__ = [
     "Distill",
     "EmptyClustersWarning",
     "ExemplarMemory",
+    "ImageArray",
     "ImageFolder",
+    "InputWarning",
     "KMeans",
     "KMeansResult",
     "LearnedTask",
@@ -79,6 +86,7 @@ __all__ = [
     "Prototypes",
     "Refine",
     "SkippedFilesWarning",
+    "Table",
     "assign",
     "calibrate",
     "detectors",

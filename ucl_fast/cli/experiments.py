@@ -45,20 +45,16 @@ def run(
     from ucl_fast.experiment import protocol, recipes
     from ucl_fast.experiment.checkpoint import OtherRunError
 
-    settings = recipes.load_recipe(recipe or ("digits" if data == "digits" else "short")).changed(
-        method=method,
-        step_size=step_size,
-        first_task=first_task,
-        tasks=tasks,
-        epochs=epochs,
-        seed=seed,
-        order_seed=order_seed,
-    )
+    recipe = recipe or ("digits" if data == "digits" else "short")
+    recipes.load_recipe(recipe)  # so that a mistake in it shows before a download
     with _ranks(device) as (group, device, is_first), _resumable():
         dataset, more = load_dataset(data), {"process_group": group}
-        if dataset.x_train.ndim == 2:
+        if is_embedded := dataset.x_train.ndim == 2:
             more |= {"backbone": None, "augment": False}
-            settings = settings if method else settings.changed(method="prototypes")
+        settings = recipes.load_recipe(recipe, "prototypes" if is_embedded else None).changed(
+            method=method, step_size=step_size, first_task=first_task, tasks=tasks, epochs=epochs,
+            seed=seed, order_seed=order_seed,
+        )  # fmt: skip
         folders = [out] if out else _numbered(Path("runs", f"{Path(data).stem}-{settings.method}"))
         for folder in folders:
             try:
@@ -85,10 +81,10 @@ def _ranks(device: str | None) -> Iterator[tuple[Any, str | None, bool]]:
     import torch
     import torch.distributed as dist
 
-    on_card = torch.cuda.is_available() and device != "cpu"
-    if on_card:
+    on_gpu = torch.cuda.is_available() and device != "cpu"
+    if on_gpu:
         torch.cuda.set_device(device := f"cuda:{os.environ['LOCAL_RANK']}")
-    dist.init_process_group("nccl" if on_card else "gloo")
+    dist.init_process_group("nccl" if on_gpu else "gloo")
     try:
         yield dist.group.WORLD, device, dist.get_rank() == 0
     finally:

@@ -13,11 +13,20 @@ from ucl_fast.cli.options import Device
 from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
-    from ucl_fast.data.sources import Source
+    from ucl_fast.data.source import Source
     from ucl_fast.learning.learner import Learner
 
 Folder = Annotated[Path, Argument(help="The learner's folder.")]
-Images = Annotated[Path, Argument(help="A folder of images, an .npy, an .npz or FILE.npz:NAME.")]
+Images = Annotated[
+    Path,
+    Argument(
+        help="A folder of images, an image, a .csv, .parquet, .npy or .npz, or FILE.npz:NAME."
+    ),
+]
+Column = Annotated[
+    list[str] | None,
+    Option(help="A table's column of paths or embeddings; repeat it for an embedding's columns."),
+]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images, and go on.")]
 Accept = Annotated[float, Option(help="The share of known images that count as known.")]
 Names = Annotated[list[str] | None, Option(metavar="CLASS=NAME", help="Repeat it for more.")]
@@ -52,6 +61,14 @@ def learn(
     seed: Annotated[int | None, Option(help=_NEW + "fixes what is random.")] = None,
     skip_unreadable: Skip = False,
     device: Device = None,
+    input_column: Column = None,
+    label_column: Annotated[str | None, Option(help="A table's column of labels.")] = None,
+    class_level: Annotated[
+        int | None, Option(help="Which folder of a path is the class; 2 for IMAGES/train/cat.")
+    ] = None,
+    value_range: Annotated[
+        tuple[float, float] | None, Option(help=_NEW + "black and white in deep grey images.")
+    ] = None,
 ) -> None:
     """Learn classes from labelled images, one folder a class. The first call makes the learner."""
     from ucl_fast.data.arrays import map_npy
@@ -59,10 +76,10 @@ def learn(
     from ucl_fast.learning.files import Bundle, differences, locked
     from ucl_fast.learning.learner import Learner
 
-    source = _open(images, skip_unreadable, for_learning=True)
+    source = _open(images, skip_unreadable, input_column, label_column, class_level, True)
     options = {
         "backbone": backbone, "method": method, "image_size": image_size, "memory": memory,
-        "holdout": holdout, "epochs": epochs, "seed": seed,
+        "holdout": holdout, "epochs": epochs, "seed": seed, "value_range": value_range,
     }  # fmt: skip
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     if backbone == "none":
@@ -70,7 +87,7 @@ def learn(
     with locked(folder.expanduser()):
         if Bundle(folder.expanduser(), "learner").exists():
             learner = Learner.load(folder, device=device)
-            if other := differences(given, {key: learner.config[key] for key in given}):
+            if other := differences(given, {key: learner.config.get(key) for key in given}):
                 raise FileExistsError(f"{folder} holds a learner with another {other}")
         else:
             given.setdefault("backbone", None if source.holds_embeddings() else "dinov2-small")
@@ -79,6 +96,8 @@ def learn(
             own_labels = labels and map_npy(labels.expanduser())
             learned = learner.learn(source, own_labels, n_classes=n_classes, progress=progress)
         learner.save(folder)
+    if learned.copies:
+        print(f"{learned.copies} of {len(source)} are copies or near-copies, which count once.")
     terminal.show_table(f"Learned {len(learned.classes)} classes", class_table(learner))
 
 
@@ -89,6 +108,7 @@ def discover(
     accept: Accept = 0.95,
     skip_unreadable: Skip = False,
     device: Device = None,
+    input_column: Column = None,
 ) -> None:
     """Propose new classes among known and new images, and write a page to look at them."""
     from ucl_fast.experiment import contact_sheets, tables
@@ -97,11 +117,15 @@ def discover(
 
     folder = folder.expanduser()
     with _holding(folder):
-        source, learner = _open(images, skip_unreadable), Learner.load(folder, device=device)
+        source, learner = (
+            _open(images, skip_unreadable, input_column),
+            Learner.load(folder, device=device),
+        )
         with terminal.bar("Reading") as progress:
             found = learner.discover(source, accept=accept, min_size=min_size, progress=progress)
         page, table = folder / "discovery.html", folder / "discovery.csv"
-        page.unlink(missing_ok=True)  # so that no kill leaves a page of another discovery
+        for path in (page, table):  # so that no kill leaves one that shows another discovery
+            path.unlink(missing_ok=True)
         save_discovery(folder, found)
         tables.write_csv(table, contact_sheets.discovery_rows(found, learner.names))
         title = f"New classes in {images.resolve().name}"
@@ -141,6 +165,7 @@ def predict(
     accept: Accept = 0.95,
     skip_unreadable: Skip = False,
     device: Device = None,
+    input_column: Column = None,
 ) -> None:
     """Write a CSV of each image's file, nearest class, novelty score and decision."""
     from ucl_fast.experiment import contact_sheets, tables
@@ -150,7 +175,10 @@ def predict(
     out = out.expanduser()
     if out.suffix.lower() != ".csv" or out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out is {out}; expected a .csv file in a folder that exists")
-    learner, source = Learner.load(folder, device=device), _open(images, skip_unreadable)
+    learner, source = (
+        Learner.load(folder, device=device),
+        _open(images, skip_unreadable, input_column),
+    )
     with terminal.bar("Reading") as progress:
         if len(learner._state.held_out):
             decided = learner.decide(source, accept=accept, progress=progress)
@@ -187,12 +215,27 @@ def classes(
             learner.rename(_class(learner, label), text)
 
 
-def _open(images: Path, skip_unreadable: bool, for_learning: bool = False) -> "Source":
+def _open(
+    images: Path,
+    skip_unreadable: bool,
+    input_columns: list[str] | None,
+    label_column: str | None = None,
+    class_level: int | None = None,
+    for_learning: bool = False,
+) -> "Source":
+    from ucl_fast.data import tables
     from ucl_fast.data.folders import ImageFolder
     from ucl_fast.data.sources import open_source
 
-    is_folder = images.expanduser().is_dir()
-    given = ImageFolder(images, skip_unreadable=skip_unreadable) if is_folder else images
+    given: Any = images
+    if images.expanduser().is_dir():
+        given = ImageFolder(images, skip_unreadable=skip_unreadable, class_level=class_level)
+    elif class_level is not None:
+        raise ValueError(f"--class-level is for a folder, and {images} is none")
+    if input_columns or label_column:
+        if images.suffix.lower() not in tables.SUFFIXES:
+            raise ValueError(f"a column was named, and {images} is no CSV or Parquet table")
+        given = tables.Table(images, inputs=input_columns, labels=label_column)
     return open_source(given, for_learning=for_learning)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ucl_fast.cluster.whitening import check_width
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import unit_rows
 from ucl_fast.ops.neighbours import neighbours
@@ -27,6 +28,7 @@ def smoothed(units: Tensor, nearest: Tensor, rounds: int) -> Tensor:
 
 def drawn_together(features: Tensor, count: int) -> Tensor:
     """For K-means: the 64 main components, half whitened, averaged over `count` neighbours."""
+    check_width(features.shape[1])
     units = unit_rows(features).float()
     centred = units - units.mean(0)
     variances, axes = torch.linalg.eigh(in_float64(centred.T @ centred))

@@ -8,6 +8,16 @@ from ucl_fast.ops.devices import float64_device, in_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 _RIDGE = 0.3  # of the mean variance: it bounds how far a quiet direction is stretched
+MAX_FEATURES = 32_768  # a scatter matrix of these takes 4 GB, and its factors several times that
+
+
+def check_width(n_features: int) -> None:
+    if n_features > MAX_FEATURES:
+        raise ValueError(
+            f"a row has {n_features:,} values; the limit is {MAX_FEATURES:,}, since their "
+            "covariance is kept. For images, use a backbone; for features, pool or project "
+            "them first"
+        )
 
 
 def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,6 +34,7 @@ def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Of the unit features: each class's mean, by rising label, and the scatter about those."""
+    check_width(features.shape[1])
     units = unit_rows(features).float()
     means, index = class_means(units, labels)
     means = means.float().to(units.device)

@@ -57,19 +57,48 @@ def _reading(path: object) -> Iterator[None]:
     try:
         yield
     except _FAILURES as error:
+        if "object" in str(error).lower():
+            raise ValueError(
+                f"{path} cannot be read: it holds Python objects, as pandas gives for text, and "
+                "loading those could run code. Save text as np.array(column, dtype=str), and "
+                "numbers as one rectangular array"
+            ) from None
         raise ValueError(f"{path} cannot be read: {error}") from None
 
 
 def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
     """Whole numbers or names, as a vector or as a column."""
-    labels = np.asarray(value.cpu() if hasattr(value, "cpu") else value)
+    if isinstance(value, list | tuple):  # NumPy would make the text "nan" of a NaN among names
+        labels = np.array([v.tolist() if hasattr(v, "tolist") else v for v in value], dtype=object)
+    elif isinstance(value, np.ma.MaskedArray):
+        labels = np.where(np.ma.getmaskarray(value), np.array(None), value.data)
+    else:
+        labels = np.asarray(value.detach().cpu() if hasattr(value, "cpu") else value)
     if labels.shape not in ((n_images,), (n_images, 1)):
         raise ValueError(f"{name} has shape {labels.shape}; expected ({n_images},), one an image")
     labels = labels.reshape(n_images)
-    if labels.dtype.kind in "OT":  # as from pandas
-        labels = np.array(labels.tolist())
+    if labels.dtype.kind not in "iub":
+        values = labels.tolist()
+        if missing := [row for row, label in enumerate(values) if _is_missing(label)]:
+            raise ValueError(
+                f"{name} has no label in row {missing[0]}, counted from 0 ({values[missing[0]]!r}; "
+                f"{len(missing)} such in all); give those rows a label, or leave them out"
+            )
+        labels = np.array(values)
     if labels.dtype.kind in "US":
         return np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels
     if labels.dtype.kind not in "iubf" or not (np.isfinite(labels) & (labels == labels // 1)).all():
         raise ValueError(f"{name} holds {labels.dtype} values that are not whole numbers or names")
     return labels.astype(np.int64)
+
+
+def _is_missing(label: object) -> bool:
+    """None, NaN, pandas's NA and NaT, as they are or as text; and blank text."""
+    text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+    return label is None or text.strip() in ("", "nan", "NaN", "<NA>", "NaT", "#N/A")
+
+
+def label_codes(value: Array, name: str, n_rows: int) -> np.ndarray:
+    """Whole numbers as they are, and names by their place in sorted order."""
+    labels = label_vector(value, name, n_rows)
+    return np.unique(labels, return_inverse=True)[1] if labels.dtype.kind == "U" else labels

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from ucl_fast.ops.inputs import check_count
 
+_MAX_PAD = 512  # an eighth of the largest image
+
 
 @dataclass(frozen=True)
 class CropFlip:
@@ -21,13 +23,17 @@ class CropFlip:
     flip: bool = True
 
     def __post_init__(self) -> None:
-        if self.pad is not None:
-            check_count(self.pad, "pad", least=0)
+        if self.pad is not None and check_count(self.pad, "pad", least=0) > _MAX_PAD:
+            raise ValueError(f"pad is {self.pad}; expected at most {_MAX_PAD}")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
         """Augments `images` (n, c, h, w), with `generator` on the same device."""
         n, _, height, width = images.shape
         pad = min(height, width) // 8 if self.pad is None else self.pad
+        if pad > (most := max(16, 2 * max(height, width))):
+            raise ValueError(
+                f"pad is {pad}; expected at most {most}, or nearly all crops are blank"
+            )
         device = images.device
         top, left = torch.randint(2 * pad + 1, (2, n, 1), generator=generator, device=device)
         rows = top + torch.arange(height, device=device)

@@ -1,5 +1,6 @@
 """The labelled data sets that the protocol runs on."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from filelock import FileLock
 
 from ucl_fast.data.arrays import Archive, label_vector
 from ucl_fast.data.images import as_embeddings, as_images
@@ -74,7 +76,12 @@ def _cifar100() -> Dataset:
 
     root = Path(os.environ.get("UCL_FAST_DATA") or "~/.cache/ucl_fast").expanduser()
     try:
-        train, test = (CIFAR100(root, train=split, download=True) for split in (True, False))
+        with contextlib.suppress(OSError):  # a folder that is only read needs no lock
+            root.mkdir(parents=True, exist_ok=True)
+        # Several ranks or runs may start at once: one downloads, and the others wait for it.
+        with FileLock(root / ".lock") if os.access(root, os.W_OK) else contextlib.nullcontext():
+            train = CIFAR100(root, train=True, download=True)
+        test = CIFAR100(root, train=False)
     except (OSError, RuntimeError, HTTPException) as error:
         raise OSError(
             f"could not download CIFAR-100 ({error}); put {CIFAR100.filename} in {root}, or give "

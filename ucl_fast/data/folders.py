@@ -2,25 +2,26 @@
 
 import mimetypes
 import os
-import struct
+import re
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
-from torch import Tensor
+from PIL import Image, UnidentifiedImageError
 
-# Pillow knows more, but hands some of them to other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF", "JPEG2000")
+from ucl_fast.data import decoding
+from ucl_fast.data.source import some
+from ucl_fast.ops.inputs import InputWarning, check_count
+
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
-_FAILURES = (
-    OSError, ValueError, SyntaxError, EOFError, MemoryError, RuntimeError, TypeError, struct.error,
-    Image.DecompressionBombError,
-)  # fmt: skip
+_SPLIT = re.compile(
+    r"(.*[\W_])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|holdout)([\W_]*(set|data|images|\d+))?",
+    re.IGNORECASE,
+)
 
 
 class SkippedFilesWarning(UserWarning):
@@ -36,12 +37,23 @@ class ImageFolder:
     Args:
         skip_unreadable: Decode every image once now, and leave out those that fail, with a warning
             that names them. Otherwise they are an error.
+        class_level: Which folder of a path is the class: 1 is the first under `root`, and 2 suits
+            `root/train/cat`. The default is 1, with a message where the folders suggest otherwise.
 
     Attributes:
         files: Each image's path, relative to `root`.
     """
 
-    def __init__(self, root: str | os.PathLike[str], *, skip_unreadable: bool = False) -> None:
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        *,
+        skip_unreadable: bool = False,
+        class_level: int | None = None,
+    ) -> None:
+        self._level = (
+            class_level if class_level is None else check_count(class_level, "class_level")
+        )
         self.root = Path(root).expanduser()
         if not self.root.is_dir():
             raise FileNotFoundError(f"{self.root} is not a folder")
@@ -55,7 +67,7 @@ class ImageFolder:
             warnings.warn(message, SkippedFilesWarning, stacklevel=2)
         if bad := [f"{file} ({why})" for file, why in outcomes if why]:
             if not skip_unreadable:
-                raise _unreadable(self.root, some(bad, 20))
+                raise unreadable(self.root, some(bad, 20))
             message = f"skipped unreadable images in {self.root}: {', '.join(bad)}"
             warnings.warn(message, SkippedFilesWarning, stacklevel=2)
         if not self.files:
@@ -72,78 +84,64 @@ class ImageFolder:
         """As `self[index]`. A large JPEG is decoded smaller, but keeps `least_side` pixels."""
         try:
             return _decode(self.root / self.files[index], least_side)
-        except _FAILURES as error:
-            raise _unreadable(self.root, f"{self.files[index]} ({error})") from None
+        except decoding.FAILURES as error:
+            raise unreadable(self.root, f"{self.files[index]} ({error})") from None
 
     def labels(self) -> list[str]:
         """Each image's class: the name of the subfolder that it lies under."""
-        if loose := [str(file) for file in self.files if len(file.parts) == 1]:
+        if self._level is None:
+            self._doubt_the_first_level()
+        level = self._level or 1
+        if loose := [str(file) for file in self.files if len(file.parts) <= level]:
             raise ValueError(
                 f"{self.root} has images outside any class's folder ({some(loose)}); expected one "
                 "folder for each class, or a number of classes to find"
             )
-        used = {file.parts[0] for file in self.files}
-        folders = (p.name for p in self.root.iterdir() if p.is_dir() and not _is_hidden(p.name))
-        if empty := sorted(set(folders) - used):
+        used = {file.parts[level - 1] for file in self.files}
+        folders = (p.relative_to(self.root) for p in self.root.glob("*/" * level))
+        names = {path.name for path in folders if not any(map(_is_hidden, path.parts))}
+        if empty := sorted(names - used):
             raise ValueError(f"{self.root} has class folders with no images: {some(empty)}")
-        return [unicodedata.normalize("NFC", file.parts[0]) for file in self.files]
+        return [unicodedata.normalize("NFC", file.parts[level - 1]) for file in self.files]
+
+    def _doubt_the_first_level(self) -> None:
+        tops = sorted({file.parts[0] for file in self.files if len(file.parts) > 1})
+        inner = {file.parts[:2] for file in self.files if len(file.parts) > 2}
+        splits = [name for name in tops if _SPLIT.fullmatch(name)]
+        has_inner = any(top in splits for top, _ in inner)
+        recurs = max(Counter(name for _, name in inner).values(), default=0) > 1
+        message = (
+            f"{self.root} has the folders {some(tops)}, which may not be classes; give the folder "
+            "that holds the classes, or say which level they are with --class-level or "
+            "ImageFolder(class_level=)"
+        )
+        if (len(splits) > 1 and (has_inner or splits == tops)) or (has_inner and len(tops) == 1):
+            raise ValueError(message)
+        if has_inner or (len({name for _, name in inner}) > 1 and (recurs or len(tops) == 1)):
+            warnings.warn(f"{message}. They are taken as classes", InputWarning, stacklevel=3)
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" * (len(names) > most)
-    return ", ".join(names[:most]) + more
-
-
-def plain_image(image: Image.Image) -> Image.Image:
-    """Upright, 8-bit, RGB or grey. What is transparent becomes white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion clips these at 255
-        values, top = np.asarray(image, dtype=np.float32), 1 if image.mode == "F" else 65535
-        is_ambiguous = image.mode == "I" and 0 < values.max() <= 255
-        if is_ambiguous or not 0 <= values.min() <= values.max() <= top:
-            raise ValueError(
-                f"its values run from {values.min():g} to {values.max():g}, on an unknown scale"
-            )
-        return Image.fromarray((values * (255 / top)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode in ("L", "RGB") else image.convert("RGB")
-
-
-def as_pixels(image: Image.Image) -> Tensor:
-    """uint8 (1, c, h, w), of a plain image."""
-    return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)[None]
-
-
-def _decode(path: Path, least_side: int | None) -> Image.Image:
-    with _open(path) as image:
+def _decode(path: Path, least_side: int | None, any_scale: bool = False) -> Image.Image:
+    with decoding.open_image(path) as image:
         if least_side:
             image.draft(None, (least_side, least_side))
-        return plain_image(image)
-
-
-def _open(path: Path) -> Image.Image:
-    if not path.is_file():  # opening a named pipe would wait for ever
-        raise OSError("it is not a regular file")
-    known = Image.registered_extensions().values()
-    return Image.open(path, formats=[name for name in _FORMATS if name in known])
+        return decoding.plain_image(image, (0, 1) if any_scale else None)[0]
 
 
 def _problem(path: Path, decode: bool) -> str | None:
     """None for an image, "" for another kind of file, or why an image cannot be read."""
     try:
-        (_decode(path, 64) if decode else _open(path)).close()
-    except UnidentifiedImageError:
-        kind = mimetypes.guess_type(path.name)[0] or ""
-        named_so = Image.registered_extensions().get(path.suffix.lower()) in _FORMATS
-        return "damaged, or in a format we do not read" * (named_so or kind.startswith("image/"))
-    except _FAILURES as error:
-        return str(error) or type(error).__name__
+        (_decode(path, 64, any_scale=True) if decode else decoding.open_image(path)).close()
+    except decoding.FAILURES as error:
+        suffix, kind = path.suffix.lower(), mimetypes.guess_type(path.name)[0] or ""
+        named_so = Image.registered_extensions().get(suffix) in decoding.FORMATS
+        is_image = named_so or suffix in decoding.PLUG_INS or kind.startswith("image/")
+        is_stray = isinstance(error, UnidentifiedImageError) and not is_image
+        return "" if is_stray else decoding.why_unreadable(error, path.name)
     return None
 
 
-def _unreadable(root: Path, listed: str) -> ValueError:
+def unreadable(root: Path, listed: str) -> ValueError:
     return ValueError(
         f"{root} has unreadable images: {listed}; mend or remove them, or skip them with "
         "--skip-unreadable or ImageFolder(skip_unreadable=True)"

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ucl_fast.ops.inputs import Array, as_tensor, not_finite
 
 _EXPECTED = "uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in [0, 1]"
-_MAX_CHANNELS = 4
+MAX_CHANNELS = 4
 
 
 def as_images(value: Array, name: str = "images", rows: slice = slice(None)) -> Tensor:
@@ -19,10 +20,11 @@ def as_images(value: Array, name: str = "images", rows: slice = slice(None)) -> 
         images = given[:, None] if given.ndim == 3 else given.permute(0, 3, 1, 2)
     elif given.is_floating_point() and given.ndim == 4:
         images = given
-    if images is None or images.shape[1] > _MAX_CHANNELS or 0 in images.shape[1:]:
+    if images is None or images.shape[1] > MAX_CHANNELS or 0 in images.shape[1:]:
         raise ValueError(
             f"{name} is {str(given.dtype).removeprefix('torch.')} of shape {tuple(given.shape)}; "
-            f"expected {_EXPECTED}, with 1 to {_MAX_CHANNELS} channels"
+            f"expected {_EXPECTED}, with 1 to {MAX_CHANNELS} channels. For one image, give "
+            "x[None]; for another layout or range, ImageArray(x, channels=, value_range=)"
         )
     images = images[rows]
     if images.is_floating_point() and len(images):
@@ -46,6 +48,13 @@ def as_embeddings(value: Array, name: str, rows: slice = slice(None)) -> Tensor:
             "embeddings (n, d)"
         )
     embeddings = given[rows].float()
+    if given.dtype == torch.float64 and len(embeddings):
+        sizes = given[rows].abs().amax(1)
+        if (odd := sizes.isfinite() & (sizes > 0) & ((sizes < 1e-35) | (sizes > 3e38))).any():
+            raise ValueError(
+                f"{name} has a row of values around {float(sizes[odd][0]):.0e}, which float32 "
+                "cannot hold; scale the embeddings"
+            )
     if (bad := ~embeddings.isfinite().all(1)).any():
         raise not_finite(name, (rows.start or 0) + int(bad.nonzero()[0]), given.shape)
     return embeddings
@@ -56,6 +65,13 @@ def to_float(images: Tensor) -> Tensor:
     batch = torch.empty_like(images, dtype=torch.float32, memory_format=torch.channels_last)
     batch.copy_(images)
     return batch.div_(255) if images.dtype == torch.uint8 else batch
+
+
+def thumbnails(images: Tensor) -> Tensor:
+    """Rows of each image's pixels on a grid of at most 16 x 16, on the CPU."""
+    size = min(16, images.shape[2]), min(16, images.shape[3])
+    small = (F.adaptive_avg_pool2d(to_float(part.cpu()), size) for part in images.split(256))
+    return torch.cat([part.flatten(1) for part in small])
 
 
 def channel_statistics(batches: Iterable[Tensor]) -> tuple[Tensor, Tensor]:

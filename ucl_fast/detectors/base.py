@@ -1,19 +1,22 @@
 """What all detectors share. The methods are those of pytorch-ood's detectors."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
+from ucl_fast.data.arrays import label_codes
+from ucl_fast.data.sources import labelled_batches
 from ucl_fast.detectors import pytorch_ood
+from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
 from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import kept_on, moved, no_autocast
 from ucl_fast.ops.inputs import (
     Array,
-    as_labels,
     as_rows,
     as_tensor,
     check_finite,
@@ -110,6 +113,21 @@ class Detector(ABC):
             raise pytorch_ood.no_model(self)
         return model
 
+    def _gathered(
+        self, data_loader: Iterable[Any], compute: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, list[Any]]:
+        """What `compute` makes of each batch's inputs, joined; and the labels."""
+        outputs, labels = [], []
+        for x, y in labelled_batches(data_loader):
+            if y is None:
+                raise ValueError("data_loader gave no labels; expected batches of (inputs, labels)")
+            outputs.append(compute(x))
+            labels += y.tolist() if hasattr(y, "tolist") else y
+        if not outputs:
+            raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
+        with no_autocast(outputs[0].device):
+            return torch.cat(outputs), labels
+
     def _placed(self, value: Array, name: str) -> Tensor:
         tensor, device = as_tensor(value, name), self.device
         return tensor if device is None else moved(tensor, device)
@@ -147,18 +165,28 @@ class LogitsDetector(Detector):
 class FeaturesDetector(Detector):
     """Scores an encoder's features, after fitting on labelled ones. A label below 0 is unknown.
 
-    Feature maps (n, d, h, w) are averaged over their pixels. The scores carry no gradient.
+    Feature maps (n, d, h, w) are averaged over their pixels. For tokens (n, t, d), and other
+    features with the channels last, give `channel_axis=-1`. The scores carry no gradient.
     """
 
     requires_fit = True
     _pytorch_ood_base = "FeaturesDetector"
     _model_attribute = "encoder"
+    channel_axis: int | None = None
+    _map_shape: tuple[int, ...] = ()  # of one row in fitting, if it was a map
 
     def __init__(
-        self, encoder: Model | None, *, dtype: Any = None, backend: Backend | None = None
+        self,
+        encoder: Model | None,
+        *,
+        channel_axis: int | None = None,
+        dtype: Any = None,
+        backend: Backend | None = None,
     ) -> None:
         super().__init__(dtype=dtype, backend=backend)
-        self.encoder = encoder
+        if channel_axis not in (None, 1, -1):
+            raise ValueError(f"channel_axis is {channel_axis!r}; expected 1, -1 or None")
+        self.encoder, self.channel_axis = encoder, channel_axis
 
     @abstractmethod
     def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
@@ -173,18 +201,17 @@ class FeaturesDetector(Detector):
         return int(getattr(self, self._fitted[0]).shape[1])
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
-        batches = [(self._encode(x), as_tensor(y, "labels").clone()) for x, y in data_loader]
-        if not batches:
-            raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
-        with no_autocast(batches[0][0].device):
-            features, labels = map(torch.cat, zip(*batches, strict=True))
-        return self.fit_features(features, labels)
+        self._map_shape = ()
+        features, labels = self._gathered(data_loader, lambda x: self._encode(x, fitting=True))
+        map_shape = self._map_shape
+        self.fit_features(features, labels)
+        self._map_shape = map_shape
+        return self
 
     def fit_features(self, z: Array, y: Array) -> Self:
-        features, given = self._rows(z), as_tensor(y, "y")
-        if given.is_floating_point() and (given == given.round()).all():
-            given = given.long()
-        labels = as_labels(given, "y", len(features)).to(features.device)
+        self._map_shape = ()
+        features = self._rows(z, fitting=True)
+        labels = torch.from_numpy(label_codes(y, "y", len(features))).to(features.device)
         known = labels >= 0
         if not known.any():
             raise ValueError("y has no label of 0 or more; expected rows of known classes")
@@ -200,6 +227,8 @@ class FeaturesDetector(Detector):
         if not self.is_fitted:
             raise pytorch_ood.not_fitted(self)
         features = self._rows(z)
+        if self._n_features != features.shape[1] == math.prod(self._map_shape or (0,)):
+            features = self._rows(features.unflatten(1, self._map_shape))  # as pytorch-ood flattens
         if features.shape[1] != self._n_features:
             raise ValueError(
                 f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
@@ -208,11 +237,15 @@ class FeaturesDetector(Detector):
             scores = self._score_rows(moved(features, device))
         return like(scores.to(result_dtype(features.dtype, self.dtype)).to(features.device), z)
 
-    def _encode(self, x: Array) -> Tensor:
+    def _encode(self, x: Array, fitting: bool = False) -> Tensor:
         """A copy: a class token is a view of all the tokens, and a buffer may be filled again."""
         with torch.no_grad():
-            return self._rows(call_model(self._model(), self._placed(x, "x"))).clone()
+            return self._rows(call_model(self._model(), self._placed(x, "x")), fitting).clone()
 
-    def _rows(self, z: Array) -> Tensor:
+    def _rows(self, z: Array, fitting: bool = False) -> Tensor:
         features = self._placed(z, "z")
-        return as_rows(features.flatten(2).mean(2) if features.ndim > 2 else features, "z")
+        if fitting and features.ndim > 2 and not self._map_shape:
+            if self.channel_axis is None:
+                doubt_the_channel_axis(features, "give the detector channel_axis=-1, or 1")
+            self._map_shape = tuple(features.shape[1:])
+        return as_rows(pooled(features, self.channel_axis), "z")

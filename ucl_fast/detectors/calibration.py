@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ucl_fast.data.arrays import label_codes
+from ucl_fast.data.sources import labelled_batches
 from ucl_fast.detectors.base import Detector
 from ucl_fast.detectors.models import device_of, owner_of
 from ucl_fast.ops.devices import float64_device, in_float64, moved
 from ucl_fast.ops.inputs import Array, as_tensor, check_real, like
-
-_BATCH = 256
 
 
 class Decision(NamedTuple):
@@ -107,7 +107,8 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
     Args:
         detector: Ours, pytorch-ood's, or any function whose scores are higher for novel inputs.
         known: Inputs of known classes that neither the model nor the detector was fitted on: an
-            array, or a loader of inputs or of (inputs, labels). A label below 0 drops its row.
+            array, a dataset, a loader, or a file or table of embeddings. A label below 0 drops
+            its row.
     """
     if check_real(accept, "accept") >= 1:
         raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
@@ -134,16 +135,13 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
 def _known_scores(module: Calibrated, known: Any) -> Tensor:
     if isinstance(known, tuple):
         raise TypeError("known is a tuple; give the inputs alone, or [(inputs, labels)]")
-    if isinstance(known, torch.utils.data.Dataset):
-        known = torch.utils.data.DataLoader(known, _BATCH, generator=torch.Generator())
-    elif isinstance(known, Tensor | np.ndarray):
-        known = as_tensor(known, "known").split(_BATCH) if len(known) else []
     scores = []
-    for batch in known:
-        x, labels, *_ = (*batch, None) if isinstance(batch, tuple | list) else (batch, None)
+    for x, labels in labelled_batches(known, needs_labels=False):
         with torch.no_grad():
             values = in_float64(module._score(x).detach())
         if labels is not None:
+            if not isinstance(labels, Tensor) and np.ndim(labels) == 1:
+                labels = label_codes(labels, "labels", len(x))
             values = values[as_tensor(labels, "labels").to(values.device) >= 0]
         scores.append(values.flatten())
     return torch.cat(scores) if scores else torch.empty(0)

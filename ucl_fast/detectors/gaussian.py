@@ -8,7 +8,7 @@ often close to singular.
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.whitening import class_means
+from ucl_fast.cluster.whitening import check_width, class_means
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.ops.assign import assign
@@ -51,6 +51,7 @@ class Mahalanobis(FeaturesDetector):
         return len(self.mu)
 
     def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+        check_width(features.shape[1])
         self.mu, index = class_means(features, labels)
         self.cov, self.whitening = _scatter(features, self.mu, index)
         self.white_means = (self.mu - self.mu[0]) @ self.whitening

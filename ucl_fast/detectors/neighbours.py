@@ -65,11 +65,12 @@ class KNN(BankDetector):
         k: int = 50,
         normalize: bool = True,
         *,
+        channel_axis: int | None = None,
         dtype: Any = None,
         backend: Backend | None = None,
         **knn_kwargs: Any,
     ) -> None:
-        super().__init__(encoder, dtype=dtype, backend=backend)
+        super().__init__(encoder, channel_axis=channel_axis, dtype=dtype, backend=backend)
         for name, value in knn_kwargs.items():
             if value not in _SEARCH_OPTIONS.get(name, ()):
                 raise ValueError(f"KNN does not support {name}={value!r}; it has {_SEARCH_OPTIONS}")

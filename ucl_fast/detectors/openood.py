@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.detectors.base import Detector, FeaturesDetector, LogitsDetector
-from ucl_fast.detectors.models import device_of, evaluating
+from ucl_fast.detectors.models import call_model, device_of, evaluating
 from ucl_fast.detectors.together import predict_together
 
 
@@ -23,13 +23,23 @@ class _Adapter:
         self.args_dict = dict(detector.hyperparameter_space)
 
     def setup(self, net: nn.Module, id_loader_dict: Any, ood_loader_dict: Any) -> None:
-        if isinstance(self.detector, FeaturesDetector) and not self.detector.is_fitted:
-            device = device_of(net)
-            features, labels = [], []
-            for batch in id_loader_dict["train"]:
-                features.append(self._forward(net, batch["data"].to(device).float())[1])
-                labels.append(batch["label"])
-            self.detector.fit_features(torch.cat(features), torch.cat(labels))
+        detector: Any = self.detector
+        if not detector.requires_fit or detector.is_fitted:
+            return
+        on_features = isinstance(detector, FeaturesDetector)
+
+        def compute(data: Tensor) -> Tensor:
+            x = data.to(device_of(net)).float()
+            with torch.no_grad():
+                return self._forward(net, x)[1] if on_features else call_model(net, x).clone()
+
+        batches = ((batch["data"], batch["label"]) for batch in id_loader_dict["train"])
+        fit = detector.fit_features if on_features else detector.fit_logits
+        fit(*detector._gathered(batches, compute))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its class is made when OpenOOD is at hand, so pickle cannot find that by name."""
+        return as_openood, (self.detector,), vars(self)
 
     def postprocess(self, net: nn.Module, data: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted classes, and confidences: higher means more known."""

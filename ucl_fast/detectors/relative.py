@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
+from ucl_fast.data.arrays import label_vector
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import LogitsDetector
 from ucl_fast.detectors.models import call_model
 from ucl_fast.ops.devices import in_float64, moved
-from ucl_fast.ops.inputs import Array, as_labels, as_logits, as_tensor, check_finite
+from ucl_fast.ops.inputs import Array, as_labels, as_logits, check_finite
 from ucl_fast.ops.scores import score_logits
 
 
@@ -27,19 +28,16 @@ class RelativeLogit(LogitsDetector):
     levels: Tensor
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
-        with torch.no_grad():
-            batches = [
-                (call_model(self._model(), self._placed(x, "x")).clone(), as_tensor(y, "labels"))
-                for x, y in data_loader
-            ]
-        if not batches:
-            raise ValueError("data_loader gave no batch; expected batches of (inputs, labels)")
-        return self.fit_logits(*map(torch.cat, zip(*batches, strict=True)))
+        def logits(x: Tensor) -> Tensor:
+            with torch.no_grad():
+                return call_model(self._model(), self._placed(x, "x")).clone()
+
+        return self.fit_logits(*self._gathered(data_loader, logits))
 
     def fit_logits(self, logits: Array, y: Array) -> Self:
         """A label below 0 is unknown. A class with no row gets the mean over all rows."""
         z = as_logits(self._placed(logits, "logits")).detach()
-        labels = as_labels(y, "y", len(z)).to(z.device)
+        labels = as_labels(label_vector(y, "y", len(z)), "y", len(z)).to(z.device)
         if not (labels >= 0).any() or labels.max() >= z.shape[1]:
             raise ValueError(f"y must have labels from 0 to {z.shape[1] - 1}, one for each logit")
         own = torch.where(labels[:, None] >= 0, z.gather(1, labels.clamp_min(0)[:, None]), 0)

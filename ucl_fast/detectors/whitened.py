@@ -29,10 +29,11 @@ class MeanAndNeighbour(BankDetector):
         encoder: Model | None,
         k: int = 10,
         *,
+        channel_axis: int | None = None,
         dtype: Any = None,
         backend: Backend | None = None,
     ) -> None:
-        super().__init__(encoder, dtype=dtype, backend=backend)
+        super().__init__(encoder, channel_axis=channel_axis, dtype=dtype, backend=backend)
         self.k = check_count(k, "k")
 
     def _fit_rows(self, features: Tensor, labels: Tensor) -> None:

@@ -15,6 +15,14 @@ from ucl_fast.learning.files import Bundle, differences, locked, section
 from ucl_fast.learning.learner import Learner
 
 INTERVAL = 60.0  # the least seconds between two saves within a task
+OWN_OBJECTS = "own_objects"  # in a run's config: the fingerprint of the user's own objects
+
+
+def stored_config(folder: RunFolder) -> dict[str, Any] | None:
+    """Of the run that the folder holds, if any."""
+    if (bundle := Bundle(folder.path, "checkpoint")).exists():
+        return dict(bundle.read_values()["config"])
+    return folder.read_results()["config"] if folder.results_path.exists() else None
 
 
 class OtherRunError(FileExistsError):
@@ -75,9 +83,17 @@ class Checkpoint:
         return None, {}, {}
 
     def _check_config(self, theirs: dict[str, Any]) -> None:
-        if other := differences(self.header["config"], theirs):
+        ours = self.header["config"]
+        unrecorded = {} if OWN_OBJECTS in theirs else {OWN_OBJECTS: None}
+        if other := differences(ours | unrecorded, theirs):
             raise OtherRunError(
                 f"{self.folder.path} holds a run with another {other}; choose a new folder"
+            )
+        if unrecorded and OWN_OBJECTS in ours:
+            warnings.warn(
+                f"{self.folder.path} does not record the attributes of your own objects; if they "
+                "have changed since it was started, choose a new folder",
+                stacklevel=2,
             )
 
     def recall(self) -> dict[str, Tensor]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ucl_fast.data.framing import Framing
 from ucl_fast.data.images import to_float
-from ucl_fast.data.sources import Source
+from ucl_fast.data.source import Source
 from ucl_fast.experiment.pages import Picture, Section, data_uri, write_page
 from ucl_fast.learning.discovery import Discovery
 from ucl_fast.learning.learner import Learner

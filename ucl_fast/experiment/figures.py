@@ -37,19 +37,24 @@ def _line(axes: Axes, results: dict[str, Any], values: list[float | None], label
 
 
 def by_step(runs: Runs) -> Figure:
-    """Accuracy, pseudo labels and AUROC: of each detector, or for several runs of a shared one."""
+    """Accuracy, pseudo labels and AUROC: of each detector, or of one for each of several runs."""
     figure, (accuracy, pseudo, auroc) = _panels(3)
     detectors = [list(results["average"]["ood"] or ()) for results in runs.values()]
     shared = [name for name in detectors[0] if all(name in others for others in detectors)]
     if len(runs) > 1:
         shared = ["task_confidence"] if "task_confidence" in shared else shared[:1]
-    for run, results in runs.items():
+    for (run, results), own in zip(runs.items(), detectors, strict=True):
         steps = results["steps"]
         _line(accuracy, results, [step["accuracy"] for step in steps], run)
         _line(pseudo, results, [step["pseudo_label_accuracy"] for step in steps], run)
-        for name in shared:
+        for name in shared or own[:1]:
             values = [step["ood"] and step["ood"][name]["auroc"] for step in steps]
-            _line(auroc, results, values, run if len(runs) > 1 else name)
+            _line(
+                auroc,
+                results,
+                values,
+                name if len(runs) == 1 else run if shared else f"{run}: {name}",
+            )
     accuracy.set(title="Accuracy, after matching", ylim=(0, 1.03))
     pseudo.set(title="Pseudo labels right", ylim=(0, 1.03))
     subject = f"{_text(shared[0])} AUROC" if len(runs) > 1 and shared else "AUROC"

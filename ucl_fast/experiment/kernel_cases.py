@@ -153,7 +153,8 @@ def cases(device: torch.device) -> Iterator[Case]:
     maps, seed = (draw(32, 32, 32, 16).permute(0, 3, 1, 2) for _ in range(2))
     yield Case(
         "convolution", (maps, draw(16, 16, 3, 3), seed), _with_gradient(_our_convolution),
-        _with_gradient(lambda x, weight: F.conv2d(x, weight, padding=1)), SCORE, _norm_errors, False,
+        _with_gradient(lambda x, weight: F.conv2d(x, weight, padding=1)), SCORE, _norm_errors,
+        on_gpu=False,
     )  # fmt: skip
     kind, limit = (torch.bfloat16, 2.0**-8) if device.type == "cuda" else (torch.float32, SCORE)
     yield Case(

@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
 from ucl_fast.data.images import to_float
-from ucl_fast.data.sources import ArraySource
-from ucl_fast.experiment.checkpoint import Checkpoint
+from ucl_fast.data.source import ArraySource
+from ucl_fast.experiment.checkpoint import OWN_OBJECTS, Checkpoint, stored_config
+from ucl_fast.experiment.identity import fingerprint
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
     Detectors,
@@ -67,9 +68,11 @@ def run(
     """
     if learner.task_sizes:
         raise ValueError("learner has learned already; the protocol needs a new one")
-    own = learner._settings.detector
-    default = dict.fromkeys([*PAPER_DETECTORS, *[own] * isinstance(own, str)])
-    named = name_detectors(list(default) if detectors is None else detectors)
+    named = name_detectors(
+        _default_detectors(learner, out) if detectors is None else detectors, learner.device
+    )
+    given = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
+    own = [*learner._settings.own_parts().values(), *(d for d in given if not isinstance(d, str))]
     dataset = load_dataset(data)
     plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
     learner.memory.quota(sum(map(len, plan)))
@@ -86,6 +89,7 @@ def run(
         "device": learner.device.type,
         "ranks": learner._ranks.size,
         "detectors": describe_detectors(named),
+        **({OWN_OBJECTS: fingerprint(own)} if own else {}),
     }
     header = {
         "format": FORMAT,
@@ -111,6 +115,20 @@ def run(
             checkpoint.write_results(results(checkpoint.steps))
         checkpoint.finish(results(checkpoint.steps))
         return results(checkpoint.steps)
+
+
+def _default_detectors(learner: Learner, out: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """The paper's, and the learner's own. A folder that was started without that goes on so."""
+    own, default = learner._settings.detector, {name: name for name in PAPER_DETECTORS}
+    if isinstance(own, str):
+        return default | {own: own}
+    started = (
+        None if out is None else learner._ranks.on_first(lambda: stored_config(RunFolder(out)))
+    )
+    if started and OWN_OBJECTS not in started:
+        return default
+    name = getattr(own, "__name__", type(own).__name__)
+    return default | {name + " (own)" * (name in default): own}
 
 
 def _next_step(
@@ -221,11 +239,11 @@ def _backends(device: torch.device) -> dict[str, str]:
 
 
 def _machine(learner: Learner) -> dict[str, Any]:
-    on_card = learner.device.type == "cuda"
+    on_gpu = learner.device.type == "cuda"
     return {
         "ucl_fast": importlib.metadata.version("ucl-fast"),
         "torch": torch.__version__,
         "processor": f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name(learner.device) if on_card else None,
+        "gpu": torch.cuda.get_device_name(learner.device) if on_gpu else None,
     }

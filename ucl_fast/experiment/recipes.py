@@ -65,10 +65,14 @@ RECIPES = {
 }
 
 
-def load_recipe(source: str) -> Recipe:
-    """A named recipe, or a TOML file whose keys change the recipe that its `base` names."""
+def load_recipe(source: str, method: str | None = None) -> Recipe:
+    """A named recipe, or a TOML file whose keys change the recipe that its `base` names.
+
+    Args:
+        method: In place of a named recipe's. A file's own `method` stands.
+    """
     if source in RECIPES:
-        return RECIPES[source]
+        return RECIPES[source].changed(method=method)
     path = Path(source).expanduser()
     if not path.is_file():
         raise FileNotFoundError(
@@ -95,4 +99,4 @@ def load_recipe(source: str) -> Recipe:
             words: Any = {str: "text", str | None: "text", bool: "true or false", float: "a number"}
             expected = words.get(types[key], "a whole number")
             raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")
-    return RECIPES[base].changed(**settings)
+    return RECIPES[base].changed(method=method).changed(**settings)

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 from ucl_fast.learning.novelty import resolve_detector
@@ -15,7 +16,7 @@ Detectors: TypeAlias = Sequence[Any] | Mapping[str, Any]
 PAPER_DETECTORS = ("max_softmax", "odin", "energy", "energy_t1", "task_confidence")
 
 
-def name_detectors(detectors: Detectors) -> dict[str, Any]:
+def name_detectors(detectors: Detectors, device: torch.device | None = None) -> dict[str, Any]:
     """{key in the results: detector}. In a list, an object goes by the name of its class."""
     if isinstance(detectors, str) or not isinstance(detectors, Sequence | Mapping):
         raise TypeError(f"detectors is {detectors!r}; expected a list or a dict")
@@ -30,7 +31,7 @@ def name_detectors(detectors: Detectors) -> dict[str, Any]:
         detectors = dict(zip(names, detectors, strict=True))
     if not detectors:
         raise ValueError("detectors is empty; expected at least one")
-    return {str(name): resolve_detector(detector) for name, detector in detectors.items()}
+    return {str(name): resolve_detector(detector, device) for name, detector in detectors.items()}
 
 
 def describe_detectors(detectors: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

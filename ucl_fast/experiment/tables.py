@@ -20,7 +20,7 @@ def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
     """In UTF-8 with a byte-order mark, which spreadsheets need to read it as that."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_as_text, row) for row in rows)
-    write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"), unlocked=True)
 
 
 def _as_text(cell: str) -> str:

@@ -53,7 +53,7 @@ def global_generators(device: torch.device) -> list[Any]:
     module = torch.get_device_module(device)
     if not hasattr(module, "get_rng_state"):
         return [torch.default_generator]
-    own = SimpleNamespace(
+    own: SimpleNamespace = SimpleNamespace(
         get_state=lambda: module.get_rng_state(device),
         set_state=lambda state: module.set_rng_state(state, device),
         manual_seed=lambda seed: own.set_state(

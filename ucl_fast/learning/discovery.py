@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ucl_fast.cluster.copies import originals, usual_radius
 from ucl_fast.cluster.groups import find_groups
-from ucl_fast.data.sources import Source
+from ucl_fast.data.source import Source
 from ucl_fast.detectors.calibration import Decision
 from ucl_fast.learning.prototypes import PrototypeHead
 from ucl_fast.learning.scoring import Scorer, passes
@@ -62,13 +63,17 @@ def discover(
     decision = guard.decide(scores)
     labels = torch.where(decision.is_novel, -1, predicted)
 
-    space = _metric(state)
-    units = space.embed(features).cpu()
-    exemplars = space.embed(state.model.encoder.extract(state.memory.images)).cpu()
-    groups = find_groups(units, exemplars, state.memory.labels.cpu(), min_size, seed)
-    cores = (_core(units, group) for group in groups)
-    large = sorted((core for core in cores if len(core) >= min_size), key=len, reverse=True)
-    large = _too_novel_to_be_known(large, predicted, decision)
+    space, known = _metric(state), state.memory.labels.cpu()
+    exemplars = state.model.encoder.extract(state.memory.images)
+    # Copies count once: the search sees one of each, and the others follow it.
+    original = originals(features.cpu(), usual_radius(exemplars.cpu(), known, max(1, len(rows))))
+    distinct, place = original.unique(return_inverse=True)
+    units = space.embed(features).cpu()[distinct]
+    groups = find_groups(units, space.embed(exemplars).cpu(), known, min_size, seed)
+    cores = [core for group in groups if len(core := _core(units, group)) >= min_size]
+    evidence = Decision(*(values[distinct] for values in decision))
+    new = _too_novel_to_be_known(cores, predicted[distinct], evidence)
+    large = sorted((_with_copies(core, place) for core in new), key=len, reverse=True)
     members = dict(enumerate(large, start=state.catalogue.next_id))
     for label, core in members.items():
         labels[core] = label
@@ -79,6 +84,13 @@ def discover(
         {label: int(predicted[core].mode().values) for label, core in members.items()},
         source.files, rows[is_new], state.fingerprint(),
     )  # fmt: skip
+
+
+def _with_copies(core: Tensor, place: Tensor) -> Tensor:
+    """The rows whose original's `place` is in the core, in the core's order."""
+    ranks = torch.full_like(place, -1).index_put((core,), torch.arange(len(core)))[place]
+    rows = (ranks >= 0).nonzero()[:, 0]
+    return rows[ranks[rows].argsort(stable=True)]
 
 
 def _metric(state: State) -> PrototypeHead:

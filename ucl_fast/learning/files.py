@@ -6,16 +6,19 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import socket
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TextIO
 
+import filelock
 import safetensors
 import safetensors.torch
 from torch import Tensor
 
+_SOFT_LOCK = ".lock.soft"
 _held: set[tuple[int, int, Path]] = set()  # process, thread and folder
 
 
@@ -28,31 +31,61 @@ def locked(folder: Path) -> Iterator[None]:
     if key in _held:
         yield
         return
-    descriptor = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-    with os.fdopen(descriptor, "r+", encoding="utf-8", errors="replace") as file:
+    if (lock := folder / ".lock").is_symlink():  # as in a folder that a cache made of links
+        lock.unlink()
+    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+    try:
+        with (
+            os.fdopen(descriptor, "r+", encoding="utf-8", errors="replace") as file,
+            _exclusive(file, folder),
+        ):
+            _held.add(key)
+            try:
+                file.truncate()
+                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+                yield
+            finally:
+                _held.discard(key)
+                file.truncate(0)
+                if is_new and {path.name for path in folder.iterdir()} <= {".lock", _SOFT_LOCK}:
+                    lock.unlink()
+    finally:
+        if is_new:
+            with contextlib.suppress(OSError):  # a failed first call leaves nothing behind
+                folder.rmdir()
+
+
+@contextlib.contextmanager
+def _exclusive(file: TextIO, folder: Path) -> Iterator[None]:
+    """By flock; or, on NFS or Lustre mounted without it, by a file that only one can create."""
+    with contextlib.ExitStack() as stack:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child may hold the file too
         except BlockingIOError:
-            holder = file.read(200) or "another process"
-            raise BlockingIOError(f"{folder} is in use by {holder}; wait for it to end") from None
-        _held.add(key)
-        try:
-            file.truncate()
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            yield
-        finally:
-            _held.discard(key)
-            file.truncate(0)
-            if is_new and [path.name for path in folder.iterdir()] == [".lock"]:
-                with contextlib.suppress(OSError):  # a failed first call leaves nothing behind
-                    (folder / ".lock").unlink()
-                    folder.rmdir()
-            fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may still hold the descriptor
+            raise _in_use(file, folder, "") from None
+        except OSError:
+            try:
+                stack.enter_context(filelock.SoftFileLock(folder / _SOFT_LOCK, timeout=0))
+            except filelock.Timeout:
+                remedy = f", or delete {folder / _SOFT_LOCK} if it has died"
+                raise _in_use(file, folder, remedy) from None
+        yield
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """A reader, a kill or a power cut sees the whole old file or the whole new one."""
-    partial = path.with_name(f".{path.name}.partial")
+def _in_use(file: TextIO, folder: Path, remedy: str) -> BlockingIOError:
+    holder = file.read(200) or "another process"
+    return BlockingIOError(f"{folder} is in use by {holder}; wait for it to end{remedy}")
+
+
+def write_whole(path: Path, content: bytes, *, unlocked: bool = False) -> None:
+    """A reader, a kill or a power cut sees the whole old file or the whole new one.
+
+    Args:
+        unlocked: Others may write it at the same time. The last to end wins.
+    """
+    own = f".{secrets.token_hex(4)}" if unlocked else ""
+    partial = path.with_name(f".{path.name}{own}.partial")
     try:
         partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
@@ -72,18 +105,18 @@ def write_whole(path: Path, content: bytes) -> None:
         os.close(directory)
 
 
-def read_inside(path: Path) -> bytes:
-    """A link could lead out of the folder, and a pipe would never end."""
-    if not path.is_file() and not path.is_symlink():
-        raise FileNotFoundError(f"{path} is missing")
-    if not path.is_file() or path.resolve().parent != path.parent.resolve():
-        raise ValueError(f"{path} is a link that leaves its folder; copy the file in")
+def read_file(path: Path) -> bytes:
+    """A link is followed, since the checksums judge what it leads to. A pipe would never end."""
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is {'a broken link' if path.is_symlink() else 'missing'}")
+    if not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
     return path.read_bytes()
 
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
     """An object with a `format` of at most `newest`."""
-    content = read_inside(path)
+    content = read_file(path)
     try:
         value = json.loads(content)
     except (ValueError, RecursionError) as error:
@@ -104,7 +137,7 @@ def pack(tensors: Mapping[str, Tensor]) -> bytes:
 
 def unpack(path: Path, expected: str | None) -> dict[str, Tensor]:
     """The file's tensors, if its SHA-256 is the `expected` one."""
-    content = read_inside(path)
+    content = read_file(path)
     if expected not in (None, digest(content)):
         raise ValueError(f"{path} is cut short or damaged: its checksum is wrong")
     try:
@@ -139,7 +172,7 @@ class Bundle:
     New tensors get a new file, so replacing the JSON switches from the old state to the new.
     """
 
-    FORMAT = 1
+    FORMATS: ClassVar = {"learner": 2, "checkpoint": 2, "discovery": 1}
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self.path = folder, name, folder / f"{name}.json"
@@ -151,7 +184,9 @@ class Bundle:
         self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> tuple[dict[str, Any], bytes]:
         content = pack(tensors)
-        return sealed({"format": self.FORMAT, **values, "tensors": digest(content)}), content
+        return sealed(
+            {"format": self.FORMATS[self.name], **values, "tensors": digest(content)}
+        ), content
 
     def write(self, values: Mapping[str, Any], content: bytes) -> None:
         """Takes what `prepare` gave. The caller holds the folder's lock."""
@@ -161,7 +196,7 @@ class Bundle:
         self._remove_tensors(but=current)
 
     def read_values(self) -> dict[str, Any]:
-        values = read_json(self.path, self.FORMAT)
+        values = read_json(self.path, self.FORMATS[self.name])
         check_seal(values, self.path)
         if not re.fullmatch("[0-9a-f]{64}", str(values.get("tensors"))):
             raise ValueError(f"{self.path} is damaged: it names no tensors")

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.sources import Source
+from ucl_fast.data.source import Source
 from ucl_fast.learning.state import Catalogue
 from ucl_fast.ops.inputs import Array
 

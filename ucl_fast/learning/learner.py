@@ -24,7 +24,7 @@ from ucl_fast.learning.settings import make_settings, restored
 from ucl_fast.learning.state import Progress, State, read_rows
 from ucl_fast.learning.tasks import Task
 from ucl_fast.learning.training import Augment, Keeper
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import moved, no_autocast
 from ucl_fast.ops.inputs import Array, check_count, like
 
 
@@ -40,14 +40,16 @@ class LearnedTask:
     """Each epoch's mean loss."""
     seconds: dict[str, float]
     """The time spent on features, clustering, training and herding."""
+    copies: int = 0
+    """How many images were copies or near-copies of others, and so counted once with them."""
 
 
 class Learner:
     """Learns new classes from labelled, unlabelled or mixed images, and keeps the old ones.
 
-    Wherever it takes images, it takes an array, a torch `Dataset`, an `ImageFolder`, or the path of
-    a folder, an .npy or an .npz file. Arrays are uint8 (n, h, w, c) or (n, h, w), or float
-    (n, c, h, w) in [0, 1]; with no backbone, embeddings (n, d). A call that raises leaves the
+    Wherever it takes images, it takes an array, a folder, a table, a dataset, a list of images or
+    paths, or one image. Arrays are uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in
+    [0, 1]; with no backbone, embeddings (n, d). A call that raises leaves the
     learner as it was. `progress` is called with the work done and the work in all.
 
     Args:
@@ -68,6 +70,8 @@ class Learner:
             threshold between known and novel.
         image_size: The side that images are scaled and cropped to. The default is a pretrained
             backbone's own; for others the first image's, or 32 for a folder and ResNet-32.
+        value_range: Black and white in grey image files of more than 8 bits. The default is the
+            fewest bits that hold the first task's values, or 0 to 1 for floats.
         epochs: For each task. `first_epochs` sets the first task's apart.
         schedule: "one_cycle" rises to `lr` over 15% of the steps and falls along a cosine. "step"
             starts at `lr` and divides it by 10 after each quarter.
@@ -90,6 +94,7 @@ class Learner:
         device: str | torch.device | None = None,
         holdout: float = 0.1,
         image_size: int | None = None,
+        value_range: tuple[float, float] | None = None,
         epochs: int = 20,
         first_epochs: int | None = None,
         batch_size: int = 128,
@@ -106,7 +111,7 @@ class Learner:
             backbone=backbone, method=method, memory=memory, seed=seed, clusterer=clusterer,
             detector=detector, holdout=holdout, image_size=image_size, epochs=epochs,
             first_epochs=first_epochs, batch_size=batch_size, lr=lr, momentum=momentum,
-            weight_decay=weight_decay, schedule=schedule, augment=augment,
+            weight_decay=weight_decay, schedule=schedule, augment=augment, value_range=value_range,
             mixed_precision=bool(mixed_precision), cuda_graph=bool(cuda_graph),
         )  # fmt: skip
         self.device = check_device(device)
@@ -159,7 +164,9 @@ class Learner:
     @property
     def config(self) -> dict[str, Any]:
         """The settings, as plain values. An object of the user's own appears by its name."""
-        return self._settings.described() | {"device": str(self.device)}
+        revision = self._learned and self.encoder.revision
+        noted = {"backbone_revision": revision} if revision else {}
+        return self._settings.described() | noted | {"device": str(self.device)}
 
     def learn(
         self,
@@ -207,7 +214,7 @@ class Learner:
             ids = task.pseudo_labels(rows, int(n_classes))
         self._become(task.learn(rows, ids, names, discovered=n_classes is not None))
         return LearnedTask(
-            ids.unique().tolist(), _like(ids, images), task.losses, task.clock.seconds
+            ids.unique().tolist(), _like(ids, images), task.losses, task.clock.seconds, task.copies
         )
 
     def _become(self, state: State) -> None:
@@ -220,8 +227,9 @@ class Learner:
 
     def predict(self, images: Inputs, *, progress: Progress | None = None) -> Array:
         """The class id of each image."""
-        parts = scoring.passes(self._state, open_source(images), progress)
-        return _like(torch.cat([self._state.ids_of(outputs) for _, outputs in parts]), images)
+        with no_autocast(self.device):
+            parts = scoring.passes(self._state, open_source(images), progress)
+            return _like(torch.cat([self._state.ids_of(outputs) for _, outputs in parts]), images)
 
     def novelty(
         self, images: Inputs, *, detector: Any = None, progress: Progress | None = None
@@ -231,9 +239,10 @@ class Learner:
         A detector that has this learner's model or none gets its logits or features. If it needs
         fitting, a copy is fitted on the exemplars and the latest task's images.
         """
-        scorer = Scorer(self._state, self._settings.detector if detector is None else detector)
-        parts = read_rows(open_source(images), self._state.framing, None, progress)
-        return _like(torch.cat([scorer(rows) for rows in parts]), images)
+        with no_autocast(self.device):
+            scorer = Scorer(self._state, self._settings.detector if detector is None else detector)
+            parts = read_rows(open_source(images), self._state.framing, None, progress)
+            return _like(torch.cat([scorer(rows) for rows in parts]), images)
 
     def decide(
         self, images: Inputs, *, accept: float = 0.95, progress: Progress | None = None
@@ -243,8 +252,9 @@ class Learner:
         Args:
             accept: The share of known images that the threshold lets through.
         """
-        scorer = Scorer(self._state, self._settings.detector)
-        fields = scoring.decide(scorer, open_source(images), accept, progress)
+        with no_autocast(self.device):
+            scorer = Scorer(self._state, self._settings.detector)
+            fields = scoring.decide(scorer, open_source(images), accept, progress)
         return Decisions(*(_like(field, images) for field in fields))
 
     def discover(
@@ -261,9 +271,15 @@ class Learner:
             accept: The share of known images that the threshold lets through.
             min_size: The fewest images that make a class.
         """
-        scorer = Scorer(self._state, self._settings.detector)
-        options = accept, check_count(min_size, "min_size", least=3), self._settings.seed, progress
-        found = discovery.discover(scorer, open_source(batch), *options)
+        with no_autocast(self.device):
+            scorer = Scorer(self._state, self._settings.detector)
+            options = (
+                accept,
+                check_count(min_size, "min_size", least=3),
+                self._settings.seed,
+                progress,
+            )
+            found = discovery.discover(scorer, open_source(batch), *options)
         arrays = ("labels", "is_novel", "scores")
         return replace(found, **{name: _like(getattr(found, name), batch) for name in arrays})
 
@@ -285,7 +301,9 @@ class Learner:
         self.memory.quota(len(self.classes) + len(new))
         task = Task(self._settings, self._state, self.device, self._ranks, progress)
         self._become(task.learn(rows.to(self.device), ids.to(self.device), {}, discovered=True))
-        return LearnedTask(new, _like(labels, found.labels), task.losses, task.clock.seconds)
+        return LearnedTask(
+            new, _like(labels, found.labels), task.losses, task.clock.seconds, task.copies
+        )
 
     def observe(
         self,
@@ -319,7 +337,8 @@ class Learner:
 
     def drop(self, *labels: int | str) -> None:
         """Removes classes, with their logits, exemplars and held-out images."""
-        self._become(self._state.without({*map(self._state.catalogue.find, labels)}))
+        with no_autocast(self.device):
+            self._become(self._state.without({*map(self._state.catalogue.find, labels)}))
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the learner so that a kill leaves the folder's old state or the new one.

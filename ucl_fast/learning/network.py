@@ -1,6 +1,8 @@
 """The learner's model: normalisation, a backbone and a head."""
 
 import copy
+from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.data.images import to_float
+from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
 from ucl_fast.detectors.models import evaluating
 from ucl_fast.learning.heads import Head
 from ucl_fast.learning.ranks import ALONE, Ranks
@@ -22,6 +25,16 @@ class Outputs:
 
     features: Tensor
     logits: Tensor
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    """For weights that this very kind of module gave.
+
+    A file of tensors drops the versions that `state_dict` notes, which some layers ask for.
+    """
+    state: Any = OrderedDict(weights)
+    state._metadata = getattr(module.state_dict(), "_metadata", None)
+    module.load_state_dict(state)
 
 
 class ContiguousInput(nn.Module):
@@ -40,10 +53,13 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
+    revision: str | None = None  # of the downloaded weights, where their source has revisions
 
-    def __init__(self, backbone: nn.Module, mean: Tensor, std: Tensor) -> None:
+    def __init__(
+        self, backbone: nn.Module, mean: Tensor, std: Tensor, revision: str | None = None
+    ) -> None:
         super().__init__()
-        self.backbone = backbone
+        self.backbone, self.revision = backbone, revision
         self.register_buffer("mean", mean)
         self.register_buffer("std", std)
 
@@ -62,7 +78,9 @@ class Encoder(nn.Module):
         if not isinstance(features, Tensor) or features.ndim not in (2, 4):
             came = getattr(features, "shape", type(features).__name__)
             raise ValueError(f"backbone returned {came}; expected (n, d) or (n, d, h, w)")
-        return features.flatten(2).mean(2) if features.ndim > 2 else features
+        if not self.training:
+            doubt_the_channel_axis(features, "let the backbone return their mean, (n, d)")
+        return pooled(features, 1)
 
     def extract(self, rows: Tensor, ranks: Ranks = ALONE) -> Tensor:
         """The features of stored images, a batch at a time, in evaluation mode.
@@ -104,7 +122,7 @@ class Network(nn.Module):
     def as_teacher(self, mixed_precision: bool = False) -> "Network":
         """A frozen copy, in evaluation mode."""
         teacher = copy.deepcopy(Network(self.encoder.narrow(), self.head)).eval()
-        # On a card, the fused batch norm is cheaper than a folded one's bias, shortcut and ReLU.
+        # On a GPU, the fused batch norm is cheaper than a folded one's bias, shortcut and ReLU.
         fused = mixed_precision and self.encoder.mean.is_cuda
         (halve_convolutions if fused else fold_batch_norms)(teacher)
         return teacher.requires_grad_(False)

@@ -1,9 +1,12 @@
 """Pretrained backbones by name, each with its own preprocessing."""
 
+import contextlib
 import difflib
 import importlib
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -34,6 +37,7 @@ class Pretrained:
     framing: Framing
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    revision: str | None = None
 
 
 def check_name(name: str) -> None:
@@ -51,12 +55,23 @@ def build(name: str, image_size: int | None, *, download: bool) -> Pretrained:
     check_name(name)
     library, _, model = name.partition(":")
     builder = {DINOV2: _dinov2, "timm": _timm, "torchvision": _torchvision}[library]
+    with torch.random.fork_rng([]):
+        return builder(model, image_size, download)
+
+
+@contextlib.contextmanager
+def _fetching(name: str, download: bool) -> Iterator[None]:
+    """A cut download raises any of the hub's, httpx's, pickle's or safetensors' own errors."""
     try:
-        with torch.random.fork_rng([]):
-            return builder(model, image_size, download)
-    except OSError as error:
-        reason = str(error).strip().splitlines()[0]
-        raise OSError(f"could not download the weights of {name}: {reason}") from error
+        yield
+    except Exception as error:
+        if not download:
+            raise
+        reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+        raise OSError(
+            f"could not download the weights of {name} ({reason}); try again, after deleting a cut "
+            "file from the cache under HF_HOME or TORCH_HOME"
+        ) from error
 
 
 def _import_timm() -> Any:
@@ -80,10 +95,14 @@ def _timm(name: str, image_size: int | None, download: bool) -> Pretrained:
         raise _unknown("timm", name, known)
     config = timm.get_pretrained_cfg(name)
     sized = {"img_size": image_size} if image_size and config.fixed_input_size else {}
-    module = timm.create_model(name, pretrained=download, num_classes=0, **sized)
+    with _fetching(f"timm:{name}", download):
+        module = timm.create_model(name, pretrained=download, num_classes=0, **sized)
     channels, *sides = config.input_size
     height, width = (image_size, image_size) if image_size else sides
-    framing = Framing(channels, height, width, min(config.crop_pct, 1), config.interpolation)
+    framing = Framing(
+        channels, height, width, config.crop_pct, config.interpolation, transform=config.crop_mode,
+        border=tuple(config.mean) if config.crop_mode == "border" else None,
+    )  # fmt: skip
     return Pretrained(module, framing, config.mean, config.std)
 
 
@@ -93,12 +112,15 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
     if name not in (known := models.list_models(models)):
         raise _unknown("torchvision", name, known)
     weights = models.get_model_weights(name).DEFAULT
-    steps, module = weights.transforms(), models.get_model(name)
+    steps = weights.transforms()
     side = image_size or steps.crop_size[0]
     if name.startswith(("vit", "maxvit")) and side != steps.crop_size[0]:
         raise ValueError(f"image_size is {side}; {name} takes only {steps.crop_size[0]}")
-    if download:
-        module.load_state_dict(weights.get_state_dict(progress=True))
+    options: dict[str, Any] = {"image_size": side} if name.startswith("vit") else {}
+    if name in ("googlenet", "inception_v3"):
+        options["init_weights"] = False
+    with _fetching(f"torchvision:{name}", download):
+        module = models.get_model(name, weights=weights if download else None, **options)
     if hasattr(module, "aux_logits"):  # the Inception models, set as for their own weights
         module.transform_input, module.aux_logits = True, False
         module.AuxLogits = module.aux1 = module.aux2 = None
@@ -108,7 +130,7 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
     else:  # SqueezeNet
         module.classifier = nn.AdaptiveAvgPool2d(1)
     crop = steps.crop_size[0] / steps.resize_size[0]
-    framing = Framing(3, side, side, crop, steps.interpolation.value)
+    framing = Framing(3, side, side, crop, steps.interpolation.value, transform="torchvision")
     return Pretrained(module, framing, tuple(steps.mean), tuple(steps.std))
 
 
@@ -118,15 +140,19 @@ def _dinov2(_: str, image_size: int | None, download: bool) -> Pretrained:
     if side % _PATCH:
         raise ValueError(f"image_size is {side}; {DINOV2} expects a multiple of {_PATCH}")
     module = timm.create_model("vit_small_patch14_dinov2", num_classes=0, img_size=side)
+    revision = None
     if download:
         hub = importlib.import_module("huggingface_hub")
-        path = hub.hf_hub_download("facebook/dinov2-small", "model.safetensors")
-        state = _in_timms_names(safetensors.torch.load_file(path))
+        with _fetching(DINOV2, download):
+            path = Path(hub.hf_hub_download("facebook/dinov2-small", "model.safetensors"))
+            state = _in_timms_names(safetensors.torch.load_file(path))
+        revision = path.parent.name  # the hub's cache has a folder for each commit
         grid = [side // _PATCH] * 2
         resample = timm.layers.resample_abs_pos_embed
         state["pos_embed"] = resample(state["pos_embed"], grid, antialias=False)
         module.load_state_dict(state)
-    return Pretrained(module, Framing(3, side, side, 224 / 256, "bicubic"), *_IMAGENET)
+    framing = Framing(3, side, side, 224 / 256, "bicubic", transform="torchvision")
+    return Pretrained(module, framing, *_IMAGENET, revision)
 
 
 def _in_timms_names(state: dict[str, Tensor]) -> dict[str, Tensor]:

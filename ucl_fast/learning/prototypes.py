@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_moments, directions, whitening
 from ucl_fast.learning.heads import Head
+from ucl_fast.ops.inputs import unit_rows
 
 _SCALE = 20.0  # gives the softmax a useful range; no decision depends on it
 
@@ -42,7 +42,7 @@ class PrototypeHead(Head):
 
     def embed(self, features: Tensor) -> Tensor:
         """Unit rows in the head's own metric."""
-        return directions(F.normalize(features.float()), self.weight, self.whitening)
+        return directions(unit_rows(features.float()), self.weight, self.whitening)
 
     def forward(self, features: Tensor) -> Tensor:
         means = self.weight

@@ -1,6 +1,8 @@
 """The processes that share one learner's work. Without a group there is one."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -36,20 +38,42 @@ class Ranks:
         return value
 
     def on_first(self, work: Callable[[], _T]) -> _T:
-        """Runs on the first rank alone. All get its result, or its error."""
+        """Runs on the first rank alone, however long that takes. All get its result or error."""
         if self.group is None:
             return work()
-        outcome: list[Any] = [None, None]
+        outcome: list[Any] = [None, None, self.rank == 0]  # the last says that the work has ended
         if self.rank == 0:
-            try:
-                outcome[0] = work()
-            except Exception as error:
-                outcome[1] = error
-        dist.broadcast_object_list(outcome, group=self.group, group_src=0)
+            with self._keeping_others_waiting():
+                try:
+                    outcome[0] = work()
+                except Exception as error:
+                    outcome[1] = error
+            dist.broadcast_object_list(outcome, group=self.group, group_src=0)
+        while not outcome[2]:
+            dist.broadcast_object_list(outcome, group=self.group, group_src=0)
         if outcome[1] is not None:
             raise outcome[1]
         result: _T = outcome[0]
         return result
+
+    @contextlib.contextmanager
+    def _keeping_others_waiting(self) -> Iterator[None]:
+        """Says "not yet" every second, since a rank that hears nothing times out."""
+        ended = threading.Event()
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+        def beat() -> None:
+            with torch.cuda.device(gpu):  # which NCCL sends from; each thread has its own
+                while not ended.wait(1):
+                    dist.broadcast_object_list([None, None, False], group=self.group, group_src=0)
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()
 
     def mean(self, value: Tensor) -> Tensor:
         if self.group is not None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
+from ucl_fast.ops.activations import channels_last, has_hooks, native_serves
 from ucl_fast.ops.batch_norm import batch_norm
 from ucl_fast.ops.convolution import Conv3x3
 from ucl_fast.ops.inputs import check_count
@@ -39,9 +40,24 @@ class Block(nn.Module):
         self.norm2: nn.Module = nn.BatchNorm2d(outputs)
 
     def forward(self, x: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            y = self.norm2(self.conv2(self.norm1(self.conv1(x)).relu())) + self._shortcut(x)
+            return y.relu() if self.final_relu else y
+        return self._fused(x)
+
+    def _shortcut(self, x: Tensor) -> Tensor:
+        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
+
+    @torch.jit.unused
+    def _fused(self, x: Tensor) -> Tensor:
+        # The kernels want the channels last. Where no hook can see it, that layout is kept between
+        # the layers, and torch's usual one comes back at the end.
+        unseen = native_serves(x) and not any(map(has_hooks, self.children()))
+        restore = unseen and x.is_contiguous() and self.conv1.weight.is_contiguous()
+        x = channels_last(x) if restore else x
         y = self.conv2(batch_norm(self.conv1(x), self.norm1, None, True))
-        shortcut = F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.added)) if self.added else x
-        return batch_norm(y, self.norm2, shortcut, self.final_relu)
+        y = batch_norm(y, self.norm2, self._shortcut(x), self.final_relu)
+        return y.contiguous() if restore else y
 
 
 class ResNet32(nn.Module):
@@ -62,8 +78,13 @@ class ResNet32(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        features: Tensor = self.blocks(batch_norm(self.conv(x), self.norm, None, True)).mean((2, 3))
+        x = self.norm(self.conv(x)).relu() if torch.jit.is_scripting() else self._stem(x)
+        features: Tensor = self.blocks(x).mean((2, 3))
         return features
+
+    @torch.jit.unused
+    def _stem(self, x: Tensor) -> Tensor:
+        return batch_norm(self.conv(x), self.norm, None, True)
 
 
 class Descriptor(nn.Module):

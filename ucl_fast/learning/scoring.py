@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ucl_fast.data.sources import Source
+from ucl_fast.data.source import Source
 from ucl_fast.detectors.calibration import Calibrated, calibrate
 from ucl_fast.learning import novelty
 from ucl_fast.learning.network import Outputs

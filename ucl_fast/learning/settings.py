@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ucl_fast.data.augment import CropFlip
+from ucl_fast.data.framing import MAX_SIDE, check_value_range
 from ucl_fast.learning import pretrained
 from ucl_fast.learning.files import digest, pack
 from ucl_fast.learning.methods import Distill, Lucir, Method, Prototypes
@@ -43,6 +44,7 @@ class Settings:
     seed: int
     holdout: float
     image_size: int | None
+    value_range: tuple[float, float] | None
     training: Training
 
     @property
@@ -54,14 +56,17 @@ class Settings:
     def is_pretrained(self) -> bool:
         return _is_pretrained(self.backbone)
 
-    def own_checksums(self) -> dict[str, str]:
-        """Tells apart objects of the user's own that have one name, as far as can be seen."""
-        own = {part: getattr(self, part) for part in PARTS}
+    def own_parts(self) -> dict[str, Any]:
+        """The objects of the user's own."""
         return {
-            f"{part}_checksum": _checksum(value)
-            for part, value in own.items()
-            if isinstance(stored := _stored(value), dict) and "own" in stored
+            part: getattr(self, part)
+            for part in PARTS
+            if isinstance(stored := _stored(getattr(self, part)), dict) and "own" in stored
         }
+
+    def own_checksums(self) -> dict[str, str]:
+        """Tells apart such objects that have one name, by their code or their weights."""
+        return {f"{part}_checksum": _checksum(value) for part, value in self.own_parts().items()}
 
     def described(self) -> dict[str, Any]:
         named = [name for name, method in METHODS.items() if method == self.method]
@@ -77,7 +82,10 @@ class Settings:
 
     def _plain(self) -> dict[str, Any]:
         keys = "memory", "seed", "holdout", "image_size"
-        return {key: getattr(self, key) for key in keys} | dataclasses.asdict(self.training)
+        stated = {"value_range": list(self.value_range)} if self.value_range else {}
+        return (
+            {key: getattr(self, key) for key in keys} | stated | dataclasses.asdict(self.training)
+        )
 
 
 def make_settings(
@@ -91,6 +99,7 @@ def make_settings(
     seed: int,
     holdout: float,
     image_size: int | None,
+    value_range: tuple[float, float] | None,
     **training: Any,
 ) -> Settings:
     """Checks a learner's arguments, and fills in those that follow the backbone or the method."""
@@ -119,6 +128,10 @@ def make_settings(
     detector = chosen.detector if detector is None else detector
     check_clusterer(clusterer)
     resolve_detector(detector)
+    if image_size is not None and check_count(image_size, "image_size") > MAX_SIDE:
+        raise ValueError(f"image_size is {image_size}; expected at most {MAX_SIDE}")
+    if backbone is None and value_range is not None:
+        raise ValueError("value_range is for images, and a learner with no backbone takes none")
     if memory is None:
         memory = 10_000 if backbone is None or isinstance(chosen, Prototypes) else 2000
     if training["first_epochs"] is None:
@@ -126,7 +139,7 @@ def make_settings(
     return Settings(
         backbone, chosen, clusterer, detector, augment or None,
         check_count(memory, "memory", least=0), check_count(seed, "seed", least=0), float(holdout),
-        None if image_size is None else check_count(image_size, "image_size"), Training(**training),
+        image_size and int(image_size), check_value_range(value_range), Training(**training),
     )  # fmt: skip
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.framing import Framing
-from ucl_fast.data.sources import Source
+from ucl_fast.data.source import Source
 from ucl_fast.learning.files import digest, pack
 from ucl_fast.learning.memory import ExemplarMemory
 from ucl_fast.learning.network import INFERENCE_BATCH, Encoder, Network, Outputs

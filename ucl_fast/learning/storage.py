@@ -14,7 +14,7 @@ from ucl_fast.learning.backbones import make_network
 from ucl_fast.learning.discovery import Discovery
 from ucl_fast.learning.files import Bundle, differences, locked, section
 from ucl_fast.learning.memory import ExemplarMemory
-from ucl_fast.learning.network import Network, Outputs
+from ucl_fast.learning.network import Network, Outputs, load_weights
 from ucl_fast.learning.novelty import Knowledge
 from ucl_fast.learning.settings import Settings
 from ucl_fast.learning.state import Catalogue, State
@@ -26,6 +26,7 @@ def flatten(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
         "framing": state.framing and dataclasses.asdict(state.framing),
         "catalogue": dataclasses.asdict(state.catalogue),
         "task_sizes": state.model.head.task_sizes,
+        "revision": state.model.encoder.revision,
     }
     return values, {
         **state.model.state_dict(prefix="model."),
@@ -44,12 +45,13 @@ def rebuild(
     settings: Settings, values: Mapping[str, Any], held: Mapping[str, Tensor], device: torch.device
 ) -> State:
     tensors = {name: tensor.to(device, copy=True) for name, tensor in held.items()}
-    framing = values["framing"] and Framing(**values["framing"])
+    framing = values["framing"] and Framing(**{k: _frozen(v) for k, v in values["framing"].items()})
     fields = {key: _frozen(value) for key, value in values["catalogue"].items()}
     catalogue = Catalogue(**fields)
     reference = Outputs(tensors["reference.features"], tensors["reference.logits"])
     model = make_network(settings, framing, 0, download=False)[0].to(device).eval()
     _load_weights(model, section(tensors, "model"), values["task_sizes"], reference.features)
+    model.encoder.revision = values.get("revision")
     memory = ExemplarMemory(settings.memory).holding(
         tensors["memory.rows"], tensors["memory.ids"], list(catalogue.learned)
     )
@@ -74,7 +76,7 @@ def _load_weights(
         model.head.grow(features.new_ones(size, features.shape[1]), labels, torch.Generator())
     try:
         model.encoder.mean, model.encoder.std = weights["encoder.mean"], weights["encoder.std"]
-        model.load_state_dict(weights)
+        load_weights(model, weights)
     except RuntimeError as error:
         reason = " ".join(str(error).split()[5:])[:300]
         raise ValueError(f"the saved weights do not fit the backbone: {reason}") from None

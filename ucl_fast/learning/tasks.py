@@ -7,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_fast.cluster.copies import originals_by_class
+from ucl_fast.cluster.whitening import check_width
 from ucl_fast.data.framing import Framing
-from ucl_fast.data.images import channel_statistics, to_float
-from ucl_fast.data.sources import Source
-from ucl_fast.learning.backbones import first_framing, make_network
+from ucl_fast.data.images import channel_statistics, thumbnails, to_float
+from ucl_fast.data.source import Source
+from ucl_fast.learning.backbones import first_framing, make_network, with_value_range
 from ucl_fast.learning.context import Clock, training_context
 from ucl_fast.learning.memory import ExemplarMemory
 from ucl_fast.learning.methods import Method
@@ -35,6 +37,7 @@ class Task:
     progress: Progress | None
     keeper: Keeper | None = None
     losses: list[float] = field(default_factory=list)
+    copies: int = 0
 
     def __post_init__(self) -> None:
         self.catalogue = self.before.catalogue if self.before else Catalogue()
@@ -67,7 +70,10 @@ class Task:
     def _start(self, source: Source) -> None:
         settings, seed = self.settings, self._seeds["weights"]
         framing = first_framing(settings, source)
-        self.student, self.framing = make_network(settings, framing, seed, download=True)
+        if settings.backbone is None and not isinstance(settings.method, Method):
+            check_width(source.read(slice(1), None).shape[1])
+        self.student, framing = make_network(settings, framing, seed, download=True)
+        self.framing = framing and with_value_range(framing, settings.value_range, source)
         if settings.backbone is not None and not settings.is_pretrained:
             statistics = channel_statistics(read_rows(source, self.framing, None))
             self.student.encoder.mean, self.student.encoder.std = statistics
@@ -87,13 +93,13 @@ class Task:
         catalogue = self.catalogue.extended(ids.unique().tolist(), names, discovered)
         with training_context(self._seeds["global"], self.device):
             rows, memory, held_out = self._in_one_type(rows)
-            held = self._hold_out(ids)
-            x, own_ids = rows[~held], ids[~held]
+            used, held = self._split(rows, ids)
+            x, own_ids = rows[used], ids[used]
             all_x, all_ids = x, own_ids
             if len(memory):
                 all_x, all_ids = torch.cat([x, memory.images]), torch.cat([own_ids, memory.labels])
             targets = catalogue.indices(all_ids)
-            self._grow(x, held, targets[: len(x)] - len(self.catalogue.learned))
+            self._grow(x, used, targets[: len(x)] - len(self.catalogue.learned))
             if isinstance(settings.method, Method):
                 with self.clock("training"):
                     self._train(settings.method, all_x, targets)
@@ -123,6 +129,21 @@ class Task:
             memory = memory.holding(to_float(memory.images), memory.labels, memory.classes)
         return to_float(rows), copy.copy(memory), to_float(held_out)
 
+    def _split(self, rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """Which rows are learned from, and which are held out. Of copies, one is either.
+
+        A method that trains and holds nothing out, as in the paper, takes the rows as they come.
+        """
+        distinct = torch.ones_like(ids, dtype=torch.bool)
+        if self.settings.holdout or not isinstance(self.settings.method, Method):
+            seen = rows if rows.ndim == 2 else thumbnails(rows)
+            own = self.ranks.agree(originals_by_class(seen.cpu(), ids.cpu()).to(ids.device))
+            distinct = own == torch.arange(len(own), device=own.device)
+        self.copies = int((~distinct).sum())
+        held = torch.zeros_like(distinct)
+        held[distinct] = self._hold_out(ids[distinct])
+        return distinct & ~held, held
+
     def _hold_out(self, ids: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(self._seeds["holdout"])
         order = torch.randperm(len(ids), generator=generator).to(ids.device)
@@ -132,11 +153,11 @@ class Task:
             held[own[: min(_MOST_HELD_OUT, int(self.settings.holdout * len(own) + 1e-9))]] = True
         return held
 
-    def _grow(self, x: Tensor, held: Tensor, labels: Tensor) -> None:
+    def _grow(self, x: Tensor, used: Tensor, labels: Tensor) -> None:
         head, encoder = self.student.head, self.student.encoder
         with self.clock("features"):
             if self._features is not None:
-                features = self._features[~held]
+                features = self._features[used]
             elif x.ndim == 2 or (self.before and head.starts_from_features):
                 features = encoder.extract(x, self.ranks)
             else:  # only the width counts
@@ -145,6 +166,11 @@ class Task:
 
     def _train(self, method: Method, rows: Tensor, targets: Tensor) -> None:
         training, seed = self.settings.training, self._seeds["batches"]
+        if rows.ndim == 2 and not 1e-4 < (size := float(rows.abs().max())) < 1e6:
+            raise ValueError(
+                f"the embeddings' largest value is {size:.0e}, and SGD needs values around 1; "
+                "scale them, or use method='prototypes'"
+            )
         teacher = self.before.model.as_teacher(training.mixed_precision) if self.before else None
         trainee = method.trainee(self.student, rows, targets, torch.Generator().manual_seed(seed))
         generator = torch.Generator(self.device).manual_seed(seed)

@@ -17,7 +17,7 @@ from ucl_fast.learning.context import global_generators
 from ucl_fast.learning.cuda_graph import Replayed
 from ucl_fast.learning.files import section
 from ucl_fast.learning.methods import Method, Step
-from ucl_fast.learning.network import Network
+from ucl_fast.learning.network import Network, load_weights
 from ucl_fast.learning.ranks import ALONE, Ranks
 from ucl_fast.learning.state import Progress
 from ucl_fast.ops.inputs import check_count, check_real
@@ -235,7 +235,7 @@ class Trainer:
         }
 
     def _restore(self, state: dict[str, Tensor]) -> list[float]:
-        self.student.load_state_dict(section(state, "student"))
+        load_weights(self.student, section(state, "student"))
         for index, values in section(state, "momentum").items():
             parameter = self.parameters[int(index)]
             momentum = torch.empty_like(parameter).copy_(values)  # fused SGD needs one layout

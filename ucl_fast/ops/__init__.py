@@ -1,1 +1,1 @@
-"""One module an operation: check the input, choose the backend, and the plain torch twin."""
+"""One module an operation: check the input, choose the backend, and the reference in torch."""

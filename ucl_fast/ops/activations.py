@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops.backends import choose_backend
@@ -21,6 +21,15 @@ def native_serves(x: Tensor, *parameters: Tensor) -> bool:
         and x.numel() > 0
         and not torch.is_autocast_enabled("cpu")
         and choose_backend(None, x.device, has_triton=False) == "native"
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook of its own, or one for all modules, sees its inputs or outputs."""
+    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+    return any(
+        getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
+        for kind in kinds
     )
 
 

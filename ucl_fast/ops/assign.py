@@ -74,7 +74,7 @@ def _run(points: Tensor, centroids: Tensor, backend: str | None) -> tuple[Tensor
 
 
 def assign_torch(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """The plain twin for one problem, in float64, a block of rows at a time."""
+    """The reference implementation for one problem, in float64, a block of rows at a time."""
     c = centroids.to(widest_float(points))
     labels, distances = [], []
     for rows in row_blocks(len(points), max(c.shape)):

@@ -1,4 +1,4 @@
-"""Batch norm, shortcut and ReLU as one step: in training on the CPU, and in bfloat16 on a card."""
+"""Batch norm, shortcut and ReLU as one step: in training on the CPU, and in bfloat16 on a GPU."""
 
 from typing import Any
 
@@ -6,19 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.ops import backends
-from ucl_fast.ops.activations import by_pixel, channels_last, native_serves, values_of
+from ucl_fast.ops.activations import by_pixel, channels_last, has_hooks, native_serves, values_of
 from ucl_fast.ops.operators import is_transformed
 
 
 def batch_norm(x: Tensor, norm: nn.Module, shortcut: Tensor | None, relu: bool) -> Tensor:
-    """relu(norm(x) + shortcut), for `x` (n, c, h, w). It may overwrite `x`."""
+    """relu(norm(x) + shortcut), for `x` (n, c, h, w), in its layout. It may overwrite `x`."""
     if type(norm) is nn.BatchNorm2d and (backend := _serving(x, norm, shortcut)):
-        return batch_norm_fused(x, norm, shortcut, relu, backend)
+        y = batch_norm_fused(x, norm, shortcut, relu, backend)
+        return y.contiguous() if x.is_contiguous() else y
     return batch_norm_torch(x, norm, shortcut, relu)
 
 
 def batch_norm_torch(x: Tensor, norm: nn.Module, shortcut: Tensor | None, relu: bool) -> Tensor:
     y: Tensor = norm(x)
+    if has_hooks(norm):  # which may hold on to the output
+        y = y.clone()
     if shortcut is not None:
         y += shortcut
     return y.relu_() if relu else y
@@ -36,9 +39,7 @@ def _serving(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None) -> str | 
     """The backend whose kernel can stand in for the module, which is then not called."""
     if (
         is_transformed(x)
-        or norm._forward_hooks
-        or norm._forward_pre_hooks
-        or norm._backward_hooks
+        or has_hooks(norm)
         or norm.momentum is None
         or not (norm.affine and norm.track_running_stats)
         or norm.weight.dtype != torch.float32

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn import grad as torch_grad
 
 from ucl_fast.ops import backends
@@ -15,6 +16,12 @@ class Conv3x3(nn.Conv2d):
     """`nn.Conv2d`, on the C++ kernel where that serves: float32, stride 1, and one width."""
 
     def _conv_forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if torch.jit.is_scripting():
+            return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+        return self._eagerly(x, weight, bias)
+
+    @torch.jit.unused
+    def _eagerly(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if (
             native_serves(x, weight)
             and weight.shape == (x.shape[1], x.shape[1], 3, 3)
@@ -22,7 +29,7 @@ class Conv3x3(nn.Conv2d):
             and self.padding_mode == "zeros"
         ):
             y: Tensor = _Winograd.apply(channels_last(x), weight, bias)
-            return y
+            return y.contiguous() if x.is_contiguous() and weight.is_contiguous() else y
         return super()._conv_forward(x, weight, bias)
 
 

@@ -1,6 +1,7 @@
 """What differs between torch's devices. Some, such as Apple's GPUs, have no float64."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -44,9 +45,14 @@ def kept_on(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(float64_device(device) if tensor.dtype == torch.float64 else device)
 
 
-def no_autocast(device: torch.device) -> Any:
-    """A context in which the caller's autocast is off."""
-    kind = device.type
+@contextlib.contextmanager
+def no_autocast(device: torch.device) -> Iterator[None]:
+    """Turns the caller's autocast off, on the device and on the CPU."""
+    with _off("cpu"), _off(device.type):
+        yield
+
+
+def _off(kind: str) -> Any:
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 

@@ -18,7 +18,7 @@ from ucl_fast.ops.inputs import (
     result_dtype,
     row_blocks,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_reference
 
 FLOOR = 1e-7
 
@@ -39,7 +39,7 @@ def generalised_entropy(
     given, gamma = as_logits(logits), check_real(gamma, "gamma")
     z = given.to(float64_device(given.device))  # the reference's 1 - p would cancel in float32
     counted = z.shape[1] if top is None else min(check_count(top, "M"), z.shape[1])
-    if needs_twin():
+    if needs_reference():
         scores = generalised_entropy_torch(z, gamma, counted).to(result_dtype(z.dtype, dtype))
     else:
         run = torch.ops.ucl_fast.generalised_entropy if needs_operator(z) else _run
@@ -76,7 +76,7 @@ def _run(
 
 
 def generalised_entropy_torch(logits: Tensor, gamma: float, counted: int) -> Tensor:
-    """The plain twin, in float64."""
+    """The reference implementation, in float64."""
     p = logits.double().softmax(1).topk(counted).values.clamp(FLOOR, 1 - FLOOR)
     return ((p * (1 - p)) ** gamma).mean(1)
 

@@ -80,7 +80,7 @@ def _herd_groups(
 
 
 def herd_torch(features: Tensor, count: int) -> Tensor:
-    """The plain twin. With the residual r = k * mean - (sum of picks), pick k is nearest to r."""
+    """The reference: with the residual r = k * mean - (sum of picks), pick k is nearest to r."""
     unit = unit_rows(features.to(widest_float(features)))
     mean, bonus = unit.mean(0), -0.5 * unit.square().sum(1)
     residual = torch.zeros_like(mean)

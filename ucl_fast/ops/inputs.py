@@ -15,7 +15,11 @@ from ucl_fast.ops.devices import widest_float
 Array: TypeAlias = Any
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-BLOCK_ELEMENTS = 1 << 20  # the most that a torch twin holds of an n x k or n x classes array
+BLOCK_ELEMENTS = 1 << 20  # the most that a reference holds of an n x k or n x classes array
+
+
+class InputWarning(UserWarning):
+    """An input was read in one of several possible ways, or lost something in the reading."""
 
 
 class _Writable:

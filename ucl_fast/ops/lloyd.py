@@ -1,4 +1,4 @@
-"""The plain torch twin of Lloyd's algorithm, which the C++ and Triton loops follow step by step."""
+"""The reference implementation of Lloyd's algorithm, which the C++ and Triton loops follow."""
 
 import torch
 from torch import Tensor

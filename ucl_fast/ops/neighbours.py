@@ -78,7 +78,8 @@ def neighbours(
         check_same_device(x, "queries", rows, "bank")
         if rows.shape[1] != x.shape[1] or len(rows) < k:
             raise ValueError(
-                f"bank has shape {tuple(rows.shape)}; expected at least k = {k} rows of {x.shape[1]}"
+                f"bank has shape {tuple(rows.shape)}; expected at least k = {k} rows of "
+                f"{x.shape[1]}"
             )
     if needs_operator(x) or (rows is not None and needs_operator(rows)):
         found = torch.ops.ucl_fast.neighbours(x, rows, k, metric == "cosine", bool(exact), backend)

@@ -54,7 +54,7 @@ def is_transformed(tensor: Tensor) -> bool:
     )
 
 
-def needs_twin() -> bool:
+def needs_reference() -> bool:
     """Under torch.func and in forward mode, which an operator's backward rule does not serve."""
     if is_compiling():
         return False

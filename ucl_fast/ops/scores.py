@@ -20,7 +20,7 @@ from ucl_fast.ops.inputs import (
     result_dtype,
     row_blocks,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_reference
 
 # A score's place here is its `kind` in the kernels. The first three take a temperature.
 SCORES = ("max_softmax", "energy", "entropy", "max_logit", "argmax")
@@ -121,7 +121,7 @@ def _scores(
     dtype: torch.dtype,
     backend: str | None,
 ) -> list[Tensor]:
-    if needs_twin():
+    if needs_reference():
         return scores_torch(logits, kinds, temperatures, dtype)
     run = torch.ops.ucl_fast.scores if needs_operator(logits) else _run
     return run(logits, kinds, temperatures, dtype, backend)
@@ -164,7 +164,7 @@ def _run(
 def scores_torch(
     logits: Tensor, kinds: list[int], temperatures: list[float], dtype: torch.dtype
 ) -> list[Tensor]:
-    """The plain twin, in float64."""
+    """The reference implementation, in float64."""
 
     def score(z: Tensor, kind: int) -> Tensor:
         if kind == ARGMAX:

@@ -34,7 +34,7 @@ def random_starts(
 
 
 def kmeans_plusplus_torch(points: Tensor, weights: Tensor | None, draws: np.ndarray) -> Tensor:
-    """The plain twin of the C++ seeding: (batch, n_runs, n_clusters, d).
+    """The reference implementation of the C++ seeding: (batch, n_runs, n_clusters, d).
 
     It reads nothing back from the device, and takes as many runs at once as a few hundred MB hold.
     """

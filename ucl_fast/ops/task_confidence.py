@@ -21,7 +21,7 @@ from ucl_fast.ops.inputs import (
     result_dtype,
     row_blocks,
 )
-from ucl_fast.ops.operators import define_operator, needs_operator, needs_twin
+from ucl_fast.ops.operators import define_operator, needs_operator, needs_reference
 
 
 def task_confidence(
@@ -56,7 +56,7 @@ def task_confidence(
                 f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
             )
     ends = list(itertools.accumulate(sizes))
-    if needs_twin():
+    if needs_reference():
         confidence = task_confidence_torch(z, norms, ends).to(result_dtype(z.dtype, dtype))
     else:
         is_traced = needs_operator(z) or needs_operator(norms)
@@ -105,7 +105,7 @@ def _run(
 
 
 def task_confidence_torch(logits: Tensor, norms: Tensor, task_ends: list[int]) -> Tensor:
-    """The plain twin, in the type of `norms`."""
+    """The reference implementation, in the type of `norms`."""
     z, _, in_task, size = _corrected(logits, norms, task_ends)
     log_q = z.masked_fill(~in_task, -torch.inf).log_softmax(1)
     nats = -(log_q.exp() * log_q.clamp_min(-1e4)).sum(1)

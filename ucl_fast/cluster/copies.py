@@ -1,0 +1,64 @@
+"""Finds copies and near-copies among rows, so that each can count once.
+
+Two rows are copies if they are far nearer than two rows of one class would be by chance. Squared
+distances within a class are taken to follow a chi-squared law, fitted to their mean and variance.
+In few dimensions distinct rows often lie close, and the law then leaves almost only exact copies.
+"""
+
+import torch
+from scipy import sparse, stats
+from torch import Tensor
+
+from ucl_fast.ops.neighbours import neighbours
+
+_MOST = 0.04  # of a class's mean squared distance: a fifth of the distance
+_BY_CHANCE = 0.001  # the share of distinct rows that may count as copies
+_PAIRS = 256
+
+
+def copy_radius(rows: Tensor, n_rows: int) -> float:
+    """The squared distance up to which rows are copies, among `n_rows` like those of this class."""
+    if len(rows) < 2:
+        return 0.0
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randint(len(rows), (_PAIRS,), generator=generator)
+    second = (first + torch.randint(1, len(rows), (_PAIRS,), generator=generator)) % len(rows)
+    squares = (rows[first].double() - rows[second]).square().sum(1)
+    if (mean := float(squares.mean())) == 0:
+        return 0.0
+    freedom = min(rows.shape[1], 2 / max(float((squares / mean).var()), 1e-6))
+    return mean * min(_MOST, float(stats.chi2.ppf(_BY_CHANCE / n_rows, freedom)) / freedom)
+
+
+def originals(rows: Tensor, radius: float) -> Tensor:
+    """For each row on the CPU, the first row that it is a copy of, which may be itself."""
+    own = torch.arange(len(rows))
+    if len(rows) < 2:
+        return own
+    size = float(rows.abs().max()) or 1.0  # so that the squares stay within float32
+    rows, radius = rows / size, radius / size**2
+    nearest, squares = neighbours(rows, min(4, len(rows) - 1), backend="auto")
+    row, place = (squares <= radius).nonzero().T
+    if not len(row):
+        return own
+    links = sparse.coo_array((row.numpy() * 0 + 1, (row, nearest[row, place])), (len(rows),) * 2)
+    chains = torch.from_numpy(sparse.csgraph.connected_components(links, directed=False)[1])
+    # A slowly changing video is one chain, of which every so many frames are kept.
+    for left in chains.argsort(stable=True).split(chains.bincount().tolist()):
+        while len(left) > 1:
+            is_copy = (rows[left] - rows[left[0]]).square().sum(1) <= radius
+            own[left[is_copy]], left = left[0], left[~is_copy]
+    return own
+
+
+def originals_by_class(rows: Tensor, labels: Tensor) -> Tensor:
+    own = torch.arange(len(rows))
+    for members in labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()):
+        own[members] = members[originals(rows[members], copy_radius(rows[members], len(members)))]
+    return own
+
+
+def usual_radius(rows: Tensor, labels: Tensor, n_rows: int) -> float:
+    """The median of these classes' radii, for `n_rows` whose classes are not known."""
+    radii = [copy_radius(rows[labels == label], n_rows) for label in labels.unique()[:100]]
+    return sorted(radii)[(len(radii) - 1) // 2]

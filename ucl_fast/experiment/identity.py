@@ -1,0 +1,80 @@
+"""Tells a user's own objects apart, so that a folder is not taken for another run."""
+
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ucl_fast.learning.files import digest, pack
+
+_PLAIN = bool | int | float | complex | str | bytes | None
+_DEPTH = 12
+_LIBRARIES = ("builtins", "torch", "sklearn", "ucl_fast", "logging")  # whose code is left out
+
+
+def fingerprint(value: Any) -> str:
+    """Of its attributes, closure, defaults and code, as far as they can be seen."""
+    return digest("\n".join(_words(value, {}, 0)).encode(errors="backslashreplace"))[:16]
+
+
+def _words(value: Any, seen: dict[int, Any], depth: int) -> Iterator[str]:
+    if isinstance(value, _PLAIN | np.generic):
+        yield repr(value)
+    elif isinstance(value, Tensor):
+        yield digest(pack({"": value}))
+    elif isinstance(value, np.ndarray) and value.dtype != object:
+        yield f"{value.shape} {digest(value.tobytes())}"
+    elif isinstance(value, set | frozenset):
+        yield from sorted(map(fingerprint, value))
+    else:
+        yield getattr(value, "__qualname__", type(value).__qualname__)
+        if id(value) not in seen and depth < _DEPTH:
+            seen[id(value)] = value  # held, so that its id is not used again
+            for part in _parts(value):
+                yield from _words(part, seen, depth + 1)
+
+
+def _parts(value: Any) -> list[Any]:
+    if isinstance(value, Mapping):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, list | tuple):
+        return list(value)
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if inspect.ismodule(value) or (
+        callable(value) and hasattr(value, "__qualname__") and _is_library(value)
+    ):
+        return []
+    if inspect.isfunction(value):
+        names = inspect.getclosurevars(value)
+        constants = {
+            k: v for k, v in sorted(names.globals.items()) if isinstance(v, _PLAIN | tuple)
+        }
+        return [
+            value.__code__,
+            value.__defaults__,
+            value.__kwdefaults__,
+            names.nonlocals,
+            constants,
+        ]
+    if isinstance(value, type):
+        own = {
+            k: v for k, v in vars(value).items() if inspect.isfunction(v) or not k.startswith("_")
+        }
+        return [own, value.__bases__]
+    # torch numbers a module's hooks through the whole process.
+    state = {k: v for k, v in getattr(value, "__dict__", {}).items() if "hooks" not in k}
+    slots = [getattr(value, name, None) for name in getattr(value, "__slots__", ())]
+    return [type(value), state, slots]
+
+
+def _is_library(value: Any) -> bool:
+    return str(getattr(value, "__module__", "builtins")).partition(".")[0] in _LIBRARIES
