@@ -12,8 +12,8 @@ import torch
 from threadpoolctl import threadpool_limits
 from timing import take_turns
 
-from ucl_fast.learning.allocator import warm_heap
 from ucl_fast.ops.backends import native
+from ucl_fast.training.allocator import warm_heap
 
 ROWS: list[table.Row] = []
 NOTES: list[str] = []

@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 import ucl_fast as uf
-from ucl_fast.learning.allocator import warm_heap
-from ucl_fast.learning.training import Trainer, Training
+from ucl_fast.data.rows import Rows
+from ucl_fast.training.allocator import warm_heap
+from ucl_fast.training.schedule import Training
+from ucl_fast.training.trainer import Trainer
 
 RATE = 1e-5  # so small that both loops' losses stay comparable
 
@@ -98,7 +100,7 @@ def test_incremental_steps(compare, device):
         uf.CropFlip(),
         torch.Generator(device),
     )
-    stored = images.permute(0, 3, 1, 2).to(device), labels.to(device)
+    stored = Rows(images.permute(0, 3, 1, 2).to(device), False), labels.to(device)
 
     def ours():
         with warm_heap():

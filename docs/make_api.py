@@ -21,7 +21,7 @@ def signature(name: str, function: Any) -> str:
     bare = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name != "self"
+        if parameter.name != "self" and not parameter.name.startswith("_")
     ]
     return name + re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
 
@@ -53,7 +53,8 @@ def entry(name: str, value: Any) -> Iterator[str]:
             yield listed
         for key, member in vars(value).items():
             documented = inspect.isroutine(member) or isinstance(member, property)
-            if documented and not key.startswith("_") and member.__doc__:
+            is_ours = "ucl_fast" in getattr(member, "__module__", "ucl_fast")
+            if documented and is_ours and not key.startswith("_") and member.__doc__:
                 shown = key if isinstance(member, property) else signature(key, getattr(value, key))
                 yield f"**`.{shown}`** {prose(member.__doc__)}"
 

@@ -8,7 +8,7 @@ from helpers import DETECTORS, Classifier, blobs, make_detector, small_learner, 
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.learning.novelty import NAMED_DETECTORS
+from ucl_fast.detectors.names import NAMED_DETECTORS
 
 DEVICE = stand_in.DEVICE
 

@@ -11,7 +11,7 @@ import torch
 from helpers import small_learner, task
 
 import ucl_fast as uf
-from ucl_fast.learning.training import Training
+from ucl_fast.training.schedule import Training
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -39,7 +39,7 @@ def graphs(monkeypatch):
         graph.record["captured"] = {event.name for event in profiler.events()}
 
     cuda = mock.MagicMock(CUDAGraph=Graph, graph=capture)
-    monkeypatch.setattr("ucl_fast.learning.cuda_graph.torch", mock.Mock(cuda=cuda))
+    monkeypatch.setattr("ucl_fast.training.cuda_graph.torch", mock.Mock(cuda=cuda))
     monkeypatch.setattr(Training, "check_place", lambda *_: None)
     gc.disable()
     yield made

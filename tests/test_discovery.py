@@ -189,7 +189,7 @@ def with_nan(x):
         (lambda _, x: uf.Learner(holdout=0.9), "holdout is 0.9"),
         (lambda _, x: uf.Learner(backbone="resnet18"), "'timm:NAME'"),
         (lambda _, x: uf.Learner(method="prototypes"), "give a pretrained backbone"),
-        (lambda _, x: uf.Learner(backbone=None, method="refine"), "rotates images"),
+        (lambda _, x: uf.Learner(backbone=None, method="refine"), "needs images"),
         (lambda _, x: uf.Learner(process_group=2), "process_group is 2"),
     ],
 )

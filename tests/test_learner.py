@@ -11,7 +11,7 @@ from sklearn.preprocessing import Normalizer
 
 import ucl_fast as uf
 from ucl_fast.detectors import ODIN, MaxSoftmax, TaskConfidence
-from ucl_fast.learning.training import Training
+from ucl_fast.training.schedule import Training
 
 METHODS = ["distill", "lucir", "refine"]
 

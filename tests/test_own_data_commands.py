@@ -113,7 +113,7 @@ def test_a_number_that_is_both_an_id_and_a_name(capsys):
 
 def test_a_stopped_discovery_leaves_no_table_of_the_one_before(monkeypatch):
     assert main(["learn", "model", "known.npz"]) == main(["discover", "model", "mixed.npy"]) == 0
-    monkeypatch.setattr("ucl_fast.experiment.tables.write_csv", lambda *_: 1 / 0)
+    monkeypatch.setattr("ucl_fast.review.workspace.write_csv", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         main(["discover", "model", "known.npz"])
     assert not Path("model/discovery.csv").exists()

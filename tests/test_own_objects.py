@@ -12,7 +12,7 @@ import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.experiment import figures
 from ucl_fast.experiment.identity import fingerprint
-from ucl_fast.learning.files import sealed
+from ucl_fast.store.files import sealed
 
 DATA = dict(
     zip(

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional as F
 
 import ucl_fast as uf
-from ucl_fast.learning.resnet import fold_batch_norms
+from ucl_fast.models.resnet import fold_batch_norms
 
 
 def test_resnet32_has_the_papers_shape():

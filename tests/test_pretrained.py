@@ -11,7 +11,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.data.sources import open_source
-from ucl_fast.learning import pretrained
+from ucl_fast.models import pretrained
 
 timm = pytest.importorskip("timm")
 
@@ -32,7 +32,7 @@ def test_torchvision_weights_come_from_their_url_once(shapes, tmp_path, monkeypa
     learner.learn(images, labels)
     theirs.fc = torch.nn.Identity()
     expected = theirs(weights.transforms()(torch.from_numpy(images).permute(0, 3, 1, 2)))
-    found = learner._state.knowledge.reference.features
+    found = learner._state.knowledge.features
     assert torch.dist(found, expected) < 0.01 * expected.norm()
 
     learner.save(tmp_path / "saved")

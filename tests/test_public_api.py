@@ -22,6 +22,8 @@ def parameters(function):
     """A positional one has its place, and an optional one its default."""
     found = []
     for place, p in enumerate(inspect.signature(function).parameters.values()):
+        if p.name.startswith("_"):
+            continue
         default = getattr(p.default, "__name__", repr(p.default))
         position = "" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else f"{place}:"
         optional = p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)

@@ -12,7 +12,7 @@ from helpers import blob_learner, blobs, same_state, small_backbone, small_learn
 from PIL import Image
 
 import ucl_fast as uf
-from ucl_fast.learning.files import locked, sealed
+from ucl_fast.store.files import locked, sealed
 
 FIXTURES = Path(__file__).with_name("fixtures")
 

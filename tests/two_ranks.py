@@ -11,7 +11,7 @@ from helpers import blobs, same_state, small_backbone, small_learner, snapshot, 
 
 import ucl_fast as uf
 from ucl_fast.experiment import checkpoint
-from ucl_fast.learning import network
+from ucl_fast.models import network
 
 dist.init_process_group("gloo")
 GROUP, RANK = dist.group.WORLD, dist.get_rank()

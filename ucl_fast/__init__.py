@@ -25,54 +25,75 @@ if TYPE_CHECKING:
     from ucl_fast.detectors.calibration import Calibrated, calibrate
     from ucl_fast.experiment.evaluation import evaluate
     from ucl_fast.experiment.protocol import run
-    from ucl_fast.learning.discovery import Discovery
-    from ucl_fast.learning.learner import LearnedTask, Learner
-    from ucl_fast.learning.losses import distill_loss, lucir_loss
-    from ucl_fast.learning.memory import ExemplarMemory
-    from ucl_fast.learning.methods import Distill, Lucir, Method, Prototypes
-    from ucl_fast.learning.refine import Refine
-    from ucl_fast.learning.resnet import resnet32
-    from ucl_fast.learning.scoring import Decisions
+    from ucl_fast.learner.discovering import Discovery
+    from ucl_fast.learner.learner import LearnedTask, Learner
+    from ucl_fast.learner.memory import ExemplarMemory
+    from ucl_fast.learner.scoring import Decisions
     from ucl_fast.metrics import forgetting, matched_accuracy, ood_metrics
+    from ucl_fast.models.heads import CosineHead, Head, LinearHead
+    from ucl_fast.models.prototypes import PrototypeHead
+    from ucl_fast.models.resnet import resnet32
+    from ucl_fast.review.workspace import Workspace
+    from ucl_fast.training.losses import distill_loss, lucir_loss
+    from ucl_fast.training.methods import (
+        Distill,
+        Lucir,
+        Method,
+        Prototypes,
+        Step,
+        Views,
+        register_method,
+    )
+    from ucl_fast.training.methods.refine import Refine
 
 # All but the operations loads on first use.
 _LAZY = {
     "Calibrated": "detectors.calibration",
+    "CosineHead": "models.heads",
     "CropFlip": "data.augment",
-    "Decisions": "learning.scoring",
-    "Discovery": "learning.discovery",
-    "Distill": "learning.methods",
-    "ExemplarMemory": "learning.memory",
+    "Decisions": "learner.scoring",
+    "Discovery": "learner.discovering",
+    "Distill": "training.methods",
+    "ExemplarMemory": "learner.memory",
+    "Head": "models.heads",
     "ImageArray": "data.source",
     "ImageFolder": "data.folders",
     "KMeans": "cluster.kmeans",
-    "LearnedTask": "learning.learner",
-    "Learner": "learning.learner",
-    "Lucir": "learning.methods",
-    "Method": "learning.methods",
-    "Prototypes": "learning.methods",
-    "Refine": "learning.refine",
+    "LearnedTask": "learner.learner",
+    "Learner": "learner.learner",
+    "LinearHead": "models.heads",
+    "Lucir": "training.methods",
+    "Method": "training.methods",
+    "PrototypeHead": "models.prototypes",
+    "Prototypes": "training.methods",
+    "Refine": "training.methods.refine",
     "SkippedFilesWarning": "data.folders",
+    "Step": "training.methods",
     "Table": "data.tables",
+    "Views": "training.methods",
+    "Workspace": "review.workspace",
     "calibrate": "detectors.calibration",
-    "distill_loss": "learning.losses",
+    "distill_loss": "training.losses",
     "evaluate": "experiment.evaluation",
     "forgetting": "metrics",
-    "lucir_loss": "learning.losses",
+    "lucir_loss": "training.losses",
     "matched_accuracy": "metrics",
     "ood_metrics": "metrics",
-    "resnet32": "learning.resnet",
+    "register_method": "training.methods",
+    "resnet32": "models.resnet",
     "run": "experiment.protocol",
 }
 
 __all__ = [
     "Calibrated",
+    "CosineHead",
     "CropFlip",
     "Decisions",
     "Discovery",
     "Distill",
     "EmptyClustersWarning",
     "ExemplarMemory",
+    "Head",
     "ImageArray",
     "ImageFolder",
     "InputWarning",
@@ -80,13 +101,18 @@ __all__ = [
     "KMeansResult",
     "LearnedTask",
     "Learner",
+    "LinearHead",
     "Lucir",
     "Method",
     "NeighbourBank",
+    "PrototypeHead",
     "Prototypes",
     "Refine",
     "SkippedFilesWarning",
+    "Step",
     "Table",
+    "Views",
+    "Workspace",
     "assign",
     "calibrate",
     "detectors",
@@ -102,6 +128,7 @@ __all__ = [
     "max_softmax",
     "neighbours",
     "ood_metrics",
+    "register_method",
     "resnet32",
     "run",
     "score_logits",

@@ -108,8 +108,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Score new detectors on a finished run, without training."""
+    from ucl_fast.detectors.names import NAMED_DETECTORS
     from ucl_fast.experiment import evaluation
-    from ucl_fast.learning.novelty import NAMED_DETECTORS
 
     names = detector or [name for name in NAMED_DETECTORS if name != "odin"]
     terminal.show_results(evaluation.evaluate(folder, names))

@@ -12,7 +12,7 @@ def check(
 ) -> None:
     """Run every kernel against float64, and time it beside plain torch."""
     from ucl_fast.experiment import kernel_check
-    from ucl_fast.learning.context import check_device
+    from ucl_fast.training.context import check_device
 
     places = [*map(check_device, device)] if device else kernel_check.devices()
     row = "| {:20} | {:6} | {:7} | {:>7} | {:>7} | {:>9} | {:>8} | {:6} |".format

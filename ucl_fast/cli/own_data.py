@@ -1,20 +1,18 @@
 """The commands over one saved learner folder."""
 
-import contextlib
 import shlex
-import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+import ucl_fast as uf
 from ucl_fast.cli.options import Device
 from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
     from ucl_fast.data.source import Source
-    from ucl_fast.learning.learner import Learner
+    from ucl_fast.learner.learner import Learner
 
 Folder = Annotated[Path, Argument(help="The learner's folder.")]
 Images = Annotated[
@@ -72,9 +70,6 @@ def learn(
 ) -> None:
     """Learn classes from labelled images, one folder a class. The first call makes the learner."""
     from ucl_fast.data.arrays import map_npy
-    from ucl_fast.experiment.contact_sheets import class_table
-    from ucl_fast.learning.files import Bundle, differences, locked
-    from ucl_fast.learning.learner import Learner
 
     source = _open(images, skip_unreadable, input_column, label_column, class_level, True)
     options = {
@@ -84,21 +79,14 @@ def learn(
     given: dict[str, Any] = {key: value for key, value in options.items() if value is not None}
     if backbone == "none":
         given["backbone"] = None
-    with locked(folder.expanduser()):
-        if Bundle(folder.expanduser(), "learner").exists():
-            learner = Learner.load(folder, device=device)
-            if other := differences(given, {key: learner.config.get(key) for key in given}):
-                raise FileExistsError(f"{folder} holds a learner with another {other}")
-        else:
-            given.setdefault("backbone", None if source.holds_embeddings() else "dinov2-small")
-            learner = Learner(**given, device=device)
-        with terminal.bar("Learning") as progress:
-            own_labels = labels and map_npy(labels.expanduser())
-            learned = learner.learn(source, own_labels, n_classes=n_classes, progress=progress)
-        learner.save(folder)
+    own_labels = labels and map_npy(labels.expanduser())
+    with terminal.bar("Learning") as progress:
+        learner, learned = uf.Workspace(folder, device=device).learn(
+            source, own_labels, n_classes=n_classes, progress=progress, **given
+        )
     if learned.copies:
         print(f"{learned.copies} of {len(source)} are copies or near-copies, which count once.")
-    terminal.show_table(f"Learned {len(learned.classes)} classes", class_table(learner))
+    _show_classes(learner, f"Learned {len(learned.classes)} classes")
 
 
 def discover(
@@ -111,29 +99,22 @@ def discover(
     input_column: Column = None,
 ) -> None:
     """Propose new classes among known and new images, and write a page to look at them."""
-    from ucl_fast.experiment import contact_sheets, tables
-    from ucl_fast.learning.learner import Learner
-    from ucl_fast.learning.storage import save_discovery
+    from ucl_fast.review import contact_sheets
 
-    folder = folder.expanduser()
-    with _holding(folder):
-        source, learner = (
-            _open(images, skip_unreadable, input_column),
-            Learner.load(folder, device=device),
-        )
-        with terminal.bar("Reading") as progress:
-            found = learner.discover(source, accept=accept, min_size=min_size, progress=progress)
-        page, table = folder / "discovery.html", folder / "discovery.csv"
-        for path in (page, table):  # so that no kill leaves one that shows another discovery
-            path.unlink(missing_ok=True)
-        save_discovery(folder, found)
-        tables.write_csv(table, contact_sheets.discovery_rows(found, learner.names))
-        title = f"New classes in {images.resolve().name}"
-        contact_sheets.write_contact_sheets(page, found, source, learner, title)
+    workspace, source = (
+        uf.Workspace(folder, device=device),
+        _open(images, skip_unreadable, input_column),
+    )
+    with terminal.bar("Discovering") as progress:
+        learner, found = workspace.discover(
+            source, title=f"New classes in {images.resolve().name}", accept=accept,
+            min_size=min_size, progress=progress,
+        )  # fmt: skip
+    folder = workspace.folder
     print(contact_sheets.summary(found))
     if found.new_classes:
         terminal.show_table("", contact_sheets.proposal_table(found, learner.names))
-    print(f"Page: {page}\nEach image: {table}")
+    print(f"Page: {folder / 'discovery.html'}\nEach image: {folder / 'discovery.csv'}")
     command = shlex.join(["ucl-fast", "accept", str(folder)])
     print(f"To learn them: {command}" if found.members else "No class is proposed.")
 
@@ -147,15 +128,14 @@ def accept(
     device: Device = None,
 ) -> None:
     """Learn the classes that the last `discover` proposed."""
-    from ucl_fast.learning.storage import load_discovery
-
-    pairs = _pairs(name)
-    with _editing(folder, device) as learner, terminal.bar("Learning") as progress:
-        found = load_discovery(folder.expanduser())
+    workspace, pairs = uf.Workspace(folder, device=device), _pairs(name)
+    with workspace.editing() as learner, terminal.bar("Learning") as progress:
+        found = workspace.last_discovery()
         if not learner.accept(found, classes=classes or None, progress=progress).classes:
             print("No class was proposed, so none is learned.")
         for label, text in pairs:
             learner.rename(_class(learner, label), text)
+    _show_classes(learner)
 
 
 def predict(
@@ -168,26 +148,17 @@ def predict(
     input_column: Column = None,
 ) -> None:
     """Write a CSV of each image's file, nearest class, novelty score and decision."""
-    from ucl_fast.experiment import contact_sheets, tables
-    from ucl_fast.learning.learner import Learner
-    from ucl_fast.learning.scoring import NO_THRESHOLD, Decisions
-
     out = out.expanduser()
     if out.suffix.lower() != ".csv" or out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out is {out}; expected a .csv file in a folder that exists")
-    learner, source = (
-        Learner.load(folder, device=device),
-        _open(images, skip_unreadable, input_column),
-    )
+    source = _open(images, skip_unreadable, input_column)
     with terminal.bar("Reading") as progress:
-        if len(learner._state.held_out):
-            decided = learner.decide(source, accept=accept, progress=progress)
-            novel = int(decided.is_novel.sum())
-            print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.")
-        else:
-            warnings.warn(f"{NO_THRESHOLD}; so the decisions are left empty", stacklevel=1)
-            decided = Decisions(learner.predict(source), learner.novelty(source), None)
-    tables.write_csv(out, contact_sheets.decision_rows(decided, source.files, learner.names))
+        decided = uf.Workspace(folder, device=device).predict(
+            source, out, accept=accept, progress=progress
+        )
+    if decided.is_novel is not None:
+        novel = int(decided.is_novel.sum())
+        print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.")
     print(f"Predictions: {out}")
 
 
@@ -200,19 +171,18 @@ def classes(
     drop: Annotated[list[str] | None, Option(metavar="CLASS", help="Repeat it for more.")] = None,
 ) -> None:
     """List the classes, or drop, merge and name them, in that order. A CLASS is an id or a name."""
-    from ucl_fast.experiment.contact_sheets import class_table
-    from ucl_fast.learning.learner import Learner
-
+    workspace = uf.Workspace(folder, device="cpu")
     if not (name or merge or drop):
-        terminal.show_table("", class_table(Learner.load(folder, device="cpu")))
+        _show_classes(workspace.load())
         return
-    with _editing(folder, "cpu") as learner:
+    with workspace.editing() as learner:
         if drop:
             learner.drop(*(_class(learner, label) for label in drop))
         for label, kept in _pairs(merge):
             learner.merge(_class(learner, kept), _class(learner, label))
         for label, text in _pairs(name):
             learner.rename(_class(learner, label), text)
+    _show_classes(learner)
 
 
 def _open(
@@ -239,24 +209,10 @@ def _open(
     return open_source(given, for_learning=for_learning)
 
 
-def _holding(folder: Path) -> contextlib.AbstractContextManager[None]:
-    from ucl_fast.learning.files import locked
-    from ucl_fast.learning.storage import learner_bundle
+def _show_classes(learner: "Learner", title: str = "") -> None:
+    from ucl_fast.review.contact_sheets import class_table
 
-    return locked(learner_bundle(folder.expanduser()).folder)
-
-
-@contextlib.contextmanager
-def _editing(folder: Path, device: str | None) -> Iterator["Learner"]:
-    """Saves the learner if all went well, and lists its classes."""
-    from ucl_fast.experiment.contact_sheets import class_table
-    from ucl_fast.learning.learner import Learner
-
-    with _holding(folder):
-        learner = Learner.load(folder, device=device)
-        yield learner
-        learner.save(folder)
-    terminal.show_table("", class_table(learner))
+    terminal.show_table(title, class_table(learner))
 
 
 def _pairs(options: list[str] | None) -> list[tuple[str, str]]:

@@ -9,11 +9,13 @@ import torch
 from scipy import sparse, stats
 from torch import Tensor
 
+from ucl_fast.ops.inputs import row_blocks
 from ucl_fast.ops.neighbours import neighbours
 
 _MOST = 0.04  # of a class's mean squared distance: a fifth of the distance
 _BY_CHANCE = 0.001  # the share of distinct rows that may count as copies
 _PAIRS = 256
+_LOOKED_AT = 3  # of each row's nearest; further copies are reached through those
 
 
 def copy_radius(rows: Tensor, n_rows: int) -> float:
@@ -30,23 +32,37 @@ def copy_radius(rows: Tensor, n_rows: int) -> float:
     return mean * min(_MOST, float(stats.chi2.ppf(_BY_CHANCE / n_rows, freedom)) / freedom)
 
 
-def originals(rows: Tensor, radius: float) -> Tensor:
-    """For each row on the CPU, the first row that it is a copy of, which may be itself."""
+def originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Tensor:
+    """For each row on the CPU, the first row that it is a copy of, which may be itself.
+
+    Args:
+        nearest: Each row's near rows, if a search has found those already.
+    """
     own = torch.arange(len(rows))
     if len(rows) < 2:
         return own
-    size = float(rows.abs().max()) or 1.0  # so that the squares stay within float32
-    rows, radius = rows / size, radius / size**2
-    nearest, squares = neighbours(rows, min(4, len(rows) - 1), backend="auto")
+    size = max(-float(rows.min()), float(rows.max())) or 1.0  # so that the squares fit float32
+    radius /= size**2
+    if nearest is None:
+        nearest = neighbours(rows, min(_LOOKED_AT, len(rows) - 1), backend="auto")[0]
+    nearest = nearest[:, :_LOOKED_AT]
+    gaps = (
+        rows[nearest[block]].sub_(rows[block, None]).div_(size) for block in row_blocks(*rows.shape)
+    )
+    squares = torch.cat([gap.square_().sum(2) for gap in gaps]).masked_fill(
+        nearest == own[:, None], torch.inf
+    )
     row, place = (squares <= radius).nonzero().T
     if not len(row):
         return own
     links = sparse.coo_array((row.numpy() * 0 + 1, (row, nearest[row, place])), (len(rows),) * 2)
     chains = torch.from_numpy(sparse.csgraph.connected_components(links, directed=False)[1])
     # A slowly changing video is one chain, of which every so many frames are kept.
-    for left in chains.argsort(stable=True).split(chains.bincount().tolist()):
+    sizes = chains.bincount()
+    linked = own[sizes[chains] > 1]
+    for left in linked[chains[linked].argsort(stable=True)].split(sizes[sizes > 1].tolist()):
         while len(left) > 1:
-            is_copy = (rows[left] - rows[left[0]]).square().sum(1) <= radius
+            is_copy = ((rows[left] - rows[left[0]]) / size).square().sum(1) <= radius
             own[left[is_copy]], left = left[0], left[~is_copy]
     return own
 

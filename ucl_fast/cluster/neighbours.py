@@ -31,6 +31,8 @@ def drawn_together(features: Tensor, count: int) -> Tensor:
     check_width(features.shape[1])
     units = unit_rows(features).float()
     centred = units - units.mean(0)
+    if centred.shape[1] > max(64, 2 * len(centred)):  # the same geometry in as many axes as rows
+        centred = torch.linalg.qr(in_float64(centred).T, mode="r").R.T.float().to(units.device)
     variances, axes = torch.linalg.eigh(in_float64(centred.T @ centred))
     scales = (variances[-64:].clamp_min(0) + 1e-4 * variances[-1] + 1e-30) ** -0.25
     reduced = F.normalize(centred @ (axes[:, -64:] * scales).float().to(units.device))

@@ -1,4 +1,9 @@
-"""A metric in which the directions that vary within classes count for less."""
+"""A metric in which the directions that vary within classes count for less.
+
+A scatter matrix and its whitening are (d, d). For m wide rows, with m under d / 2, they are kept as
+factors (m, d), so that the cost follows the data: the scatter is R^T R, and the whitening is
+I - B^T B, up to a scale that directions do not see.
+"""
 
 import torch
 from torch import Tensor
@@ -8,6 +13,7 @@ from ucl_fast.ops.devices import float64_device, in_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 _RIDGE = 0.3  # of the mean variance: it bounds how far a quiet direction is stretched
+_NARROW = 512  # up to this many features, the square matrices cost little
 MAX_FEATURES = 32_768  # a scatter matrix of these takes 4 GB, and its factors several times that
 
 
@@ -39,12 +45,34 @@ def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     means, index = class_means(units, labels)
     means = means.float().to(units.device)
     residuals = units - means[index]
-    return means, residuals.T @ residuals
+    return means, _scatter_of(residuals)
+
+
+def _scatter_of(residuals: Tensor) -> Tensor:
+    n_rows, n_features = residuals.shape
+    return residuals if n_features > max(_NARROW, 2 * n_rows) else residuals.T @ residuals
+
+
+def _is_factor(matrix: Tensor) -> bool:
+    return matrix.shape[0] < matrix.shape[1]
+
+
+def joined_scatter(first: Tensor, second: Tensor) -> Tensor:
+    if _is_factor(first) and _is_factor(second):
+        return _scatter_of(torch.cat([first, second]))
+    first, second = (part.T @ part if _is_factor(part) else part for part in (first, second))
+    return first + second
 
 
 def whitening(scatter: Tensor) -> Tensor:
-    """W (d, d) such that W W^T inverts the scatter plus a ridge."""
+    """W such that W W^T inverts the scatter plus a ridge."""
     wide = in_float64(scatter)
+    if _is_factor(scatter):
+        wide = wide / (wide.square().sum() / wide.shape[1]).clamp_min(1e-12).sqrt()
+        variances, axes = torch.linalg.eigh(wide @ wide.T)
+        total = variances.clamp_min(0) + _RIDGE  # each axis shrinks to (_RIDGE / total) ** 0.5
+        shrinking: Tensor = (axes * (total + (total * _RIDGE).sqrt()).rsqrt()).T @ wide
+        return shrinking.float().to(scatter.device)
     level = wide.diagonal().mean().clamp_min(1e-12)
     identity = torch.eye(len(wide), dtype=torch.float64, device=wide.device)
     factor = torch.linalg.cholesky(scatter.to(wide.device) / level + _RIDGE * identity)
@@ -63,4 +91,7 @@ def centre_of(means: Tensor) -> Tensor:
 
 def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
     """Whitened unit rows, seen from the classes' centre."""
-    return F.normalize((units - centre_of(means)) @ matrix)
+    centred = units - centre_of(means)
+    return F.normalize(
+        centred - centred @ matrix.T @ matrix if _is_factor(matrix) else centred @ matrix
+    )

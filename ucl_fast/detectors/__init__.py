@@ -1,5 +1,8 @@
 """Post-hoc novelty detectors. Higher scores mean more novel."""
 
+import importlib
+import pkgutil
+
 from ucl_fast.detectors.base import Detector, FeaturesDetector, LogitsDetector
 from ucl_fast.detectors.gaussian import RMD, Mahalanobis
 from ucl_fast.detectors.logits import (
@@ -10,6 +13,7 @@ from ucl_fast.detectors.logits import (
     MaxSoftmax,
     TaskConfidence,
 )
+from ucl_fast.detectors.names import register
 from ucl_fast.detectors.neighbours import KNN, NearestMean
 from ucl_fast.detectors.odin import ODIN
 from ucl_fast.detectors.openood import as_openood
@@ -39,4 +43,8 @@ __all__ = [
     "TaskConfidence",
     "as_openood",
     "predict_together",
+    "register",
 ]
+
+for _module in pkgutil.iter_modules(__path__):  # so that a new file's names are registered
+    importlib.import_module(f"{__name__}.{_module.name}")

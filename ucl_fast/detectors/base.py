@@ -1,5 +1,6 @@
 """What all detectors share. The methods are those of pytorch-ood's detectors."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ucl_fast.data.arrays import label_codes
+from ucl_fast.data.arrays import label_codes, label_vector
 from ucl_fast.data.sources import labelled_batches
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
@@ -17,12 +18,30 @@ from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import kept_on, moved, no_autocast
 from ucl_fast.ops.inputs import (
     Array,
+    as_labels,
     as_rows,
     as_tensor,
     check_finite,
     like,
     result_dtype,
 )
+
+
+def _noting_the_fit(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """So that a subclass need not say that it is fitted, or which of its tensors that made."""
+
+    @functools.wraps(fit)
+    def noted(self: "Detector", *arguments: Any, **options: Any) -> Any:
+        before = dict(vars(self))
+        result = fit(self, *arguments, **options)
+        if self.requires_fit and not type(self)._fitted:
+            made = (
+                k for k, v in vars(self).items() if isinstance(v, Tensor) and v is not before.get(k)
+            )
+            self._fitted, self._was_fitted = tuple(dict.fromkeys([*self._fitted, *made])), True
+        return result
+
+    return noted
 
 
 class Detector(ABC):
@@ -35,7 +54,18 @@ class Detector(ABC):
     hyperparameter_space: dict[str, list[Any]] = {}  # noqa: RUF012 - a search sets its own
     _pytorch_ood_base: ClassVar[str] = "Detector"
     _model_attribute: ClassVar[str] = "model"
-    _fitted: tuple[str, ...] = ()  # the attributes that fitting sets, all tensors
+    _fitted: tuple[str, ...] = ()  # the tensors that fitting sets; found out if not given
+    _was_fitted = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = vars(cls)
+        for hook in ("score_rows", "fit_rows"):  # the first release had these with an underscore
+            if function := own.get(hook) or own.get(f"_{hook}"):
+                setattr(cls, hook, function)
+                setattr(cls, f"_{hook}", function)
+        for name in own.keys() & {"fit", "fit_logits", "fit_features"}:
+            setattr(cls, name, _noting_the_fit(own[name]))
 
     def __init__(self, *, dtype: Any = None, backend: Backend | None = None) -> None:
         self.dtype = dtype
@@ -79,6 +109,8 @@ class Detector(ABC):
 
     @property
     def is_fitted(self) -> bool:
+        if not self._fitted:
+            return self._was_fitted or not self.requires_fit
         return all(getattr(self, name) is not None for name in self._fitted)
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -86,6 +118,8 @@ class Detector(ABC):
         return {name: getattr(self, name) for name in self._fitted} if self.is_fitted else {}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> Self:
+        if self.requires_fit and not type(self)._fitted:
+            self._fitted = tuple(state)
         if set(state) != set(self._fitted):
             raise ValueError(
                 f"state has {sorted(state)}; {type(self).__name__} expects {sorted(self._fitted)}"
@@ -145,7 +179,7 @@ class LogitsDetector(Detector):
         self.model = model
 
     @abstractmethod
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         """Outlier scores of logits (n, classes)."""
 
     def predict(self, x: Array) -> Array:
@@ -154,12 +188,30 @@ class LogitsDetector(Detector):
     def predict_logits(self, logits: Array) -> Array:
         z = self._placed(logits, "logits")
         if z.ndim <= 2:
-            return like(self._score_rows(z), logits)
-        scores = self._score_rows(z.movedim(1, -1).flatten(0, -2))
+            return like(self.score_rows(z), logits)
+        scores = self.score_rows(z.movedim(1, -1).flatten(0, -2))
         return like(scores.view(z.shape[0], *z.shape[2:]), logits)
 
     def fit_logits(self, logits: Array, y: Array) -> Self:
+        """Override this, and set `requires_fit`, for a detector that needs fitting."""
         return self
+
+    def fit_blocks(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        """`fit_logits` on blocks of (logits, labels). Override it to hold only one at a time."""
+        return self.fit_logits(*map(torch.cat, zip(*blocks, strict=True)))
+
+    def fit(self, data_loader: Iterable[Any]) -> Self:
+        if not self.requires_fit:
+            return self
+
+        def logits(x: Tensor) -> Tensor:
+            with torch.no_grad():
+                return call_model(self._model(), self._placed(x, "x")).clone()
+
+        z, labels = self._gathered(data_loader, logits)
+        return self.fit_logits(
+            z, as_labels(label_vector(labels, "labels", len(z)), "labels", len(z)).to(z.device)
+        )
 
 
 class FeaturesDetector(Detector):
@@ -173,6 +225,7 @@ class FeaturesDetector(Detector):
     _pytorch_ood_base = "FeaturesDetector"
     _model_attribute = "encoder"
     channel_axis: int | None = None
+    _width: int | None = None
     _map_shape: tuple[int, ...] = ()  # of one row in fitting, if it was a map
 
     def __init__(
@@ -189,16 +242,16 @@ class FeaturesDetector(Detector):
         self.encoder, self.channel_axis = encoder, channel_axis
 
     @abstractmethod
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         """Fits on finite features (n, d) of known classes, which it may keep."""
 
     @abstractmethod
-    def _score_rows(self, features: Tensor) -> Tensor:
+    def score_rows(self, features: Tensor) -> Tensor:
         """Outlier scores of features (n, d)."""
 
     @property
-    def _n_features(self) -> int:
-        return int(getattr(self, self._fitted[0]).shape[1])
+    def _n_features(self) -> int | None:
+        return int(getattr(self, self._fitted[0]).shape[1]) if type(self)._fitted else self._width
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
         self._map_shape = ()
@@ -212,12 +265,12 @@ class FeaturesDetector(Detector):
         self._map_shape = ()
         features = self._rows(z, fitting=True)
         labels = torch.from_numpy(label_codes(y, "y", len(features))).to(features.device)
-        known = labels >= 0
+        known, self._width = labels >= 0, features.shape[1]
         if not known.any():
             raise ValueError("y has no label of 0 or more; expected rows of known classes")
         check_finite(torch.where(known[:, None], features, 0), "z")
         with no_autocast(features.device):
-            self._fit_rows(features[known], labels[known])
+            self.fit_rows(features[known], labels[known])
         return self
 
     def predict(self, x: Array) -> Array:
@@ -229,12 +282,13 @@ class FeaturesDetector(Detector):
         features = self._rows(z)
         if self._n_features != features.shape[1] == math.prod(self._map_shape or (0,)):
             features = self._rows(features.unflatten(1, self._map_shape))  # as pytorch-ood flattens
-        if features.shape[1] != self._n_features:
+        if self._n_features not in (None, features.shape[1]):
             raise ValueError(
                 f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
             )
-        with no_autocast(device := getattr(self, self._fitted[0]).device):
-            scores = self._score_rows(moved(features, device))
+        device = getattr(self, self._fitted[0]).device if self._fitted else features.device
+        with no_autocast(device):
+            scores = self.score_rows(moved(features, device))
         return like(scores.to(result_dtype(features.dtype, self.dtype)).to(features.device), z)
 
     def _encode(self, x: Array, fitting: bool = False) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ucl_fast.cluster.whitening import check_width, class_means
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import FeaturesDetector
+from ucl_fast.detectors.names import register
 from ucl_fast.ops.assign import assign
 
 _RIDGE = 1e-6
@@ -28,6 +29,7 @@ def _scatter(features: Tensor, means: Tensor, index: Tensor) -> tuple[Tensor, Te
     return scatter, axes * (variances.clamp_min(0) + _RIDGE).rsqrt()
 
 
+@register("mahalanobis")
 class Mahalanobis(FeaturesDetector):
     """Half the squared Mahalanobis distance to the nearest class mean (Lee et al. 2018).
 
@@ -50,13 +52,13 @@ class Mahalanobis(FeaturesDetector):
             raise pytorch_ood.not_fitted(self)
         return len(self.mu)
 
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         check_width(features.shape[1])
         self.mu, index = class_means(features, labels)
         self.cov, self.whitening = _scatter(features, self.mu, index)
         self.white_means = (self.mu - self.mu[0]) @ self.whitening
 
-    def _score_rows(self, features: Tensor) -> Tensor:
+    def score_rows(self, features: Tensor) -> Tensor:
         if torch.compiler.is_compiling():  # a loop would fix the number of rows
             return self._score_block(features)
         return torch.cat([self._score_block(rows) for rows in features.split(_BLOCK)])
@@ -70,6 +72,7 @@ class Mahalanobis(FeaturesDetector):
         return squares
 
 
+@register("rmd")
 class RMD(Mahalanobis):
     """The squared Mahalanobis distance to the nearest class, less that to one Gaussian over all
     classes (Ren et al. 2021)."""
@@ -83,8 +86,8 @@ class RMD(Mahalanobis):
     def background_precision(self) -> Tensor | None:
         return self.background_whitening @ self.background_whitening.T if self.is_fitted else None
 
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
-        super()._fit_rows(features, labels)
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
+        super().fit_rows(features, labels)
         mean, index = class_means(features, torch.zeros_like(labels))
         self.background_mu = mean[0]
         self.background_cov, self.background_whitening = _scatter(features, mean, index)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ucl_fast.detectors.base import LogitsDetector
 from ucl_fast.detectors.models import Model
+from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.generalised_entropy import generalised_entropy
 from ucl_fast.ops.inputs import Array, check_count, check_real
@@ -33,18 +34,21 @@ class _Tempered(LogitsDetector):
         return cls(None, t).predict_logits(logits)
 
 
+@register("max_softmax")
 class MaxSoftmax(_Tempered):
     """Minus the largest softmax probability at temperature `t` (Hendrycks and Gimpel 2017)."""
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         confidence = max_softmax(logits, temperature=self.t, dtype=self.dtype, backend=self.backend)
         return torch.neg(confidence)
 
 
+@register("energy", t=1000.0)  # the paper's setting
+@register("energy_t1")
 class EnergyBased(_Tempered):
     """The energy, -t * logsumexp(logits / t) (Liu et al. 2020)."""
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         scores: Tensor = energy(logits, temperature=self.t, dtype=self.dtype, backend=self.backend)
         return scores
 
@@ -60,20 +64,23 @@ class _Plain(LogitsDetector):
         return scores
 
 
+@register("max_logit")
 class MaxLogit(_Plain):
     """Minus the largest logit (Hendrycks et al. 2022)."""
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         return -self._named_score(logits, "max_logit")
 
 
+@register("entropy")
 class Entropy(_Plain):
     """The entropy of the softmax, in nats."""
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         return self._named_score(logits, "entropy")
 
 
+@register("gen")
 class GEN(LogitsDetector):
     """Generalised entropy (Liu et al. 2023): the mean of (p (1 - p))^gamma over the `M` largest
     probabilities, or over all. As in pytorch-ood, p is kept within [1e-7, 1 - 1e-7]."""
@@ -100,13 +107,14 @@ class GEN(LogitsDetector):
         """The outlier scores of `logits`, with no detector to set up."""
         return cls(None, gamma, M).predict_logits(logits)
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         scores: Tensor = generalised_entropy(
             logits, gamma=self.gamma, top=self.M, dtype=self.dtype, backend=self.backend
         )
         return scores
 
 
+@register("task_confidence")
 class TaskConfidence(LogitsDetector):
     """Minus He and Zhu's task confidence; see `ucl_fast.task_confidence`.
 
@@ -134,7 +142,7 @@ class TaskConfidence(LogitsDetector):
             raise ValueError("head and weight_norms were both given; expected one of them")
         self.task_sizes, self.head, self.weight_norms = task_sizes, head, weight_norms
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         head: Any = getattr(self.model, "head", None) if self.head is None else self.head
         sizes = getattr(head, "task_sizes", None) if self.task_sizes is None else self.task_sizes
         if sizes is None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.models import Model
+from ucl_fast.detectors.names import register
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_count, result_dtype, unit_rows
@@ -48,6 +49,7 @@ class BankDetector(FeaturesDetector):
         return squares
 
 
+@register("knn", k=10)  # which suits a class of 20 exemplars
 class KNN(BankDetector):
     """The distance to the k-th nearest known feature (Sun et al. 2022). The search is exact.
 
@@ -90,26 +92,27 @@ class KNN(BankDetector):
             return _on_sphere(features, is_query)
         return unit_rows(features) if self.normalize else features
 
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(features) < self.k:
             raise ValueError(f"k is {self.k}; expected at most the {len(features)} known rows")
         self.bank = self._prepared(features, is_query=False)
 
-    def _score_rows(self, features: Tensor) -> Tensor:
+    def score_rows(self, features: Tensor) -> Tensor:
         squares = self._distances(self._prepared(features, is_query=True), self.k)[:, -1]
         return squares / 2 if self.metric == "cosine" else squares.sqrt()
 
 
+@register("nearest_mean")
 class NearestMean(FeaturesDetector):
     """The cosine distance, 1 - cos, to the nearest mean of a class's features."""
 
     _fitted = ("means",)
     means: Tensor
 
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         self.means = class_means(features, labels)[0]
 
-    def _score_rows(self, features: Tensor) -> Tensor:
+    def score_rows(self, features: Tensor) -> Tensor:
         dtype = result_dtype(features.dtype, self.dtype)
         queries, means = _on_sphere(features.to(dtype), True), _on_sphere(self.means, False)
         squares: Tensor = assign(queries, means.to(dtype), backend=self.backend)[1]

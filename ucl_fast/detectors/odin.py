@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ucl_fast.detectors.base import Detector
 from ucl_fast.detectors.models import Model, call_model
+from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_real, like
 from ucl_fast.ops.scores import max_softmax
 
 
+@register("odin", eps=0.001, temperature=1000.0)  # the paper's settings
 class ODIN(Detector):
     """Minus the max softmax at a high temperature, after a step that raises it.
 

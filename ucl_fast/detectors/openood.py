@@ -67,7 +67,7 @@ class _Adapter:
 
 
 class _Argmax(LogitsDetector):
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
 

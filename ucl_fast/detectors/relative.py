@@ -1,7 +1,7 @@
 """A detector that allows for how high each class's logit usually is."""
 
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -10,12 +10,13 @@ from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.arrays import label_vector
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import LogitsDetector
-from ucl_fast.detectors.models import call_model
+from ucl_fast.detectors.names import register
 from ucl_fast.ops.devices import in_float64, moved
 from ucl_fast.ops.inputs import Array, as_labels, as_logits, check_finite
 from ucl_fast.ops.scores import score_logits
 
 
+@register("relative_logit")
 class RelativeLogit(LogitsDetector):
     """Minus the largest logit, after each has lost half of its mean over its own class's rows.
 
@@ -27,20 +28,25 @@ class RelativeLogit(LogitsDetector):
     _fitted = ("levels",)
     levels: Tensor
 
-    def fit(self, data_loader: Iterable[Any]) -> Self:
-        def logits(x: Tensor) -> Tensor:
-            with torch.no_grad():
-                return call_model(self._model(), self._placed(x, "x")).clone()
-
-        return self.fit_logits(*self._gathered(data_loader, logits))
-
     def fit_logits(self, logits: Array, y: Array) -> Self:
         """A label below 0 is unknown. A class with no row gets the mean over all rows."""
-        z = as_logits(self._placed(logits, "logits")).detach()
-        labels = as_labels(label_vector(y, "y", len(z)), "y", len(z)).to(z.device)
+        return self.fit_blocks([(logits, y)])
+
+    def fit_blocks(self, blocks: Iterable[tuple[Array, Array]]) -> Self:
+        parts = []
+        for logits, y in blocks:
+            z = as_logits(self._placed(logits, "logits")).detach()
+            given = (
+                y
+                if isinstance(y, Tensor) and not y.is_floating_point()
+                else label_vector(y, "y", len(z))
+            )
+            labels = as_labels(given, "y", len(z)).to(z.device)
+            own = z.gather(1, labels.clamp(0, z.shape[1] - 1)[:, None])
+            parts.append((torch.where(labels[:, None] >= 0, own, 0), labels))
+        own, labels = map(torch.cat, zip(*parts, strict=True))
         if not (labels >= 0).any() or labels.max() >= z.shape[1]:
             raise ValueError(f"y must have labels from 0 to {z.shape[1] - 1}, one for each logit")
-        own = torch.where(labels[:, None] >= 0, z.gather(1, labels.clamp_min(0)[:, None]), 0)
         check_finite(own, "logits")
         own = in_float64(own[labels >= 0])
         labels = labels[labels >= 0].to(own.device)
@@ -48,7 +54,7 @@ class RelativeLogit(LogitsDetector):
         self.levels[labels.unique()] = class_means(own, labels)[0][:, 0]
         return self
 
-    def _score_rows(self, logits: Tensor) -> Tensor:
+    def score_rows(self, logits: Tensor) -> Tensor:
         if not self.is_fitted:
             raise pytorch_ood.not_fitted(self)
         z = as_logits(logits)

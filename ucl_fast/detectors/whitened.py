@@ -6,12 +6,14 @@ from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
 from ucl_fast.detectors.models import Model
+from ucl_fast.detectors.names import register
 from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import check_count, unit_rows
 
 
+@register("mean_and_neighbour")
 class MeanAndNeighbour(BankDetector):
     """The cosine distance to the nearest class mean, plus the mean one to the k nearest rows.
 
@@ -36,12 +38,12 @@ class MeanAndNeighbour(BankDetector):
         super().__init__(encoder, channel_axis=channel_axis, dtype=dtype, backend=backend)
         self.k = check_count(k, "k")
 
-    def _fit_rows(self, features: Tensor, labels: Tensor) -> None:
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         self.means, scatter = class_moments(features, labels)
         self.whitening = whitening(scatter)
         self.bank = directions(unit_rows(features).float(), self.means, self.whitening)
 
-    def _score_rows(self, features: Tensor) -> Tensor:
+    def score_rows(self, features: Tensor) -> Tensor:
         units, k = unit_rows(features).float(), min(self.k, len(self.bank))
         queries = directions(units, self.means, self.whitening)
         classes = directions(self.means, self.means, self.whitening)

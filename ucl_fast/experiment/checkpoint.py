@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ucl_fast.experiment.report import write_report
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
-from ucl_fast.learning import storage
-from ucl_fast.learning.files import Bundle, differences, locked, section
-from ucl_fast.learning.learner import Learner
+from ucl_fast.learner import storage
+from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.store.files import Bundle, differences, locked, section
 
 INTERVAL = 60.0  # the least seconds between two saves within a task
 OWN_OBJECTS = "own_objects"  # in a run's config: the fingerprint of the user's own objects
@@ -42,7 +42,10 @@ class Checkpoint:
         """The results, if the folder holds this run whole."""
         self.earlier_seconds = 0.0
         """What other processes spent on training the task in hand."""
-        self._bundle, self._on_first = Bundle(folder.path, "checkpoint"), learner._ranks.on_first
+        self._bundle, self._on_first = (
+            Bundle(folder.path, "checkpoint"),
+            engine_of(learner).ranks.on_first,
+        )
         self._training: dict[str, Tensor] = {}
         self._saved_at = self._started_at = time.monotonic()
 
@@ -54,8 +57,8 @@ class Checkpoint:
             self.steps, self._training = values.get("steps", []), section(tensors, "training")
             self.earlier_seconds = values.get("seconds", 0.0)
             if "catalogue" in values:
-                learner = self.learner
-                learner._become(storage.rebuild(learner._settings, values, tensors, learner.device))
+                engine = engine_of(self.learner)
+                engine.become(storage.rebuild(engine.settings, values, tensors, engine.device))
             yield self
 
     def _claim(self, stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
@@ -124,7 +127,7 @@ class Checkpoint:
         self._on_first(self._bundle.remove)
 
     def _write(self, training: dict[str, Tensor], seconds: float = 0.0) -> None:
-        values, tensors = storage.flatten(self.learner._state) if self.steps else ({}, {})
+        values, tensors = storage.flatten(engine_of(self.learner).state) if self.steps else ({}, {})
         values |= {key: self.header[key] for key in ("config", "machine")}
         values |= {"steps": self.steps, "seconds": seconds}
         tensors |= {f"training.{name}": tensor for name, tensor in training.items()}

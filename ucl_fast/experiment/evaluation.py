@@ -12,8 +12,8 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import RunFolder
-from ucl_fast.learning.files import sealed
-from ucl_fast.learning.novelty import prepared, reads_outputs
+from ucl_fast.learner.novelty import prepared, reads_outputs
+from ucl_fast.store.files import sealed
 
 
 def evaluate(run_folder: str | os.PathLike[str], detectors: Detectors) -> dict[str, Any]:

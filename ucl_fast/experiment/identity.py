@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ucl_fast.learning.files import digest, pack
+from ucl_fast.store.files import digest, pack
 
 _PLAIN = bool | int | float | complex | str | bytes | None
 _DEPTH = 12

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
 from ucl_fast.data.images import to_float
+from ucl_fast.data.rows import Rows
 from ucl_fast.data.source import ArraySource
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS, Checkpoint, stored_config
 from ucl_fast.experiment.identity import fingerprint
@@ -25,14 +26,15 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import FORMAT, RunFolder, StepRecord
-from ucl_fast.learning.context import Clock, training_context
-from ucl_fast.learning.files import sealed
-from ucl_fast.learning.learner import LearnedTask, Learner
-from ucl_fast.learning.scoring import Scorer
-from ucl_fast.learning.state import read_rows
+from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.scoring import Scorer
+from ucl_fast.learner.state import read_rows
+from ucl_fast.learner.tasks import Task
 from ucl_fast.metrics import forgetting, matched_accuracy, matched_hits
 from ucl_fast.ops import backends
 from ucl_fast.ops.inputs import check_count
+from ucl_fast.store.files import sealed
+from ucl_fast.training.context import Clock, training_context
 
 _SAMPLES = 8
 
@@ -72,10 +74,13 @@ def run(
         _default_detectors(learner, out) if detectors is None else detectors, learner.device
     )
     given = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
-    own = [*learner._settings.own_parts().values(), *(d for d in given if not isinstance(d, str))]
+    own = [
+        *engine_of(learner).settings.own_parts().values(),
+        *(d for d in given if not isinstance(d, str)),
+    ]
     dataset = load_dataset(data)
     plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
-    learner.memory.quota(sum(map(len, plan)))
+    engine_of(learner).check_room(sum(map(len, plan)))
     config = {
         "data": dataset.name,
         "data_checksum": dataset.checksum(),
@@ -85,9 +90,9 @@ def run(
         "order_seed": int(order_seed),
         "classes": [[dataset.class_names[c] for c in task] for task in plan],
         **learner.config,
-        **learner._settings.own_checksums(),
+        **engine_of(learner).settings.own_checksums(),
         "device": learner.device.type,
-        "ranks": learner._ranks.size,
+        "ranks": engine_of(learner).ranks.size,
         "detectors": describe_detectors(named),
         **({OWN_OBJECTS: fingerprint(own)} if own else {}),
     }
@@ -119,11 +124,13 @@ def run(
 
 def _default_detectors(learner: Learner, out: str | os.PathLike[str] | None) -> dict[str, Any]:
     """The paper's, and the learner's own. A folder that was started without that goes on so."""
-    own, default = learner._settings.detector, {name: name for name in PAPER_DETECTORS}
+    own, default = engine_of(learner).settings.detector, {name: name for name in PAPER_DETECTORS}
     if isinstance(own, str):
         return default | {own: own}
     started = (
-        None if out is None else learner._ranks.on_first(lambda: stored_config(RunFolder(out)))
+        None
+        if out is None
+        else engine_of(learner).ranks.on_first(lambda: stored_config(RunFolder(out)))
     )
     if started and OWN_OBJECTS not in started:
         return default
@@ -145,15 +152,15 @@ def _next_step(
     images, truth = dataset.x_train[rows], dataset.y_train[rows]
     report = functools.partial(progress, index + 1) if progress else None
     labels, n_classes = (None, len(plan[index])) if index else (truth, None)
-    learned = learner._learn(images, labels, n_classes, report, checkpoint)
+    learned = engine_of(learner).learn(ArraySource(images), labels, n_classes, report, checkpoint)
     clock = Clock(learner.device)
     with clock("evaluation"), training_context(0, learner.device):
         record = _test(learner, dataset, plan, index, detectors, learned)
-    seconds = learned.seconds | clock.seconds
+    seconds = learned.clock.seconds | clock.seconds
     if checkpoint and checkpoint.earlier_seconds:
         seconds["training"] += checkpoint.earlier_seconds
     return _measure(record, plan[: index + 1], earlier) | {
-        "pseudo_label_accuracy": matched_accuracy(learned.labels, truth) if index else None,
+        "pseudo_label_accuracy": matched_accuracy(learned.ids.cpu(), truth) if index else None,
         "loss": learned.losses,
         "seconds": seconds,
     }, record
@@ -184,11 +191,12 @@ def _test(
     plan: list[np.ndarray],
     index: int,
     detectors: dict[str, Any],
-    learned: LearnedTask,
+    learned: Task,
 ) -> StepRecord:
     rows = np.isin(dataset.y_test, np.concatenate(plan[: index + 2]))
-    state, ranks, labels = learner._state, learner._ranks, dataset.y_test[rows]
-    images = torch.cat([*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)])
+    state, ranks, labels = engine_of(learner).state, engine_of(learner).ranks, dataset.y_test[rows]
+    parts = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
+    images = Rows(torch.cat([part.values for part in parts]), parts[0].are_features)
     is_novel = ~np.isin(labels, np.concatenate(plan[: index + 1]))
     outputs = state.model.outputs(images, ranks)
     scores = {
@@ -201,14 +209,14 @@ def _test(
         torch.from_numpy(is_novel),
         state.knowledge,
         scores,
-        _samples(learner, learned.classes),
+        _samples(learner, learned.ids.unique().tolist()),
     )
 
 
 def _samples(learner: Learner, classes: list[int]) -> Tensor:
     """The first exemplars of each class; a class with too few is filled up with black."""
     images, labels = learner.memory.images, learner.memory.labels
-    if images.ndim != 4:
+    if engine_of(learner).state.keeps_features or not len(images):
         return torch.empty(0, dtype=torch.uint8)
     samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
     for row, label in zip(samples, classes, strict=True):

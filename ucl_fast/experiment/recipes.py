@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.data.augment import CropFlip
-from ucl_fast.learning.learner import Learner
+from ucl_fast.learner.learner import Learner
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from ucl_fast.experiment import figures, tables
-from ucl_fast.experiment.pages import Section, data_uri, write_page
 from ucl_fast.experiment.run_folder import RunFolder
+from ucl_fast.review.pages import Section, data_uri, write_page
+from ucl_fast.review.spreadsheets import write_csv
 
 
 class _Files:
@@ -29,7 +30,7 @@ class _Files:
         return caption, data_uri("png", png.getvalue())
 
     def table(self, name: str, rows: list[list[str]]) -> list[list[str]]:
-        tables.write_csv(self.folder / f"{name}.csv", rows)
+        write_csv(self.folder / f"{name}.csv", rows)
         return rows
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ucl_fast.learning.novelty import resolve_detector
-from ucl_fast.learning.settings import describe
+from ucl_fast.learner.novelty import resolve_detector
+from ucl_fast.learner.settings import describe
 from ucl_fast.metrics import ood_metrics
 
 Detectors: TypeAlias = Sequence[Any] | Mapping[str, Any]

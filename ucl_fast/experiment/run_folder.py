@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ucl_fast.learning.files import (
+from ucl_fast.learner.novelty import Knowledge
+from ucl_fast.models.network import Outputs
+from ucl_fast.store.files import (
     check_seal,
     digest,
     pack,
@@ -17,8 +19,6 @@ from ucl_fast.learning.files import (
     unpack,
     write_whole,
 )
-from ucl_fast.learning.network import Outputs
-from ucl_fast.learning.novelty import Knowledge
 
 FORMAT = 1
 
@@ -63,9 +63,9 @@ class RunFolder:
             "logits": record.outputs.logits,
             "labels": record.labels,
             "is_novel": record.is_novel,
-            "reference_features": knowledge.reference.features,
-            "reference_logits": knowledge.reference.logits,
-            "reference_labels": knowledge.reference_labels,
+            "reference_features": knowledge.features,
+            "reference_logits": knowledge.all_logits(),
+            "reference_labels": knowledge.labels,
             "weight_norms": knowledge.weight_norms,
             "task_sizes": record.labels.new_tensor(knowledge.task_sizes),
             "samples": record.samples,
@@ -79,13 +79,15 @@ class RunFolder:
         path = self.path / _step_name(step)
         held = unpack(path, self.read_results()["steps"][step].get("checksum"))
         try:
-            reference = Outputs(held["reference_features"], held["reference_logits"])
+            features, labels, logits = (
+                held[f"reference_{name}"] for name in ("features", "labels", "logits")
+            )
             sizes = held["task_sizes"].tolist()
             return StepRecord(
                 Outputs(held["features"], held["logits"]),
                 held["labels"],
                 held["is_novel"],
-                Knowledge(reference, held["reference_labels"], held["weight_norms"], sizes),
+                Knowledge(features, labels, logits, held["weight_norms"], sizes),
                 section(held, "scores"),
                 held["samples"],
             )

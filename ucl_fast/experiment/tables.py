@@ -1,32 +1,12 @@
 """Results as rows of text, the header first."""
 
-import csv
-import io
-import re
-from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
-
-from ucl_fast.learning.files import write_whole
 
 _METRICS = {"auroc": "AUROC", "aupr_in": "AUPR in", "aupr_out": "AUPR out", "fpr95": "FPR95"}
 
 
 def number(value: float | None) -> str:
     return "" if value is None else f"{value:.3f}"
-
-
-def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
-    """In UTF-8 with a byte-order mark, which spreadsheets need to read it as that."""
-    text = io.StringIO()
-    csv.writer(text).writerows(map(_as_text, row) for row in rows)
-    write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"), unlocked=True)
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =A1 as a formula. Negative figures stay numbers."""
-    is_figure = re.fullmatch(r"-\d+(\.\d+)?(e[-+]\d+)?", cell)
-    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not is_figure else cell
 
 
 def step_table(results: dict[str, Any]) -> list[list[str]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ucl_fast.ops.backends import choose_backend
 from ucl_fast.ops.inputs import Array, as_rows, check_finite, like, result_dtype, unit_rows
-from ucl_fast.ops.kmeans import KMeansResult, as_weights, check_options, first_centroids
+from ucl_fast.ops.kmeans_inputs import KMeansResult, as_weights, check_options, first_centroids
 from ucl_fast.ops.seeding import seeding_draws
 from ucl_fast.ops.shards import Shard, check_group, lloyd_shards, seed_shards
 

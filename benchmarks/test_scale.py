@@ -1,0 +1,103 @@
+"""The learner with many rows, classes, tasks and features."""
+
+import resource
+import time
+
+import numpy as np
+import pytest
+import timing
+from peers import optional
+from sklearn.metrics import adjusted_rand_score
+
+import ucl_fast as uf
+
+pytestmark = pytest.mark.large
+LABELLED = 30  # rows of each known class
+
+
+def made_up(n, d, classes, first=0):
+    rng, labels = np.random.default_rng(first), np.arange(n) % classes
+    means = rng.standard_normal((classes, d), np.float32)
+    return means[labels] + rng.standard_normal((n, d), np.float32), labels + first
+
+
+def learned(x, y, **settings):
+    learner = uf.Learner(backbone=None, device="cpu", **settings)
+    learner.learn(x, y)
+    return learner
+
+
+def megabytes(learner, folder):
+    learner.save(folder)
+    return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+
+
+def test_the_saved_folder(benchmark, note, tmp_path):
+    x, y = made_up(100_000, 128, 3000)
+    size = megabytes(benchmark.pedantic(learned, (x, y)), tmp_path)
+    note(
+        f"100,000 x 128, 3,000 classes: {size:.0f} MB saved, for {x.nbytes / 1e6:.0f} MB of input."
+    )
+
+
+def test_wide_features(benchmark, note, tmp_path):
+    size = megabytes(benchmark.pedantic(learned, made_up(60, 8192, 3), rounds=3), tmp_path)
+    note(f"60 x 8,192: learned in {benchmark.stats['median']:.3f} s, and {size:.1f} MB saved.")
+
+
+@pytest.mark.parametrize("detector", [None, "mean_and_neighbour", "rmd"])
+def test_decide_on_one_row(benchmark, note, detector):
+    x, y = made_up(10_000, 384, 100)
+    learner = learned(x, y, detector=detector)
+    calls = {
+        name: lambda name=name: getattr(learner, name)(x[:1]) for name in ("decide", "predict")
+    }
+    seconds = benchmark.pedantic(timing.take_turns, [calls])[1]
+    ratio = seconds["decide"] / seconds["predict"]
+    note(f"decide on one row, {detector or 'by default'}: {ratio:.1f}x the time of predict.")
+
+
+def test_load_after_many_tasks(benchmark, note, tmp_path):
+    """Both learners have the same classes and rows."""
+    tasks = [made_up(150, 2048, 5, 5 * task) for task in range(40)]
+    learned(*map(np.concatenate, zip(*tasks, strict=True))).save(tmp_path / "one")
+    learner = learned(*tasks[0])
+    for task in tasks[1:]:
+        learner.learn(*task)
+    learner.save(tmp_path / "forty")
+    calls = {name: lambda name=name: uf.Learner.load(tmp_path / name) for name in ("one", "forty")}
+    seconds = benchmark.pedantic(timing.take_turns, [calls])[1]
+    note(f"load after 40 tasks: {seconds['forty'] / seconds['one']:.2f}x the time after one.")
+
+
+def pytest_generate_tests(metafunc):
+    if "path" in metafunc.fixturenames:
+        paths = [p for p in metafunc.config.getoption("--rows") if p.with_name("y.npy").exists()]
+        metafunc.parametrize("path", paths, ids=str)
+
+
+def test_discover(benchmark, record, note, path, tmp_path):
+    """A quarter of the classes are known. The batch is a mapped file of all other rows."""
+    x, y = np.load(path, mmap_mode="r"), np.load(path.with_name("y.npy"))
+    order, place = np.argsort(y, kind="stable"), np.empty_like(y)
+    place[order] = np.arange(len(y)) - np.searchsorted(y[order], y[order])
+    n_known = (y.max() + 1) // 4
+    first = (y < n_known) & (place < LABELLED)
+    learner, truth = learned(x[first], y[first]), y[~first]
+    np.save(tmp_path / "batch.npy", x[~first])
+    found = benchmark.pedantic(learner.discover, [tmp_path / "batch.npy"])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    case, peers = f"{len(truth):,} rows, {3 * n_known:,} new classes", {}
+    text = (
+        f"{case}: {len(found.new_classes):,} proposed, ARI {adjusted_rand_score(truth, found.labels):.3f} "
+        f"with the outliers as one cluster; the process has taken at most {peak:.1f} GB."
+    )
+    if len(y) <= 200_000 and (evoc := optional("evoc")):
+        rows = np.array(x[~first], np.float32)
+        evoc.EVoC().fit_predict(rows[:5000])  # numba compiles
+        start = time.perf_counter()
+        labels = evoc.EVoC().fit_predict(rows)
+        peers["EVoC"] = time.perf_counter() - start
+        text += f" EVoC's ARI is {adjusted_rand_score(truth, labels):.3f}."
+    record("Discovery, cpu", case, benchmark.stats["median"], peers)
+    note(text)

@@ -1,0 +1,97 @@
+"""A detector applied to what a learner knows, with the threshold of its held-out rows."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.source import Source
+from ucl_fast.detectors.calibration import Calibrated, calibrate
+from ucl_fast.learner import novelty
+from ucl_fast.learner.state import State, read_rows
+from ucl_fast.models.network import Outputs
+from ucl_fast.ops.inputs import Array, check_real, row_blocks
+from ucl_fast.training.ranks import ALONE, Ranks
+
+NO_THRESHOLD = (
+    "the learner holds no images out to set a threshold with, which needs holdout above 0 and a "
+    "class of at least 1 / holdout images"
+)
+
+
+class Decisions(NamedTuple):
+    """What `Learner.decide` makes of each image."""
+
+    labels: Array
+    """The nearest known class's id, also for a novel image."""
+    scores: Array
+    """Higher means more novel."""
+    is_novel: Array
+    """Whether the score is above the threshold."""
+
+
+class Scorer:
+    """The detector is fitted once, here, if it needs that."""
+
+    def __init__(
+        self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
+    ) -> None:
+        self.state, self.ranks = state, ranks
+        self.detector = novelty.resolve_detector(detector, state.held_out.device)
+        self._of_outputs = None
+        self._guards: dict[float, Calibrated] = {}
+        if novelty.reads_outputs(self.detector, state.model):
+            self._of_outputs = novelty.prepared(self.detector, state.knowledge, refit=refit)
+
+    def __call__(self, rows: Rows, outputs: Outputs | None = None) -> Tensor:
+        model = self.state.model
+        self.state.check_width(rows)
+        if self._of_outputs is None:
+            return novelty.score_images(self.detector, rows, model, self.ranks)
+        return self._of_outputs(outputs or model.outputs(rows, self.ranks))
+
+    def calibrated(self, accept: float) -> Calibrated:
+        """Decides on scores, so that a known image is let through with probability `accept`."""
+        held_out, n = self.state.stored(self.state.held_out), len(self.state.held_out)
+        if check_real(accept, "accept") >= 1:
+            raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
+        if n == 0:
+            raise ValueError(NO_THRESHOLD)
+        if self._of_outputs is None and held_out.are_features and self.state.framing:
+            raise ValueError(
+                "the detector needs images, and a frozen backbone keeps only features; choose a "
+                "detector that reads logits or features"
+            )
+        if accept > n / (n + 1) + 1e-12:
+            warnings.warn(
+                f"only {n} images are held out, so about {1 / (n + 1):.0%} of known images will "
+                "count as novel; learn more images, or raise holdout",
+                stacklevel=4,
+            )
+            accept = n / (n + 1) - 1e-9
+        if accept not in self._guards:
+            width = sum(self.state.knowledge.task_sizes) // 16
+            scores = torch.cat([self(held_out[rows]) for rows in row_blocks(n, width)])
+            self._guards = {accept: calibrate(lambda given: given, scores, accept=accept)}
+        return self._guards[accept]
+
+
+def passes(
+    state: State, source: Source, progress: Progress | None, ranks: Ranks = ALONE
+) -> Iterator[tuple[Rows, Outputs]]:
+    """The input a part at a time, and what the model makes of each."""
+    for rows in read_rows(source, state.framing, None, progress, ranks):
+        state.check_width(rows)
+        yield rows, state.model.outputs(rows, ranks)
+
+
+def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Decisions:
+    state, guard = scorer.state, scorer.calibrated(accept)
+    parts = [
+        (state.ids_of(out), scorer(rows, out)) for rows, out in passes(state, source, progress)
+    ]
+    labels, scores = map(torch.cat, zip(*parts, strict=True))
+    return Decisions(labels, scores, guard.decide(scores).is_novel)

@@ -1,0 +1,102 @@
+"""Classifiers that grow by one block of classes a task."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Head(nn.Module):
+    """Maps features (n, d) to the logits of all classes so far, in the order they were learned."""
+
+    starts_from_features: ClassVar[bool] = True
+    """Whether `grow` reads a later task's features. If not, only their width counts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.ParameterList()
+
+    @property
+    def task_sizes(self) -> list[int]:
+        return [len(block) for block in self.blocks]
+
+    @property
+    def weight(self) -> Tensor:
+        """(classes, d)"""
+        return torch.cat(list(self.blocks))
+
+    def weight_norms(self) -> Tensor:
+        """What task confidence divides each logit by."""
+        norms: Tensor = torch.linalg.vector_norm(self.weight.detach(), dim=1)
+        return norms
+
+    def grow(self, features: Tensor, labels: Tensor, generator: torch.Generator) -> None:
+        """Adds the classes 0 to `labels.max()`, whose features come from the model so far."""
+        raise NotImplementedError
+
+    def make_room(self, task_sizes: list[int], like: Tensor) -> None:
+        """Gives an empty head the shapes of one with these tasks, on features like `like`."""
+        for size in task_sizes:
+            labels = torch.arange(size, device=like.device)
+            self.grow(like.new_ones(size, like.shape[1]), labels, torch.Generator())
+
+    def keep(self, kept: Tensor) -> None:
+        """Removes the classes where `kept` is False, and the tasks that this leaves empty."""
+        masks = kept.split(self.task_sizes)
+        for name, blocks in self.named_children():
+            if isinstance(blocks, nn.ParameterList):
+                pairs = zip(blocks, masks, strict=True)
+                left = (nn.Parameter(b[mask], b.requires_grad) for b, mask in pairs if mask.any())
+                setattr(self, name, nn.ParameterList(left))
+
+
+def _uniform(shape: tuple[int, ...], features: Tensor, generator: torch.Generator) -> nn.Parameter:
+    """The start that nn.Linear gives its weights and biases."""
+    values = (2 * torch.rand(shape, generator=generator) - 1) * features.shape[1] ** -0.5
+    return nn.Parameter(values.to(features.device))
+
+
+class LinearHead(Head):
+    """Weights and a bias for each class."""
+
+    starts_from_features = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.biases = nn.ParameterList()
+
+    def grow(self, features: Tensor, labels: Tensor, generator: torch.Generator) -> None:
+        n_new = int(labels.max()) + 1
+        self.blocks.append(_uniform((n_new, features.shape[1]), features, generator))
+        self.biases.append(_uniform((n_new,), features, generator))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.weight, torch.cat(list(self.biases)))
+
+
+class CosineHead(Head):
+    """scale * cos(features, weights), as in LUCIR. Growing freezes the earlier classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def weight_norms(self) -> Tensor:
+        return torch.ones_like(super().weight_norms())
+
+    def grow(self, features: Tensor, labels: Tensor, generator: torch.Generator) -> None:
+        n_new = int(labels.max()) + 1
+        if not self.blocks:
+            self.blocks.append(_uniform((n_new, features.shape[1]), features, generator))
+            return
+        sums = F.one_hot(labels, n_new).to(features.dtype).T @ F.normalize(features)
+        length = super().weight_norms().mean()
+        self.blocks.requires_grad_(False)
+        self.blocks.append(nn.Parameter(F.normalize(sums) * length))
+
+    def cosines(self, features: Tensor) -> Tensor:
+        return F.linear(F.normalize(features), F.normalize(self.weight))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * self.cosines(features)

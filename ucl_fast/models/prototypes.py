@@ -1,0 +1,61 @@
+"""A classifier made of statistics alone, which needs no training and forgets nothing."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ucl_fast.cluster.whitening import class_moments, directions, joined_scatter, whitening
+from ucl_fast.models.heads import Head
+from ucl_fast.ops.inputs import unit_rows
+
+_SCALE = 20.0  # gives the softmax a useful range; no decision depends on it
+
+
+class PrototypeHead(Head):
+    """The whitened cosine between the features and each class's mean, which `blocks` hold."""
+
+    scatter: Tensor
+    whitening: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("scatter", torch.empty(0))
+        self.register_buffer("whitening", torch.empty(0))
+
+    def weight_norms(self) -> Tensor:
+        return torch.ones_like(super().weight_norms())
+
+    def grow(self, features: Tensor, labels: Tensor, generator: torch.Generator) -> None:
+        means, scatter = class_moments(features, labels)
+        self._set_scatter(joined_scatter(self.scatter, scatter) if self.blocks else scatter)
+        self.blocks.append(nn.Parameter(means, requires_grad=False))
+
+    def make_room(self, task_sizes: list[int], like: Tensor) -> None:
+        blocks = (like.new_empty(size, like.shape[1]) for size in task_sizes)
+        self.blocks.extend(nn.Parameter(block, requires_grad=False) for block in blocks)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        for name in ("scatter", "whitening"):  # whose shapes follow the rows learned
+            if prefix + name in state:
+                setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def refit(self, features: Tensor, labels: Tensor) -> None:
+        """Starts again from new features. A class with no row keeps its mean."""
+        means, scatter = class_moments(features, labels)
+        self._set_scatter(scatter)
+        updated = self.weight.index_put((labels.unique(),), means)
+        for block, values in zip(self.blocks, updated.split(self.task_sizes), strict=True):
+            block.data = values.clone()
+
+    def _set_scatter(self, scatter: Tensor) -> None:
+        self.scatter, self.whitening = scatter, whitening(scatter)
+
+    def embed(self, features: Tensor) -> Tensor:
+        """Unit rows in the head's own metric."""
+        return directions(unit_rows(features.float()), self.weight, self.whitening)
+
+    def forward(self, features: Tensor) -> Tensor:
+        means = self.weight
+        return _SCALE * self.embed(features) @ directions(means, means, self.whitening).T

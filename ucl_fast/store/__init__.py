@@ -1,0 +1,1 @@
+"""Locks and safe writing."""

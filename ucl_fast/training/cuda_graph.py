@@ -1,0 +1,41 @@
+"""Replays a training step as one CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_WARM_UP = 3  # cuDNN, Triton and SGD set themselves up in the first calls, which are not captured
+
+
+class Replayed:
+    """Runs a function of tensors that returns the loss. Every batch has one shape.
+
+    It holds no reference to the function, whose owner holds this. In such a cycle the graph would
+    be freed by the garbage collector at any time, and during another capture that is a CUDA error.
+    """
+
+    def __init__(self, generator: torch.Generator) -> None:
+        """The function draws from `generator`, anew at each replay."""
+        self._calls = 0
+        self._stream = torch.cuda.Stream(generator.device)
+        self._graph = torch.cuda.CUDAGraph()
+        self._graph.register_generator_state(generator)
+
+    def __call__(self, step: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        self._calls += 1
+        with torch.cuda.device(tensors[0].device):
+            if self._calls <= _WARM_UP:
+                self._stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self._stream):
+                    loss = step(*tensors)
+                torch.cuda.current_stream().wait_stream(self._stream)
+                return loss
+            if self._calls == _WARM_UP + 1:
+                self._inputs = [tensor.clone() for tensor in tensors]
+                with torch.cuda.graph(self._graph, stream=self._stream):
+                    self._loss = step(*self._inputs)
+            for held, tensor in zip(self._inputs, tensors, strict=True):
+                held.copy_(tensor)
+            self._graph.replay()
+            return self._loss
