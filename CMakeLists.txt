@@ -31,13 +31,13 @@ if(UCL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/dispatch.cpp)
+nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/neighbour_bindings.cpp csrc/dispatch.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One build of the kernels for each instruction set; csrc/dispatch.cpp chooses at run time.
 function(add_isa name vector_bytes)
   add_library(${name} OBJECT
-    csrc/isa.cpp csrc/assign.cpp csrc/batch_norm.cpp csrc/convolution.cpp
+    csrc/isa.cpp csrc/assign.cpp csrc/batch_norm.cpp csrc/convolution.cpp csrc/descent.cpp
     csrc/generalised_entropy.cpp csrc/herd.cpp csrc/kmeans.cpp csrc/neighbours.cpp
     csrc/scores.cpp csrc/task_confidence.cpp)
   target_compile_definitions(${name} PRIVATE UCL_ISA=${name} UCL_VECTOR_BYTES=${vector_bytes})

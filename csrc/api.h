@@ -84,6 +84,15 @@ struct NeighboursJob {
   double* distances;
 };
 
+// The bank is all rows in their order, and its memory has graph_bytes bytes. Each row has a list of
+// `width` links, a multiple of 16, sorted by their distances.
+struct DescentJob {
+  BankJob bank;
+  int64_t width, round;
+  int32_t* links;
+  float* distances;
+};
+
 struct KMeansJob {
   Batch points;
   const double* weights;  // (batch, n_samples), or null for all ones
@@ -157,6 +166,12 @@ struct Kernels {
   int64_t (*bank_bytes)(int64_t count, int64_t features, bool coarse);
   bool (*prepare_bank)(const BankJob&, int threads);  // false if a row is not finite
   int64_t (*neighbours)(const NeighboursJob&, int threads);  // how many exact distances it took
+  int64_t (*graph_bytes)(int64_t count, int64_t features);
+  void (*encode_graph)(const BankJob&, int threads);
+  void (*plant)(const DescentJob&, int64_t n_trees, int threads);
+  void (*descend)(const DescentJob&, int threads);
+  void (*measure_links)(const DescentJob&, const int64_t* at, int64_t count, int64_t k, int64_t* indices,
+                        double* distances, int threads);
   KMeansReport (*kmeans)(const KMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
   void (*convolve)(const ConvolutionJob&, int threads);

@@ -36,6 +36,29 @@ struct CoarseCodes {
 using CoarseCodes = FineCodes;
 #endif
 
+// The inner loop: the products of kCount codes, `width` apart, with a panel's. Each sum begins at its
+// start, which takes out what the panel's bias adds. It is never inlined, so that it has all
+// registers to itself.
+template <class Codes, int kCount, int kVectors, class Word>
+__attribute__((noinline)) void multiply_codes(const Vec<Word>* panel, const Word* codes, int64_t width,
+                                              const Word* starts, Vec<Word>* products) {
+  Vec<Word> sums[kCount][kVectors];
+  UCL_UNROLL for (int q = 0; q < kCount; ++q) {
+    UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = splat(starts[q]);
+  }
+  _Pragma("GCC unroll 2") for (int64_t j = 0; j < width; ++j, panel += kVectors) {
+    Vec<Word> held[kVectors];
+    UCL_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = panel[v];
+    UCL_UNROLL for (int q = 0; q < kCount; ++q) {
+      const Vec<Word> word = splat(codes[q * width + j]);
+      UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = Codes::add(sums[q][v], held[v], word);
+    }
+  }
+  UCL_UNROLL for (int q = 0; q < kCount; ++q) {
+    UCL_UNROLL for (int v = 0; v < kVectors; ++v) *products++ = sums[q][v];
+  }
+}
+
 // A panel is kPanelRows rows of the bank, across the lanes of as many vectors as the registers take.
 constexpr int kPanelVectors = kBytes == 64 ? 4 : 2;
 constexpr int kPanelRows = kPanelVectors * kLanes;
@@ -60,7 +83,7 @@ class WideRows {
   }
 
   // The squared distance from `x` to this row times `factor`.
-  double distance(const double* x, int64_t row, double factor) {
+  double distance(const double* x, int64_t row, double factor, bool cosine) {
     constexpr int W = kWidth<double>;
     double total = 0;
     with_row(row, [&](const auto* y) {
@@ -74,7 +97,7 @@ class WideRows {
       total = sum_lanes(a + b);
       for (; j < d_; ++j) total += (x[j] - y[j] * factor) * (x[j] - y[j] * factor);
     });
-    return total;
+    return cosine && total < 1e-30 ? 0 : total;  // all that rounding leaves of one direction
   }
 
   UCL_INLINE void will_read(int64_t row) const {
@@ -205,12 +228,12 @@ class RowCoder {
 // Centres the bank on some evenly spaced rows, and scales those to about length 1.
 template <class Codes>
 void place(const Bank<Codes>& bank, const BankJob& job) {
-  const int64_t d = bank.features, wanted = min<int64_t>(bank.count, 64);
+  const int64_t d = bank.features, wanted = min<int64_t>(job.count, 64);
   WideRows rows(job.rows);
   Buffer<double> sample(wanted * d);
   int64_t taken = 0;
   for (int64_t i = 0; i < wanted; ++i)
-    taken += __builtin_isfinite(rows.read(job.ids[i * bank.count / wanted], job.cosine, sample + taken * d));
+    taken += __builtin_isfinite(rows.read(job.ids[i * job.count / wanted], job.cosine, sample + taken * d));
   double *centre = bank.centre(), variance = 0;
   fill<double>(centre, d, 0);
   for (int64_t i = 0; i < taken; ++i)

@@ -1,98 +1,9 @@
-// ucl_fast._native. ucl_fast.ops checks the user's input; the checks here guard memory alone.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
-
-#include <algorithm>
-#include <cstring>
-
-#include "dispatch.h"
+// ucl_fast._native.
+#include "arrays.h"
 #include "dlpack_vector.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace ucl {
 namespace {
-
-using Input = nb::ndarray<nb::ro, nb::device::cpu>;
-using Packed = nb::ndarray<nb::ro, nb::device::cpu, nb::c_contig>;
-using Output = nb::ndarray<nb::device::cpu, nb::c_contig>;
-template <class T>
-using ArrayOf = nb::ndarray<T, nb::device::cpu, nb::c_contig>;
-
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
-
-template <class Array>
-Dtype dtype_of(const Array& array) {
-  const nb::dlpack::dtype type = array.dtype();
-  if (type == nb::dtype<float>()) return Dtype::f32;
-  if (type == nb::dtype<double>()) return Dtype::f64;
-  if (type.bits == 16 && type.code == uint8_t(nb::dlpack::dtype_code::Float)) return Dtype::f16;
-  if (type.bits == 16 && type.code == uint8_t(nb::dlpack::dtype_code::Bfloat)) return Dtype::bf16;
-  throw nb::type_error("expected float16, bfloat16, float32 or float64");
-}
-
-Batch batch_of(const Input& array) {
-  require(array.ndim() == 2 || array.ndim() == 3, "expected two or three dimensions");
-  const size_t at = array.ndim() - 2;
-  const int64_t cols = array.shape(at + 1);
-  require(cols > 0, "expected at least one column");
-  const Matrix first = {array.data(),    dtype_of(array), int64_t(array.shape(at)), cols,
-                        array.stride(at), cols == 1 ? 1 : array.stride(at + 1)};
-  return {first, at ? int64_t(array.shape(0)) : 1, at ? array.stride(0) : 0};
-}
-
-Matrix matrix_of(const Input& array) {
-  require(array.ndim() == 2, "expected two dimensions");
-  return batch_of(array).first;
-}
-
-template <class Array>
-auto* sized(const Array& array, int64_t size) {
-  require(int64_t(array.size()) == size, "an array has the wrong size");
-  return array.data();
-}
-
-template <class Array>
-auto* sized(const std::optional<Array>& array, int64_t size) {
-  return array ? sized(*array, size) : nullptr;
-}
-
-template <class Array>
-auto* reals(const Array& array, int64_t size, bool is_double) {
-  require(dtype_of(array) == (is_double ? Dtype::f64 : Dtype::f32), "an array has the wrong type");
-  return sized(array, size);
-}
-
-Reals reals_of(const Output& array, int64_t size) {
-  const bool is_double = dtype_of(array) == Dtype::f64;
-  return {reals(array, size, is_double), is_double};
-}
-
-int64_t cluster_count(int64_t count) {
-  require(count > 0 && count < INT32_MAX, "expected 1 to 2**31 - 2 centroids");
-  return count;
-}
-
-// Ends of consecutive groups: rising from 0 to `total`.
-const int64_t* ends_of(const ArrayOf<const int64_t>& ends, int64_t total) {
-  const int64_t *begin = ends.data(), *end = begin + ends.size();
-  require(begin < end && begin[0] >= 0 && end[-1] == total && std::is_sorted(begin, end), "groups do not add up");
-  return begin;
-}
-
-template <class Kernel, class Job>
-auto run(Kernel Kernels::*kernel, const Job& job, int threads) {
-  const nb::gil_scoped_release release;
-  return (active_kernels().*kernel)(job, usable_threads(threads));
-}
 
 void scores(const Input& logits, const std::array<double, kTemperedScores>& temperatures, bool in_double,
             const std::array<std::optional<Output>, kScoreCount>& out, const std::optional<ArrayOf<int64_t>>& argmax,
@@ -145,43 +56,6 @@ void generalised_entropy(const Input& logits, const Input& largest, double gamma
   const GeneralisedEntropyJob job = {matrix_of(logits), matrix_of(largest), gamma, reals_of(out, logits.shape(0))};
   require(job.largest.rows == job.logits.rows && job.largest.cols <= job.logits.cols, "largest is not of the logits");
   run(&Kernels::generalised_entropy, job, threads);
-}
-
-const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const Matrix& rows) {
-  uint64_t outside = 0;
-  for (const int64_t *i = numbers.data(), *end = i + numbers.size(); i < end; ++i)
-    outside |= uint64_t(*i) | (uint64_t(rows.rows) - 1 - uint64_t(*i));
-  require(outside >> 63 == 0, "a row is out of range");
-  return numbers.data();
-}
-
-int64_t bank_bytes(int64_t count, int64_t features, bool coarse) {
-  return active_kernels().bank_bytes(cluster_count(count), features, coarse);
-}
-
-BankJob bank_of(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
-                const ArrayOf<uint8_t>& prepared) {
-  const Matrix rows = matrix_of(bank);
-  require(uintptr_t(prepared.data()) % 64 == 0, "expected memory that is aligned to 64 bytes");
-  return {rows, row_numbers(ids, rows), int64_t(ids.size()), cosine, coarse,
-          sized(prepared, bank_bytes(ids.size(), rows.cols, coarse))};
-}
-
-bool prepare_bank(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
-                  const ArrayOf<uint8_t>& prepared, int threads) {
-  return run(&Kernels::prepare_bank, bank_of(bank, ids, cosine, coarse, prepared), threads);
-}
-
-int64_t neighbours(const Input& bank, const ArrayOf<const int64_t>& ids, bool cosine, bool coarse,
-                   const ArrayOf<uint8_t>& prepared, const Input& queries, const ArrayOf<const int64_t>& at,
-                   bool others_only, const ArrayOf<int64_t>& indices, const ArrayOf<double>& distances, int threads) {
-  const Matrix x = matrix_of(queries);
-  require(at.size() > 0 && indices.ndim() == 2 && indices.shape(1) > 0, "expected a query, and lists of k >= 1");
-  const int64_t k = indices.shape(1);
-  const NeighboursJob job = {bank_of(bank, ids, cosine, coarse, prepared), x, row_numbers(at, x), int64_t(at.size()),
-                             k, others_only, sized(indices, x.rows * k), sized(distances, x.rows * k)};
-  require(job.bank.rows.cols == x.cols, "queries and bank differ in features");
-  return run(&Kernels::neighbours, job, threads);
 }
 
 bool interrupted() {
@@ -275,9 +149,6 @@ void batch_norm_gradients(const Values& y_grad, const Values& x, const std::opti
   run(&Kernels::batch_norm_gradients, job, threads);
 }
 
-// An array argument. Without noconvert, nanobind would fill a copy of a mismatched output.
-constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
-
 }  // namespace
 }  // namespace ucl
 
@@ -294,11 +165,7 @@ NB_MODULE(_native, m) {
   m.def("assign", &assign, array("points"), array("centroids"), array("labels"), array("distances"), "threads"_a);
   m.def("generalised_entropy", &generalised_entropy, array("logits"), array("largest"), "gamma"_a, array("out"),
         "threads"_a);
-  m.def("bank_bytes", &bank_bytes, "count"_a, "features"_a, "coarse"_a);
-  m.def("prepare_bank", &prepare_bank, array("bank"), array("ids"), "cosine"_a, "coarse"_a, array("prepared"),
-        "threads"_a);
-  m.def("neighbours", &neighbours, array("bank"), array("ids"), "cosine"_a, "coarse"_a, array("prepared"),
-        array("queries"), array("at"), "others_only"_a, array("indices"), array("distances"), "threads"_a);
+  bind_neighbours(m);
   m.def("kmeans", &kmeans, array("points"), array("weights").none(), array("starts").none(), array("draws").none(),
         "n_clusters"_a, "n_runs"_a, "max_iter"_a, "tol"_a, "spherical"_a, array("centroids"), array("labels"),
         array("inertia"), array("n_iter"), "threads"_a);

@@ -14,6 +14,12 @@ bool assign(const AssignJob&, int threads);
 int64_t bank_bytes(int64_t count, int64_t features, bool coarse);
 bool prepare_bank(const BankJob&, int threads);
 int64_t neighbours(const NeighboursJob&, int threads);
+int64_t graph_bytes(int64_t count, int64_t features);
+void encode_graph(const BankJob&, int threads);
+void plant(const DescentJob&, int64_t n_trees, int threads);
+void descend(const DescentJob&, int threads);
+void measure_links(const DescentJob&, const int64_t* at, int64_t count, int64_t k, int64_t* indices,
+                   double* distances, int threads);
 KMeansReport kmeans(const KMeansJob&, int threads);
 int64_t herd(const HerdJob&, int threads);
 void convolve(const ConvolutionJob&, int threads);

@@ -5,54 +5,10 @@
 // and then by index, so neither the codes nor the threads have a say in the result.
 #include "bank.h"
 #include "isa.h"
+#include "smallest.h"
 
 namespace ucl::UCL_ISA {
 namespace {
-
-struct Neighbour {
-  double distance;
-  int64_t id;
-  bool operator<(const Neighbour& other) const {
-    return distance < other.distance || (distance == other.distance && id < other.id);
-  }
-};
-
-// The k smallest of the values that it was given: a max-heap, once it is full.
-template <class T>
-struct Smallest {
-  T* values;
-  int64_t k, size;
-
-  bool full() const { return size == k; }
-  const T& top() const { return values[0]; }
-
-  UCL_INLINE void add(T value) {
-    if (!full()) {
-      int64_t at = size++;
-      for (; at > 0 && values[(at - 1) / 2] < value; at = (at - 1) / 2) values[at] = values[(at - 1) / 2];
-      values[at] = value;
-    } else if (value < top()) {
-      sink(value);
-    }
-  }
-
-  UCL_INLINE T pop() {
-    const T largest = top();
-    sink(values[--size]);
-    return largest;
-  }
-
- private:
-  UCL_INLINE void sink(T value) {
-    int64_t at = 0;
-    for (int64_t child; (child = 2 * at + 1) < size; at = child) {
-      child += child + 1 < size && values[child] < values[child + 1];
-      if (!(value < values[child])) break;
-      values[at] = values[child];
-    }
-    values[at] = value;
-  }
-};
 
 constexpr int kQueriesAtOnce = kBytes == 64 ? 6 : 5;
 
@@ -72,6 +28,7 @@ class Search {
         x_(bank.features),
         block_(block),
         codes_(block * bank.width),
+        starts_(block),
         candidates_(block * capacity_),
         ends_(block * job.k),
         found_(block * job.k) {}
@@ -106,7 +63,6 @@ class Search {
   };
   struct Query {
     Sizes<float> sizes;
-    Word start;   // takes out what the bank's bias adds
     float limit;  // no row whose interval starts above this is among the nearest
     int64_t row, count;
     double factor, farthest;
@@ -120,7 +76,7 @@ class Search {
     float total;
     query.factor = queries_.read(query.row = row, job_.bank.cosine, x_);
     query.sizes = encode_(x_, job_.bank.cosine, 0, codes_ + q * bank_.width, total);
-    query.start = Word(int32_t(total) * -Codes::kBias);
+    starts_[q] = Word(int32_t(total) * -Codes::kBias);
     query.count = 0, query.candidates = candidates_ + q * capacity_;
     query.ends = {ends_ + q * job_.k, job_.k, 0}, query.found = {found_ + q * job_.k, job_.k, 0};
     query.limit = scaled(query.farthest);
@@ -129,31 +85,11 @@ class Search {
 
   float scaled(double distance) const { return float(distance * bank_.gain() * bank_.gain() * (1 + 0x1p-20)) + 1e-22f; }
 
-  // The inner loop. It is never inlined, so that it has all registers to itself.
-  template <int kCount>
-  __attribute__((noinline)) static void multiply(const Vec<Word>* panel, const Word* codes, int64_t width,
-                                                 const Query* queries, Vec<Word>* products) {
-    Vec<Word> sums[kCount][kPanelVectors];
-    UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-      UCL_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[q][v] = splat(queries[q].start);
-    }
-    _Pragma("GCC unroll 2") for (int64_t j = 0; j < width; ++j, panel += kPanelVectors) {
-      Vec<Word> held[kPanelVectors];
-      UCL_UNROLL for (int v = 0; v < kPanelVectors; ++v) held[v] = panel[v];
-      UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-        const Vec<Word> word = splat(codes[q * width + j]);
-        UCL_UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[q][v] = Codes::add(sums[q][v], held[v], word);
-      }
-    }
-    UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-      UCL_UNROLL for (int v = 0; v < kPanelVectors; ++v) *products++ = sums[q][v];
-    }
-  }
-
   template <int kCount>
   UCL_INLINE void compare(int64_t first, int64_t panel) {
     Vec<Word> products[kCount * kPanelVectors];
-    multiply<kCount>(bank_.codes(panel), codes_ + first * bank_.width, bank_.width, block_ + first, products);
+    multiply_codes<Codes, kCount, kPanelVectors, Word>(bank_.codes(panel), codes_ + first * bank_.width, bank_.width,
+                                                       starts_ + first, products);
     const Sizes<Floats>* theirs = bank_.sizes(panel);
     for (int q = 0; q < kCount; ++q) {
       Query& query = block_[first + q];
@@ -228,8 +164,7 @@ class Search {
   double distance(const Query& query, int64_t place) {
     const double factor = bank_.factors()[place];
     if (factor == kInf || query.factor == kInf) return 2;  // a zero row has cosine 0 with all
-    const double square = rows_.distance(x_, job_.bank.ids[place], factor);
-    return job_.bank.cosine && square < 1e-30 ? 0 : square;  // all that rounding leaves of one direction
+    return rows_.distance(x_, job_.bank.ids[place], factor, job_.bank.cosine);
   }
 
   void merge(Query& query) {
@@ -253,7 +188,7 @@ class Search {
   RowCoder<Codes> encode_;
   Buffer<double> x_;
   Buffer<Query> block_;
-  Buffer<Word> codes_;
+  Buffer<Word> codes_, starts_;
   Buffer<Candidate> candidates_;
   Buffer<float> ends_;
   Buffer<Neighbour> found_;

@@ -8,7 +8,7 @@ import torch
 from helpers import DATA_KINDS, FLOATS, all_distances, as_double, hard_data, layouts, numpy_layouts
 
 import ucl_fast as uf
-from ucl_fast.ops import search
+from ucl_fast.ops import cells, search
 from ucl_fast.ops.backends import native
 
 
@@ -185,6 +185,34 @@ def test_the_approximate_graph(metric, set_threads):
     np.testing.assert_allclose(distances, np.square(x[:, None] - x[indices]).sum(2), rtol=1e-4)
     assert (np.diff(distances) >= 0).all() and (indices != np.arange(len(rows))[:, None]).all()
     assert calls[-1] == (len(rows), len(rows))
+    set_threads(3)
+    np.testing.assert_array_equal(uf.neighbours(rows, 10, metric=metric, exact=False)[0], indices)
+
+
+@pytest.mark.parametrize("isa", native.supported_isas())
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_the_graph_by_descent(isa, metric, monkeypatch, set_threads, request):
+    """Cells are made to look costly, so that a small graph takes this path."""
+    request.addfinalizer(lambda: native.set_isa(native.supported_isas()[0]))
+    native.set_isa(isa)
+    real, outcomes = cells.descend, []
+
+    def descend(search, sample, farthest, _, progress):
+        outcomes.append(real(search, sample, farthest, 1e6, progress))
+        return outcomes[-1]
+
+    monkeypatch.setattr(cells, "descend", descend)
+    monkeypatch.setattr("ucl_fast.ops.descent._TREES", 1)
+    rows = np.random.default_rng(0).normal(size=(6000, 20)).astype(np.float16)
+    rows[:400], rows[400] = rows[0], 0
+    indices, distances = uf.neighbours(rows, 10, metric=metric, exact=False)
+    exact = uf.neighbours(rows, 10, metric=metric)[1]
+    assert outcomes == [True] and 0.95 <= (distances <= exact[:, -1:]).mean() < 1
+    x = as_double(rows)[401:] if metric == "euclidean" else unit(rows[401:])
+    inside = (indices[401:] > 400).all(1)
+    reached = np.square(x[inside, None] - x[indices[401:][inside] - 401]).sum(2)
+    np.testing.assert_allclose(distances[401:][inside], reached, rtol=1e-4)
+    assert all(len({row, *found}) == 11 for row, found in enumerate(indices.tolist()))
     set_threads(3)
     np.testing.assert_array_equal(uf.neighbours(rows, 10, metric=metric, exact=False)[0], indices)
 

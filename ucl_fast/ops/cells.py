@@ -1,7 +1,8 @@
 """Approximate neighbours: K-means cuts the bank into cells, and a query searches the near ones.
 
 How near is not a setting. A sample of the queries is searched exactly, and shows how far out the
-cells of true neighbours lie. Where the cells would save little, the search is exact.
+cells of true neighbours lie. Where that is far, a graph is built by descent instead; and where
+neither would save much, the search is exact.
 """
 
 import math
@@ -12,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ucl_fast.ops.bank_parts import Lists
+from ucl_fast.ops.descent import RECALL, descend, is_enough
 from ucl_fast.ops.kmeans import fit_kmeans
 from ucl_fast.ops.search import Search
 
-_RECALL = 0.95  # the sample must show this, and three standard errors more
 _SAMPLE = 1000
 _TRAINING_ROWS = 24  # for each cell
 _ITERATIONS = 4
@@ -33,15 +34,38 @@ def search_near_cells(search: Search, progress: Callable[[int, int], None] | Non
         return search.everywhere(everyone, progress)
 
     rng = np.random.default_rng(0)
-    at, truth = _sample(search, _some(rng, len(queries), _SAMPLE, queries.device))
+    at, (truth, distances) = _sample(search, _some(rng, len(queries), _SAMPLE, queries.device))
     centres = _centres(search, rng, n_cells)
     home = _nearest(search, rows, centres, 1).indices[:, 0]
     cells = _nearest(search, queries[at], centres, n_cells)
-    reach = _reach(cells, home[truth], home.bincount(minlength=n_cells))
-    if reach is None:
+    most, ratio, share = _reach(cells, home[truth], home.bincount(minlength=n_cells))
+    budget = min(1, share / _MOST_SHARE) * len(rows)
+    if search.others_only and descend(search, at, distances[:, -1:], budget, progress):
+        if progress:
+            progress(len(queries), len(queries))
+    elif share < _MOST_SHARE:
+        _visit(search, centres, home, most, ratio, progress)
+    else:
         return search.everywhere(everyone, progress)
 
-    most, ratio = reach
+    short = search.lists.indices[:, -1].ge(len(rows)).nonzero()[:, 0]
+    if len(short):  # they met fewer than k rows
+        for whole, fresh in zip(search.lists, Lists.empty(short, search.k), strict=True):
+            whole[short] = fresh
+        search.everywhere(short)
+    return None
+
+
+def _visit(
+    search: Search,
+    centres: Tensor,
+    home: Tensor,
+    most: int,
+    ratio: float,
+    progress: Callable[[int, int], None] | None,
+) -> None:
+    queries, rows, n_cells = search.queries, search.rows, len(centres)
+    everyone = torch.arange(len(queries), device=queries.device)
     members = _by_cell(home, torch.arange(len(rows), device=rows.device), n_cells)
     parts = {cell: search.part(ids) for cell, ids in members}
     for block in everyone.split(max(1024, _PROBES_AT_ONCE // most)):
@@ -58,22 +82,15 @@ def search_near_cells(search: Search, progress: Callable[[int, int], None] | Non
         if progress:
             progress(end, len(queries))
 
-    short = search.lists.indices[:, -1].ge(len(rows)).nonzero()[:, 0]
-    if len(short):  # their cells held fewer than k rows
-        for whole, fresh in zip(search.lists, Lists.empty(short, search.k), strict=True):
-            whole[short] = fresh
-        search.everywhere(short)
-    return None
 
-
-def _sample(search: Search, at: Tensor) -> tuple[Tensor, Tensor]:
+def _sample(search: Search, at: Tensor) -> tuple[Tensor, Lists]:
     """Those of these queries that are finite, and their true neighbours. It checks the bank too."""
     exact = Search(
         search.queries, search.bank, search.k, search.cosine, search.backend, search.kept
     )
     exact.everywhere(at)
     at = at[exact.lists.distances[at, 0].isfinite()]
-    return at, exact.lists.indices[at]
+    return at, Lists(exact.lists.indices[at], exact.lists.distances[at])
 
 
 def _some(rng: np.random.Generator, n: int, count: int, device: torch.device) -> Tensor:
@@ -99,22 +116,21 @@ def _ratios(cells: Lists) -> Tensor:
     return (cells.distances / cells.distances[:, :1]).nan_to_num(1.0, math.inf)
 
 
-def _reach(cells: Lists, truth: Tensor, sizes: Tensor) -> tuple[int, float] | None:
-    """The most cells for a query, and the largest ratio among them; None if that saves little.
+def _reach(cells: Lists, truth: Tensor, sizes: Tensor) -> tuple[int, float, float]:
+    """The most cells for a query, the largest ratio among them, and the share of the bank in those.
 
     `cells` lists all cells for each query of the sample, and `truth` those of its neighbours.
     """
     if len(truth) < _SAMPLE // 2:
-        return None
+        return len(sizes), math.inf, 1.0
     places, ratios = cells.indices.argsort(1).gather(1, truth).cpu(), _ratios(cells).cpu()
     most = int(np.quantile(places, 0.985, method="higher")) + 1
     needed = ratios.gather(1, places).masked_fill(places >= most, math.inf)
-    for ratio in np.quantile(needed, np.linspace(_RECALL, 0.985, 36), method="higher").tolist():
-        found = (needed <= ratio).float().mean(1).numpy()
-        if found.mean() - 3 * found.std() / math.sqrt(len(found)) >= _RECALL:
+    for ratio in np.quantile(needed, np.linspace(RECALL, 0.985, 36), method="higher").tolist():
+        if is_enough(needed <= ratio):
             visited = sizes[cells.indices[:, :most]].cpu() * (ratios[:, :most] <= ratio)
-            return (most, ratio) if visited.sum() < _MOST_SHARE * len(truth) * sizes.sum() else None
-    return None
+            return most, ratio, int(visited.sum()) / len(truth) / int(sizes.sum())
+    return len(sizes), math.inf, 1.0
 
 
 def _by_cell(cells: Tensor, rows: Tensor, n_cells: int) -> Iterator[tuple[int, Tensor]]:
