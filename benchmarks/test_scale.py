@@ -1,11 +1,16 @@
 """The learner with many rows, classes, tasks and features."""
 
-import resource
+import dataclasses
+import re
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import pytest
 import timing
+import torch
 from peers import optional
 from sklearn.metrics import adjusted_rand_score
 
@@ -76,6 +81,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("path", paths, ids=str)
 
 
+def discover_alone(folder, threads):
+    """In a process of its own, whose peak memory, in GB, includes torch and the mapped file."""
+    torch.set_num_threads(threads)
+    learner, start = uf.Learner.load(folder, device="cpu"), time.perf_counter()
+    found = learner.discover(folder / "batch.npy")
+    seconds, status = time.perf_counter() - start, Path("/proc/self/status").read_text()
+    peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e9
+    return dataclasses.replace(found, _rows=None), seconds, peak
+
+
 def test_discover(benchmark, record, note, path, tmp_path):
     """A quarter of the classes are known. The batch is a mapped file of all other rows."""
     x, y = np.load(path, mmap_mode="r"), np.load(path.with_name("y.npy"))
@@ -85,13 +100,13 @@ def test_discover(benchmark, record, note, path, tmp_path):
     first = (y < n_known) & (place < LABELLED)
     learner, truth = learned(x[first], y[first]), y[~first]
     np.save(tmp_path / "batch.npy", x[~first])
-    found = benchmark.pedantic(learner.discover, [tmp_path / "batch.npy"])
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    learner.save(tmp_path)
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        work = pool.submit(discover_alone, tmp_path, torch.get_num_threads())
+        found, seconds, peak = benchmark.pedantic(work.result)
     case, peers = f"{len(truth):,} rows, {3 * n_known:,} new classes", {}
-    text = (
-        f"{case}: {len(found.new_classes):,} proposed, ARI {adjusted_rand_score(truth, found.labels):.3f} "
-        f"with the outliers as one cluster; the process has taken at most {peak:.1f} GB."
-    )
+    ari = adjusted_rand_score(truth, found.labels)  # with the outliers as one cluster
+    text = f"{case}: {len(found.new_classes):,} proposed, ARI {ari:.3f}, at most {peak:.1f} GB."
     if len(y) <= 200_000 and (evoc := optional("evoc")):
         rows = np.array(x[~first], np.float32)
         evoc.EVoC().fit_predict(rows[:5000])  # numba compiles
@@ -99,5 +114,5 @@ def test_discover(benchmark, record, note, path, tmp_path):
         labels = evoc.EVoC().fit_predict(rows)
         peers["EVoC"] = time.perf_counter() - start
         text += f" EVoC's ARI is {adjusted_rand_score(truth, labels):.3f}."
-    record("Discovery, cpu", case, benchmark.stats["median"], peers)
+    record("Discovery, cpu", case, seconds, peers)
     note(text)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from helpers import blobs, same_state, small_backbone, small_learner, snapshot, task
 
 import ucl_fast as uf
+from ucl_fast.discovery import graph
 from ucl_fast.experiment import checkpoint
 from ucl_fast.models import network
 
@@ -99,11 +100,32 @@ def check_discovery():
     assert learner.observe(blobs([7], 40)[0]).new_classes == [5] and same_on_both(snapshot(learner))
 
 
+def check_observing_is_shared():
+    backbone, seen, searched = small_backbone(), [], []
+    backbone.register_forward_hook(lambda _, x, out: seen.append(len(out)))
+    learner = small_learner(
+        backbone=backbone, method="prototypes", holdout=0.25, process_group=GROUP
+    )
+    learner.learn(*task(SHAPES, [0, 1, 2, 3]))
+    search, alone = graph.neighbours, learner.discover(task(SHAPES, [4, 5])[0])
+    graph.neighbours = lambda x, *a, **k: searched.append(len(x)) or search(x, *a, **k)
+    seen.clear()
+    assert learner.observe(task(SHAPES, [4, 5])[0]).members == alone.members != {}
+    assert sum(seen) == 24 and searched == [(48 + 60) // 2]
+    graph.neighbours = search
+
+
 def check_a_discovery_that_outlasts_the_time_out():
     learner = uf.Learner(backbone=None, process_group=dist.new_group(timeout=timedelta(seconds=4)))
     learner.learn(*blobs(range(5), 80))
-    waits = [0, 6]
-    found = learner.observe(blobs([7], 40)[0], progress=lambda *_: time.sleep(waits.pop()))
+    waits = [6]
+
+    def dawdle(done, total):  # in the grouping, which the first rank does alone
+        if RANK == 0 and done > 0.85 * total and waits:
+            time.sleep(waits.pop())
+
+    found = learner.observe(blobs([7], 40)[0], progress=dawdle)
+    assert RANK or not waits
     assert found.new_classes == [5] and same_on_both(snapshot(learner))
 
 
@@ -113,6 +135,7 @@ check_kmeans()
 check_the_work_is_shared()
 check_a_run_resumes()
 check_discovery()
+check_observing_is_shared()
 check_a_discovery_that_outlasts_the_time_out()
 dist.destroy_process_group()
 print("all checks passed")

@@ -33,8 +33,8 @@ _TAKEN = 1 / 3  # the most that a new class may take of any known class's exempl
 
 def find_groups(
     units: Tensor, neighbours: Tensor, classes: Tensor, min_size: int, seed: int, progress: Progress
-) -> list[Tensor]:
-    """The row indices of each new class, on the CPU, the largest first.
+) -> tuple[list[Tensor], list[Tensor]]:
+    """On the CPU: the rows of each new class, the largest first; and those of each known class.
 
     Args:
         units: The rows and then the exemplars.
@@ -54,14 +54,12 @@ def find_groups(
         graph.merge(caution)
         graph.vote(3)
         progress(5 - caution, 5)
-    groups = [
-        torch.from_numpy(group) for group in graph.contained_groups() if len(group) >= min_size
-    ]
+    own, theirs = graph.groups()
+    groups = [torch.from_numpy(group) for group in own if len(group) >= min_size]
     units = units.cpu()
     harmless = _take_little(units[:n_rows], groups, units[n_rows:], known)
-    return sorted(
-        (group for group, ok in zip(groups, harmless, strict=True) if ok), key=len, reverse=True
-    )
+    new = (group for group, ok in zip(groups, harmless, strict=True) if ok)
+    return sorted(new, key=len, reverse=True), [*map(torch.from_numpy, theirs)]
 
 
 def _pieces(rows: Tensor, size: int, seed: int, progress: Progress) -> Tensor:
@@ -178,11 +176,13 @@ class _Graph:
             merged = merged[merged]
         self.labels = merged[self.labels]
 
-    def contained_groups(self) -> list[np.ndarray]:
+    def groups(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The new groups that hold their own neighbours; and the known ones, with exemplars."""
         inside = (self.labels[self.neighbours] == self.labels[:, None]).mean(1)
         sizes = np.bincount(self.labels)
         shares = np.bincount(self.labels, inside) / np.maximum(sizes, 1)
         groups = np.split(self.labels.argsort(kind="stable"), sizes.cumsum()[:-1])
-        return [
-            groups[label] for label in np.flatnonzero(shares >= _CONTAINED) if label >= self.n_known
+        contained = np.flatnonzero(shares >= _CONTAINED)
+        return [groups[label] for label in contained if label >= self.n_known], groups[
+            : self.n_known
         ]

@@ -34,8 +34,11 @@ def propose(
     seed: int,
     progress: Progress,
     ranks: Ranks,
-) -> list[Tensor]:
-    """Each new class's rows, the most typical first; the largest class first.
+) -> tuple[list[Tensor], Tensor]:
+    """Each new class's rows, the most typical first, the largest class first; and which are known.
+
+    The threshold flags a fixed share of known rows, which in a large batch is thousands. There, a
+    row that lies well within a known class's group counts as known whatever its score.
 
     Args:
         exemplars: Features of the known classes, and `classes` the class of each, on the CPU.
@@ -43,7 +46,7 @@ def propose(
     """
     n_rows, count = len(batch.features), min(NEIGHBOURS, min_size - 1)
     if n_rows < min_size:
-        return []
+        return [], ~batch.decision.is_novel
     units = search_space(batch.features, exemplars, embed, seed)
     graph = neighbour_graph(units, count, ranks, _between(progress, 0, 0.5))
     # Copies count once: the search sees one of each, and the others follow it.
@@ -53,7 +56,7 @@ def propose(
     original = ranks.agree(originals(batch.features.cpu(), radius, among_rows).to(graph.device))
     distinct, place = original.cpu().unique(return_inverse=True)
     if len(distinct) < min_size:
-        return []
+        return [], ~batch.decision.is_novel
     if len(distinct) < n_rows:
         kept = torch.cat([distinct, torch.arange(n_rows, len(units))])
         units = units[kept]
@@ -66,8 +69,8 @@ def propose(
         else:
             graph = neighbour_graph(units, count, ranks, _between(progress, 0.5, 0.6))
 
-    def judged() -> list[Tensor]:
-        groups = find_groups(
+    def judged() -> tuple[list[Tensor], Tensor]:
+        groups, known = find_groups(
             units,
             graph,
             classes,
@@ -78,18 +81,23 @@ def propose(
         on_cpu, is_cut = units.cpu(), units.shape[1] < batch.features.shape[1]
         cores = [core for group in groups if len(core := _core(on_cpu, group, is_cut)) >= min_size]
         evidence = Decision(*(values[distinct] for values in batch.decision))
-        return _too_novel_to_be_known(cores, batch.predicted[distinct], evidence)
+        is_familiar = torch.zeros(len(units), dtype=torch.bool)
+        for group in known if n_rows > LARGE else ():
+            is_familiar[_core(on_cpu, group, False)] = True
+        return _too_novel_to_be_known(cores, batch.predicted[distinct], evidence), is_familiar[
+            place
+        ]
 
     copies = (
         place.argsort(stable=True).split(place.bincount().tolist())
         if len(distinct) < n_rows
         else None
     )
-    cores = ranks.on_first(judged)
+    cores, is_familiar = ranks.on_first(judged)
     whole = (
         torch.cat([copies[row] for row in core.tolist()]) if copies else core for core in cores
     )
-    return sorted(whole, key=len, reverse=True)
+    return sorted(whole, key=len, reverse=True), is_familiar | ~batch.decision.is_novel
 
 
 def _between(progress: Progress, start: float, end: float) -> Progress:

@@ -60,15 +60,15 @@ def discover(
         parts.append((state.ids_of(out).cpu(), scorer(rows, out).cpu()))
     predicted, scores = map(torch.cat, zip(*parts, strict=True))
     decision = guard.decide(scores)
-    labels = torch.where(decision.is_novel, -1, predicted)
 
-    large = propose(
+    large, is_known = propose(
         Batch(features, predicted, decision), known, state.memory.labels.cpu(),
         _metric(state).embed, min_size, seed,
         lambda done, total: report(n + (n - 1) * done // total, 2 * n), ranks,
     )  # fmt: skip
     if n:
         report(2 * n, 2 * n)
+    labels = torch.where(is_known, predicted, -1)
     members = dict(enumerate(large, start=state.catalogue.next_id))
     for label, core in members.items():
         labels[core] = label

@@ -58,6 +58,6 @@ def descend(
             return True
         before, recall = recall, float(found.double().mean())
         gain = 1.0 if is_planting else recall - before
-        if progress:
-            progress(min(n_rows - 1, int(n_rows * work / budget)), n_rows)
+        if progress and recall > before:  # the last neighbours take the longest to find
+            progress(min(n_rows - 1, int(n_rows * recall**4)), n_rows)
     return False
