@@ -21,7 +21,7 @@ def doubt_the_channel_axis(maps: Tensor, remedy: str) -> None:
         return
     shape = tuple(maps.shape)
     is_square = len(shape) > 3 and shape[-1] == shape[-2]
-    if is_square or shape[-1] == 1:
+    if is_square or shape[-1] == 1 or (maps.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
     message = f"the features have shape {shape}, and their channels may be the last axis; {remedy}"
     values = maps.detach().float()
