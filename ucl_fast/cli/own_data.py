@@ -105,10 +105,10 @@ def discover(
         uf.Workspace(folder, device=device),
         _open(images, skip_unreadable, input_column),
     )
-    with terminal.bar("Discovering") as progress:
+    with terminal.bar("Discovering, in %") as show:
         learner, found = workspace.discover(
             source, title=f"New classes in {images.resolve().name}", accept=accept,
-            min_size=min_size, progress=progress,
+            min_size=min_size, progress=lambda done, total: show(100 * done // total, 100),
         )  # fmt: skip
     folder = workspace.folder
     print(contact_sheets.summary(found))

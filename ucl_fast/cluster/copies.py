@@ -5,8 +5,10 @@ distances within a class are taken to follow a chi-squared law, fitted to their 
 In few dimensions distinct rows often lie close, and the law then leaves almost only exact copies.
 """
 
+import numpy as np
 import torch
 from scipy import sparse, stats
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ucl_fast.ops.inputs import row_blocks
@@ -55,8 +57,9 @@ def originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Ten
     row, place = (squares <= radius).nonzero().T
     if not len(row):
         return own
-    links = sparse.coo_array((row.numpy() * 0 + 1, (row, nearest[row, place])), (len(rows),) * 2)
-    chains = torch.from_numpy(sparse.csgraph.connected_components(links, directed=False)[1])
+    ends = row.int().numpy(), nearest[row, place].int().numpy()  # older SciPy wants int32
+    links = sparse.coo_array((np.ones(len(row)), ends), (len(rows),) * 2)
+    chains = torch.from_numpy(connected_components(links, directed=False)[1])
     # A slowly changing video is one chain, of which every so many frames are kept.
     sizes = chains.bincount()
     linked = own[sizes[chains] > 1]
