@@ -50,6 +50,13 @@ def test_a_detector_is_fitted_once_until_something_changes(monkeypatch):
     assert learner.decide(x).scores[-1] < first[0][-1] and len(fits) == 3
 
 
+def test_a_detector_with_state_of_its_own_gets_a_new_threshold():
+    shift = [0]
+    learner, x = blob_learner(detector=lambda x: x[:, 0] + shift[0]), blobs(range(5), 20, 1)[0]
+    before, shift[0] = learner.decide(x).is_novel, 100
+    assert learner.decide(x).is_novel.tolist() == before.tolist() and not before.all()
+
+
 def test_loading_does_no_work_for_each_task(tmp_path, monkeypatch):
     learner = blob_learner()
     for label in range(5, 9):

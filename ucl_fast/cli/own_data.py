@@ -202,6 +202,8 @@ def _open(
         given = ImageFolder(images, skip_unreadable=skip_unreadable, class_level=class_level)
     elif class_level is not None:
         raise ValueError(f"--class-level is for a folder, and {images} is none")
+    elif skip_unreadable and images.suffix.lower() in tables.SUFFIXES:
+        raise ValueError("--skip-unreadable is for a folder; take those rows out of the table")
     if input_columns or label_column:
         if images.suffix.lower() not in tables.SUFFIXES:
             raise ValueError(f"a column was named, and {images} is no CSV or Parquet table")

@@ -14,11 +14,13 @@ from torch.nn import functional as F
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.batch_norm import batch_norm
 from ucl_fast.ops.convolution import Conv3x3
+from ucl_fast.ops.descent import RECALL, descend
 from ucl_fast.ops.generalised_entropy import FLOOR, generalised_entropy
 from ucl_fast.ops.herd import herd, herd_torch
 from ucl_fast.ops.kmeans import kmeans
 from ucl_fast.ops.neighbours import neighbours
 from ucl_fast.ops.scores import score_logits
+from ucl_fast.ops.search import Search
 from ucl_fast.ops.task_confidence import task_confidence
 
 SCORE, DISTANCE = 1e-5, 1e-4
@@ -76,6 +78,19 @@ def _search_errors(ours: tuple[Tensor, Tensor], exact: Tensor, x: Tensor, y: Ten
     indices, distances = (field.view(exact.shape) for field in ours)
     reached = (x[:, None] - y[indices]).square().sum(2)
     return (torch.stack([distances, reached]) / exact - 1).abs()
+
+
+def _descent(x: Tensor) -> tuple[Tensor, Tensor]:
+    search, sample = Search(x, None, 3, False, "native"), torch.arange(100)
+    descend(search, sample, neighbours(x[sample], 4, x)[1][:, -1:] * (1 + 1e-6), 1e5, None)
+    return search.lists
+
+
+def _graph_errors(ours: tuple[Tensor, Tensor], exact: Tensor, x: Tensor) -> Tensor:
+    """Of the distances returned, and by how much the recall falls short."""
+    reached = (x[:, None] - x[ours[0]]).square().sum(2)
+    recall = (reached <= exact[:, -1:] * (1 + DISTANCE)).double().mean()
+    return (ours[1] / reached - 1).abs().clamp_min(RECALL - recall)
 
 
 def _lloyd(x: Tensor, k: int = 20) -> Tensor:
@@ -138,6 +153,11 @@ def cases(device: torch.device) -> Iterator[Case]:
     halves = draw(5000, 384).half(), draw(300, 384).half()
     yield Case("assign, float16", halves, assign, _nearest(1), *search)
     yield Case("neighbours", (y, x), lambda x, y: neighbours(x, 10, y), _nearest(10), *search)
+
+    yield Case(
+        "neighbour graph", (draw(2000, 8),), _descent, lambda x: _nearest(4)(x, x)[:, 1:], DISTANCE,
+        _graph_errors, on_gpu=False,
+    )  # fmt: skip
 
     blobs = (5 * draw(20, 64)).repeat(500, 1) + draw(10_000, 64)  # the first rows are one of each
     yield Case(

@@ -11,6 +11,7 @@ from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.data.source import Source
 from ucl_fast.learner.labels import new_ids
 from ucl_fast.learner.memory import ExemplarMemory
+from ucl_fast.learner.novelty import reads_outputs
 from ucl_fast.learner.scoring import Scorer
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import State
@@ -30,7 +31,7 @@ class Engine:
     learned: State | None = None
     ancestors: set[str] = field(default_factory=set)
     """The checksums of the saved states that this one came from."""
-    _scorers: dict[Hashable, Scorer] = field(default_factory=dict)
+    _scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_scorers": {}}
@@ -51,17 +52,20 @@ class Engine:
     def scorer(self, detector: Any = None) -> Scorer:
         """Fitted once, for as long as the state, the weights and the detector's attributes last."""
         detector = self.settings.detector if detector is None else detector
-        own = tuple(
-            value if isinstance(value, int | float | str) else id(value)
-            for name, value in getattr(detector, "__dict__", {}).items()
-            if not name.startswith("_")
-        )
+        if not (isinstance(detector, str) or reads_outputs(detector, self.state.model)):
+            return Scorer(self.state, detector)  # it has a model of its own, which may change
+        own = [
+            v for name, v in getattr(detector, "__dict__", {}).items() if not name.startswith("_")
+        ]
         versions = sum(parameter._version for parameter in self.state.model.parameters())
-        key = detector if isinstance(detector, str) else id(detector), own, versions
-        if (scorer := self._scorers.get(key)) is None:
-            scorer = Scorer(self.state, detector)  # which holds the detector, and so its id
-            self._scorers = dict([*self._scorers.items(), (key, scorer)][-_KEPT_SCORERS:])
-        return scorer
+        key = (
+            versions,
+            *(v if isinstance(v, int | float | str) else id(v) for v in (detector, *own)),
+        )
+        if (kept := self._scorers.get(key)) is None:
+            kept = Scorer(self.state, detector), own  # held, so that their ids are not used again
+            self._scorers = dict([*self._scorers.items(), (key, kept)][-_KEPT_SCORERS:])
+        return kept[0]
 
     def check_room(self, n_new: int) -> None:
         n_classes = n_new + (len(self.learned.catalogue.learned) if self.learned else 0)
