@@ -48,6 +48,19 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture
+def own_names():
+    """Forgets the methods and detectors that a test registers."""
+    from ucl_fast.detectors.names import NAMED_DETECTORS
+    from ucl_fast.training.methods import METHODS
+
+    before = [(names, dict(names)) for names in (METHODS, NAMED_DETECTORS)]
+    yield
+    for names, entries in before:
+        names.clear()
+        names.update(entries)
+
+
+@pytest.fixture
 def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads

@@ -13,18 +13,10 @@ from torch.nn import functional as F
 
 import ucl_fast as uf
 from ucl_fast import detectors
-from ucl_fast.detectors.names import NAMED_DETECTORS
 from ucl_fast.learner.settings import Settings
 from ucl_fast.training.methods import METHODS
 
-
-@pytest.fixture(autouse=True)
-def own_names():
-    before = [(names, dict(names)) for names in (METHODS, NAMED_DETECTORS)]
-    yield
-    for names, entries in before:
-        names.clear()
-        names.update(entries)
+pytestmark = pytest.mark.usefixtures("own_names")
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def test_every_public_name_loads():
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
 )
-def test_code_samples_run(page):
+def test_code_samples_run(page, own_names):
     for block in blocks(page, "python"):
         with torch.random.fork_rng([]):
             exec(block, {})
