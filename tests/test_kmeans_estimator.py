@@ -42,10 +42,8 @@ def test_the_same_start_gives_scikit_learns_answers(dtype):
     assert {name for name in dir(theirs) if not name.startswith("_")} <= set(dir(ours))
     np.testing.assert_array_equal(ours.labels_, theirs.labels_, strict=True)
     np.testing.assert_array_equal(ours.predict(x), ours.labels_, strict=True)
-    np.testing.assert_allclose(
-        ours.cluster_centers_, theirs.cluster_centers_, atol=1e-4, strict=True
-    )
-    np.testing.assert_allclose(ours.transform(x), theirs.transform(x), rtol=1e-5, strict=True)
+    torch.testing.assert_close(ours.cluster_centers_, theirs.cluster_centers_, rtol=1e-7, atol=1e-4)
+    torch.testing.assert_close(ours.transform(x), theirs.transform(x), rtol=1e-5, atol=0)
     assert ours.n_iter_ == theirs.n_iter_ and ours.inertia_ == pytest.approx(
         theirs.inertia_, rel=1e-5
     )

@@ -53,7 +53,9 @@ def no_autocast(device: torch.device) -> Iterator[None]:
 
 
 def _off(kind: str) -> Any:
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    # torch.compile cannot trace the question in torch 2.11.
+    has_it = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    is_on = has_it and torch.is_autocast_enabled(kind)
     return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
 
 
