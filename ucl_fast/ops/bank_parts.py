@@ -4,6 +4,7 @@ Every query has a list of its k nearest rows so far, ordered by distance and the
 merges its rows into those lists. So a bank can be cut up in any way, and the result is the same.
 """
 
+import mmap
 from typing import NamedTuple, Protocol
 
 import torch
@@ -51,6 +52,13 @@ def prepare(rows: Tensor, ids: Tensor, cosine: bool, backend: str, name: str) ->
     return TritonPart(rows, ids, cosine)
 
 
+def _aligned_bytes(size: int) -> Tensor:
+    """Large blocks are mapped: in glibc's heap, one aligned block after another leaves holes."""
+    if size < 1 << 22:
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+
+
 class NativePart:
     """Starts with int8 codes, and changes to int16 if those leave too many rows to measure."""
 
@@ -62,7 +70,7 @@ class NativePart:
 
     def _encode(self, coarse: bool) -> None:
         size = backends.native.bank_bytes(len(self.ids), self.rows.shape[1], coarse)
-        codes = coarse, torch.empty(size, dtype=torch.uint8, device="cpu")
+        codes = coarse, _aligned_bytes(size)
         if not backends.native.prepare_bank(*self._bank(*codes), torch.get_num_threads()):
             check_finite(self.rows, self.name)
         self._codes = codes  # in one step, for other threads that search meanwhile

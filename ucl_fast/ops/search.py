@@ -51,6 +51,7 @@ class Search:
                 done += size * min(step, count - first)
                 if progress:
                     progress(done, count * n_bank)
+            del part  # before the next is prepared
 
     def _parts(self) -> Iterable[tuple[int, Part]]:
         if self.kept is None:
