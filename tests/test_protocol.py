@@ -7,7 +7,7 @@ from helpers import same_state, small_backbone, small_learner, snapshot, task
 
 import ucl_fast as uf
 from ucl_fast.detectors import MaxLogit
-from ucl_fast.experiment.protocol import split_classes
+from ucl_fast.experiment.class_order import split_classes
 
 ORDER = np.random.RandomState(1993).permutation(6)
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from ucl_fast.cli import own_code
 from ucl_fast.cli.options import Device
 from ucl_fast.experiment import tables, terminal
 
@@ -43,6 +44,10 @@ def run(
         Option(help="The run's folder. A run that it holds goes on.", show_default="one in runs/"),
     ] = None,
     true_labels: TrueLabels = False,
+    start_from: Annotated[
+        Path | None,
+        Option(help="Another run's folder. Tasks that both runs share are not trained again."),
+    ] = None,
 ) -> None:
     """Learn task after task, and report how well each detector tells known from novel."""
     from ucl_fast.data.datasets import load_dataset
@@ -66,7 +71,7 @@ def run(
                 with terminal.training_bars() as progress:
                     results = protocol.run(
                         settings.learner(device, **more), dataset, **settings.protocol(),
-                        out=folder, progress=progress if is_first else None,
+                        out=folder, start_from=start_from, progress=progress if is_first else None,
                     )  # fmt: skip
                 break
             except OtherRunError:
@@ -105,11 +110,15 @@ def _resumable() -> Iterator[None]:
         raise
 
 
-def score_detectors(folder: Path, detector: list[str] | None) -> None:
-    """`evaluate` on a finished run."""
+def score_detectors(
+    folder: Path, detectors: list[str] | None, data: str | None, device: str | None
+) -> None:
+    """Prints what `evaluate` finds on a run's folder."""
     from ucl_fast.experiment import evaluation
 
-    results = evaluation.evaluate(folder, detector or None)
+    named = own_code.load_detectors(detectors) if detectors else None
+    with terminal.bar("Steps") as progress:
+        results = evaluation.evaluate(folder, named, data=data, device=device, progress=progress)
     if ood := results["average"]["ood"]:
         results["average"]["ood"] = dict(sorted(ood.items(), key=lambda pair: -pair[1]["auroc"]))
     terminal.show_results(results)

@@ -31,7 +31,8 @@ def evaluate(
     detector: Annotated[
         list[str] | None,
         Option(
-            help="For a run: a detector's name; repeat it for more.",
+            help="For a run: a detector's name, or FILE.py:NAME for your own, for which the file "
+            "is run. Repeat it for more.",
             show_default="all that apply",
         ),
     ] = None,
@@ -48,20 +49,26 @@ def evaluate(
     input_column: Column = None,
     label_column: LabelColumn = None,
     class_level: ClassLevel = None,
+    data: Annotated[
+        str | None,
+        Option(help="For a run: its data, as for run. Detectors then get each step's model."),
+    ] = None,
 ) -> None:
     """Judge a learner on labelled images, by class. Or score new detectors on a finished run."""
     if images is None:
-        others = out, accept, labels, device, input_column, label_column, class_level
+        others = out, accept, labels, input_column, label_column, class_level
         is_learner = (folder / "learner.json").exists() and not (folder / "results.json").exists()
         if is_learner or skip_unreadable or any(option is not None for option in others):
             raise ValueError(
                 "no images were given; expected evaluate MODEL IMAGES, or evaluate RUN with no "
-                "option but --detector"
+                "option but --detector, --data and --device"
             )
-        experiments.score_detectors(folder, detector)
+        experiments.score_detectors(folder, detector, data, device)
         return
     if detector:
         raise ValueError("--detector is for a run's folder alone; a learner has its own")
+    if data:
+        raise ValueError("--data is for a run's folder alone; a learner is judged on IMAGES")
     from ucl_fast.data.arrays import map_npy
     from ucl_fast.review import evaluation_page
 

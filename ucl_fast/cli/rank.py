@@ -1,13 +1,12 @@
 """The command that says which detector suits a model."""
 
-import runpy
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import ucl_fast as uf
+from ucl_fast.cli import own_code
 from ucl_fast.cli.options import (
     ClassLevel,
     Column,
@@ -68,9 +67,8 @@ def rank(
         others = novel and open_images(novel, skip_unreadable, input_column)
     elif any(option not in (None, False) for option in reading):
         raise ValueError("the options for folders and tables are for a learner's images")
-    elif ".py:" in model:
-        file, name = model.rsplit(":", 1)
-        given = _classifier(file, name, device)
+    elif own_code.is_reference(model):
+        given = _classifier(model, device)
     elif path.suffix.lower() != ".npz" or not path.is_file():
         raise ValueError(f"{model} is not a learner's folder, FILE.py:NAME or an .npz file")
     elif known is not None or device is not None:
@@ -88,21 +86,15 @@ def rank(
     print(f"Plot: {out}")
 
 
-def _classifier(file: str, name: str, device: str | None) -> Any:
+def _classifier(reference: str, device: str | None) -> Any:
     import torch
 
     from ucl_fast.training.context import check_device
 
-    path = Path(file).expanduser()
-    sys.path.insert(0, folder := str(path.resolve().parent))  # as for a script, so it finds its own
-    try:
-        names = runpy.run_path(str(path))
-        if not callable(found := names.get(name)):
-            raise ValueError(f"{file} has no classifier or function called {name}")
+    with own_code.running(reference) as found:
         made = found if isinstance(found, torch.nn.Module) else found()
-    finally:
-        sys.path.remove(folder)
     if not isinstance(made, torch.nn.Module):
+        name = reference.rpartition(":")[2]
         raise TypeError(f"{name}() returned a {type(made).__name__}; expected a torch.nn.Module")
     return made.to(check_device(device))
 

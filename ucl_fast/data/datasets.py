@@ -1,6 +1,8 @@
 """The labelled data sets that the protocol runs on."""
 
 import contextlib
+import functools
+import hashlib
 import os
 import zlib
 from collections.abc import Mapping
@@ -39,6 +41,16 @@ class Dataset:
             values = as_tensor(part, "data").detach().cpu().contiguous().view(torch.uint8)
             crc = zlib.crc32(values.numpy().data, crc)
         return f"{crc:08x}"
+
+    @functools.cached_property
+    def unordered_checksum(self) -> str:
+        """A checksum of the rows and their labels that is the same for every order of the rows."""
+        whole = hashlib.sha256()
+        for inputs, labels in ((self.x_train, self.y_train), (self.x_test, self.y_test)):
+            rows = as_tensor(inputs, "data").detach().cpu().contiguous().flatten(1)
+            hashes = (hashlib.sha256(row).hexdigest() for row in rows.view(torch.uint8).numpy())
+            whole.update(repr(sorted(zip(labels.tolist(), hashes, strict=True))).encode())
+        return whole.hexdigest()
 
 
 def load_dataset(source: DataSource) -> Dataset:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ucl_fast.experiment.report import write_report
-from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder, StepRecord
 from ucl_fast.learner import storage
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.store.files import Bundle, differences, locked, section
@@ -113,9 +113,14 @@ class Checkpoint:
 
         self._on_first(save_if_due)
 
-    def add_step(self, step: dict[str, Any], record: StepRecord) -> None:
-        checksum = self._on_first(lambda: self.folder.write_step(len(self.steps), record))
-        self.steps = [*self.steps, step | {"checksum": checksum}]
+    def add_step(self, step: dict[str, Any], record: StepRecord, model: dict[str, Tensor]) -> None:
+        def write() -> dict[str, str]:
+            return {
+                "checksum": self.folder.write_step(len(self.steps), record),
+                MODEL_CHECKSUM: self.folder.write_model(len(self.steps), model),
+            }
+
+        self.steps = [*self.steps, step | self._on_first(write)]
         self._training, self.earlier_seconds = {}, 0.0
         self._on_first(lambda: self._write({}))
 

@@ -11,13 +11,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
-from ucl_fast.data.images import to_float
-from ucl_fast.data.rows import Rows
 from ucl_fast.data.source import ArraySource
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS, Checkpoint, stored_config
+from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.identity import fingerprint
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
@@ -28,17 +26,15 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import FORMAT, TRUE_LABELS, RunFolder, StepRecord
+from ucl_fast.experiment.step_models import StepModels, step_model
+from ucl_fast.experiment.testing import StepTest
 from ucl_fast.learner.learner import Learner, engine_of
-from ucl_fast.learner.scoring import Scorer
-from ucl_fast.learner.state import read_rows
-from ucl_fast.learner.tasks import Task
-from ucl_fast.metrics import forgetting, matched_accuracy, matched_hits
+from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
-from ucl_fast.ops.inputs import check_count
 from ucl_fast.store.files import sealed
 from ucl_fast.training.context import Clock, training_context
 
-_SAMPLES = 8
+_RESTORED = "restored_from"  # in a step that was not trained here: the checksum of its model
 
 
 def run(
@@ -52,6 +48,7 @@ def run(
     true_labels: bool = False,
     detectors: Detectors | None = None,
     out: str | os.PathLike[str] | None = None,
+    start_from: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
 ) -> dict[str, Any]:
     """Takes a new learner through the tasks, and returns what results.json holds.
@@ -69,15 +66,18 @@ def run(
             can reach. The results and the report are marked so.
         detectors: Names or objects, in a list or a dict. The default is the paper's, and the
             learner's own.
-        out: A folder for results.json, report.html, each step's logits and features, and the
-            learner. If it holds this very run, the run goes on from where it had come.
+        out: A folder for results.json, report.html, each step's model, logits and features, and
+            the learner. If it holds this very run, the run goes on from where it had come.
+        start_from: Another run's folder. The first tasks that both runs learn in the same way are
+            restored from its models, and not trained again.
         progress: Called with the task's number, the steps done in it, and its steps in all.
     """
     if learner.task_sizes:
         raise ValueError("learner has learned already; the protocol needs a new one")
     if not isinstance(true_labels, bool):
         raise TypeError(f"true_labels is {true_labels!r}; expected True or False")
-    ranks = engine_of(learner).ranks
+    engine = engine_of(learner)
+    ranks = engine.ranks
     started = None if out is None else ranks.on_first(lambda: stored_config(RunFolder(out)))
     _keep_the_first_default(learner, started)
     named = name_detectors(
@@ -85,12 +85,12 @@ def run(
     )
     given = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
     own = [
-        *engine_of(learner).settings.own_parts().values(),
+        *engine.settings.own_parts().values(),
         *(d for d in given if not isinstance(d, str)),
     ]
     dataset = load_dataset(data)
     plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
-    engine_of(learner).check_room(sum(map(len, plan)))
+    engine.check_room(sum(map(len, plan)))
     config = {
         "data": dataset.name,
         "data_checksum": dataset.checksum(),
@@ -101,7 +101,7 @@ def run(
         **({TRUE_LABELS: True} if true_labels else {}),
         "classes": [[dataset.class_names[c] for c in task] for task in plan],
         **learner.config,
-        **engine_of(learner).settings.own_checksums(),
+        **engine.settings.own_checksums(),
         "device": learner.device.type,
         "ranks": ranks.size,
         "detectors": describe_detectors(named),
@@ -117,7 +117,9 @@ def run(
     def results(steps: list[dict[str, Any]]) -> dict[str, Any]:
         return sealed(header | {"steps": steps, "average": average_steps(steps)})
 
-    next_step = functools.partial(_next_step, learner, dataset, plan, true_labels, named, progress)
+    start = None if start_from is None else StepModels(start_from, dataset)
+    shared = start.shared_with(config, plan) if start else []
+    next_step = _Steps(learner, dataset, plan, true_labels, named, progress, start, shared).take
     if out is None:
         steps: list[dict[str, Any]] = []
         for _ in plan:
@@ -127,7 +129,8 @@ def run(
         if checkpoint.finished:
             return checkpoint.finished
         while len(checkpoint.steps) < len(plan):
-            checkpoint.add_step(*next_step(checkpoint.steps, checkpoint))
+            step, record = next_step(checkpoint.steps, checkpoint)
+            checkpoint.add_step(step, record, step_model(engine.state, engine.settings, dataset))
             checkpoint.write_results(results(checkpoint.steps))
         checkpoint.finish(results(checkpoint.steps))
         return results(checkpoint.steps)
@@ -157,111 +160,60 @@ def _default_detectors(learner: Learner, started: dict[str, Any] | None) -> dict
     return default | {name + " (own)" * (name in default): own}
 
 
-def _next_step(
-    learner: Learner,
-    dataset: Dataset,
-    plan: list[np.ndarray],
-    true_labels: bool,
-    detectors: dict[str, Any],
-    progress: Callable[[int, int, int], None] | None,
-    earlier: list[dict[str, Any]],
-    checkpoint: Checkpoint | None,
-) -> tuple[dict[str, Any], StepRecord]:
-    index = len(earlier)
-    rows = np.isin(dataset.y_train, plan[index])
-    images, truth = dataset.x_train[rows], dataset.y_train[rows]
-    report = functools.partial(progress, index + 1) if progress else None
-    is_labelled = true_labels or index == 0
-    labels, n_classes = (truth, None) if is_labelled else (None, len(plan[index]))
-    learned = engine_of(learner).learn(ArraySource(images), labels, n_classes, report, checkpoint)
-    clock = Clock(learner.device)
-    with clock("evaluation"), training_context(0, learner.device):
-        record = _test(learner, dataset, plan, index, detectors, learned)
-    seconds = learned.clock.seconds | clock.seconds
-    if checkpoint and checkpoint.earlier_seconds:
-        seconds["training"] += checkpoint.earlier_seconds
-    return _measure(record, plan[: index + 1], earlier) | {
-        "pseudo_label_accuracy": None
-        if is_labelled
-        else matched_accuracy(learned.ids.cpu(), truth),
-        "loss": learned.losses,
-        "seconds": seconds,
-    }, record
+@dataclasses.dataclass
+class _Steps:
+    """Takes a learner through the tasks of one run, a step at a time."""
 
+    learner: Learner
+    dataset: Dataset
+    plan: list[np.ndarray]
+    true_labels: bool
+    detectors: dict[str, Any]
+    progress: Callable[[int, int, int], None] | None
+    start: StepModels | None
+    shared: list[str]
+    """The checksums of the models in `start` that stand in for training."""
 
-def split_classes(
-    n_classes: int, step_size: int, first_task: int | None, tasks: int | None, order_seed: int
-) -> list[np.ndarray]:
-    """The classes of each task."""
-    step = check_count(step_size, "step_size")
-    first = step if first_task is None else check_count(first_task, "first_task")
-    if first > n_classes or (first == n_classes and tasks != 1):
-        raise ValueError(
-            f"the first task has {first} classes and the data {n_classes}, which leaves none to "
-            "discover; choose a smaller step size or first task"
-        )
-    seed = check_count(order_seed, "order_seed", least=0)
-    order = np.random.RandomState(seed).permutation(n_classes)
-    plan = np.split(order, range(first, n_classes, step))
-    if tasks is not None and check_count(tasks, "tasks") > len(plan):
-        raise ValueError(f"tasks is {tasks}; the data's {n_classes} classes make only {len(plan)}")
-    return plan[:tasks]
+    def take(
+        self, earlier: list[dict[str, Any]], checkpoint: Checkpoint | None
+    ) -> tuple[dict[str, Any], StepRecord]:
+        """Learns or restores the next task, tests it, and returns its figures and its arrays."""
+        index, engine = len(earlier), engine_of(self.learner)
+        # A kept model follows from the kept ones before it, and not from ones trained here.
+        follows = [step.get(_RESTORED) for step in earlier] == self.shared[:index]
+        is_kept = index < len(self.shared) and follows
+        learning = self._restore(index) if is_kept else self._learn(index, checkpoint)
+        clock = Clock(engine.device)
+        with clock("evaluation"), training_context(0, engine.device):
+            test = StepTest(engine.state, self.dataset, self.plan, index, engine.ranks)
+            record = test.record(self.detectors)
+        return {
+            **test.accuracies(earlier),
+            "ood": ood_by_detector(record.scores, record.is_novel),
+            **learning,
+            "seconds": learning["seconds"] | clock.seconds,
+        }, record
 
+    def _restore(self, index: int) -> dict[str, Any]:
+        assert self.start is not None
+        engine, step = engine_of(self.learner), self.start.steps[index]
+        with training_context(0, engine.device):
+            engine.become(self.start.state(index, engine.settings, engine.device))
+        figures = {key: step[key] for key in ("pseudo_label_accuracy", "loss", "seconds")}
+        return figures | {_RESTORED: self.shared[index]}
 
-def _test(
-    learner: Learner,
-    dataset: Dataset,
-    plan: list[np.ndarray],
-    index: int,
-    detectors: dict[str, Any],
-    learned: Task,
-) -> StepRecord:
-    rows = np.isin(dataset.y_test, np.concatenate(plan[: index + 2]))
-    state, ranks, labels = engine_of(learner).state, engine_of(learner).ranks, dataset.y_test[rows]
-    parts = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
-    images = Rows(torch.cat([part.values for part in parts]), parts[0].are_features)
-    is_novel = ~np.isin(labels, np.concatenate(plan[: index + 1]))
-    outputs = state.model.outputs(images, ranks)
-    scores = {
-        name: Scorer(state, detector, refit=True, ranks=ranks)(images, outputs).cpu()
-        for name, detector in (detectors.items() if is_novel.any() else ())
-    }
-    return StepRecord(
-        outputs,
-        torch.from_numpy(labels),
-        torch.from_numpy(is_novel),
-        state.knowledge,
-        scores,
-        _samples(learner, learned.ids.unique().tolist()),
-    )
-
-
-def _samples(learner: Learner, classes: list[int]) -> Tensor:
-    """The first exemplars of each class; a class with too few is filled up with black."""
-    images, labels = learner.memory.images, learner.memory.labels
-    if engine_of(learner).state.keeps_features or not len(images):
-        return torch.empty(0, dtype=torch.uint8)
-    samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
-    for row, label in zip(samples, classes, strict=True):
-        first = images[labels == label][:_SAMPLES]
-        row[: len(first)] = (to_float(first) * 255).round()
-    return samples
-
-
-def _measure(
-    record: StepRecord, seen: list[np.ndarray], earlier: list[dict[str, Any]]
-) -> dict[str, Any]:
-    known = ~record.is_novel
-    labels = record.labels[known].numpy()
-    hits = matched_hits(record.outputs.logits.argmax(1).cpu()[known], labels)
-    by_task = [float(hits[np.isin(labels, classes)].mean()) for classes in seen]
-    return {
-        "classes": sum(map(len, seen)),
-        "accuracy": float(hits.mean()),
-        "task_accuracies": by_task,
-        "forgetting": forgetting([*(step["task_accuracies"] for step in earlier), by_task]),
-        "ood": ood_by_detector(record.scores, record.is_novel),
-    }
+    def _learn(self, index: int, checkpoint: Checkpoint | None) -> dict[str, Any]:
+        rows = np.isin(self.dataset.y_train, self.plan[index])
+        source, truth = ArraySource(self.dataset.x_train[rows]), self.dataset.y_train[rows]
+        report = functools.partial(self.progress, index + 1) if self.progress else None
+        is_labelled = self.true_labels or index == 0
+        labels, n_classes = (truth, None) if is_labelled else (None, len(self.plan[index]))
+        learned = engine_of(self.learner).learn(source, labels, n_classes, report, checkpoint)
+        seconds = dict(learned.clock.seconds)
+        if checkpoint and checkpoint.earlier_seconds:
+            seconds["training"] += checkpoint.earlier_seconds
+        accuracy = None if is_labelled else matched_accuracy(learned.ids.cpu(), truth)
+        return {"pseudo_label_accuracy": accuracy, "loss": learned.losses, "seconds": seconds}
 
 
 def _backends(device: torch.device) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""What a run leaves on disk: results.json, and each step's arrays."""
+"""What a run leaves on disk: results.json, and each step's arrays and model."""
 
 import json
 import os
@@ -22,6 +22,7 @@ from ucl_fast.store.files import (
 
 FORMAT = 1
 TRUE_LABELS = "true_labels"  # in the config of a run whose every task had them, and of no other
+MODEL_CHECKSUM = "model_checksum"  # in each step whose model is kept
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,16 @@ class RunFolder:
             "samples": record.samples,
             **{f"scores.{name}": scores for name, scores in record.scores.items()},
         }
-        content = pack(tensors)
-        write_whole(self.path / _step_name(step), content)
-        return digest(content)
+        return _write_tensors(self._file("step", step), tensors)
 
     def read_step(self, step: int) -> StepRecord:
-        path = self.path / _step_name(step)
-        held = unpack(path, self.read_results()["steps"][step].get("checksum"))
+        path, entry = self._file("step", step), self.read_results()["steps"][step]
+        if MODEL_CHECKSUM in entry and "checksum" not in entry:
+            raise ValueError(
+                f"{self.path} holds a run's models without their outputs; give evaluate the run's "
+                "data too, as data= or --data"
+            )
+        held = unpack(path, entry.get("checksum"))
         try:
             features, labels, logits = (
                 held[f"reference_{name}"] for name in ("features", "labels", "logits")
@@ -95,6 +99,24 @@ class RunFolder:
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it lacks {error}") from None
 
+    def write_model(self, step: int, tensors: dict[str, Tensor]) -> str:
+        """Returns the file's checksum."""
+        return _write_tensors(self._file("model", step), tensors)
 
-def _step_name(step: int) -> str:
-    return f"step-{step + 1:02}.safetensors"
+    def read_model(self, step: int) -> dict[str, Tensor]:
+        entry = self.read_results()["steps"][step]
+        if MODEL_CHECKSUM not in entry:
+            raise ValueError(
+                f"{self.path} has no model of task {step + 1}, since the version that ran it kept "
+                "none; evaluate it without its data, or run it again"
+            )
+        return unpack(self._file("model", step), entry[MODEL_CHECKSUM])
+
+    def _file(self, kind: str, step: int) -> Path:
+        return self.path / f"{kind}-{step + 1:02}.safetensors"
+
+
+def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> str:
+    content = pack(tensors)
+    write_whole(path, content)
+    return digest(content)

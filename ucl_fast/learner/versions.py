@@ -47,14 +47,22 @@ class Version:
 _VALUES = "framing", "catalogue", "task_sizes", "revision", "width", "is_whole", "accepted"
 
 
+def values_of(state: State) -> dict[str, Any]:
+    """Returns all of a state that is not a tensor, as JSON values."""
+    return {
+        "framing": state.framing and dataclasses.asdict(state.framing),
+        "catalogue": dataclasses.asdict(state.catalogue),
+        "task_sizes": state.model.head.task_sizes,
+        "revision": state.model.encoder.revision,
+        "width": state.reference.features.shape[1],
+        "is_whole": state.is_whole,
+        "accepted": state.accepted,
+    }
+
+
 def version_of(state: State, *, is_past: bool = False) -> Version:
     """A past one leaves out the backbone, and the metric if the ledger gives that again."""
     model, reference = state.model, state.reference
-    values = (
-        state.framing and dataclasses.asdict(state.framing), dataclasses.asdict(state.catalogue),
-        model.head.task_sizes, model.encoder.revision, reference.features.shape[1], state.is_whole,
-        state.accepted,
-    )  # fmt: skip
     head = dict(model.head.state_dict())
     metric = {name: head.pop(name) for name in _METRIC if name in head}
     parts = {"head": Part.copied(head), "marks": state.ledger.marks()}
@@ -67,7 +75,7 @@ def version_of(state: State, *, is_past: bool = False) -> Version:
         parts["reference"] = _shared(
             {"features": reference.features, "ids": reference.ids, "keys": keys}
         )
-    return Version(dict(zip(_VALUES, values, strict=True)), parts, state.ledger.blocks)
+    return Version(values_of(state), parts, state.ledger.blocks)
 
 
 def encoder_part(state: State) -> Part:
