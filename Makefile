@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint docs bench gpu-check test-avx512-emulated test-sanitized test-floors
+.PHONY: run test lint docs bench gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -27,6 +27,19 @@ bench: $(VENV)/.peers
 # The GPU tests, a tile sweep and the GPU benchmarks; the figures go to gpu-check.md.
 gpu-check: $(VENV)/.peers
 	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
+
+# The same stages with no GPU, on the PTX executor and on few rows.
+gpu-rehearsal: $(VENV)/.built
+	$(BIN)/python benchmarks/gpu_check.py --rehearse $(ARGS)
+
+# Each Triton kernel's bytes, instructions and programs, beside two cards' rooflines.
+kernel-counts: $(VENV)/.built
+	PYTHONPATH=tests $(BIN)/python benchmarks/kernel_counts.py $(ARGS)
+
+# The Triton tests as compiled for an H100, with warps and programs in reverse order.
+test-sm90: $(VENV)/.built
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --benchmark-disable -k triton \
+	--ptx-card 90 --ptx-order reverse $(ARGS)
 
 # The 16-lane kernels on a processor with only AVX2. The usual build comes back at the next target.
 test-avx512-emulated: $(VENV)/.built

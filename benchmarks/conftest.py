@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import gpu
 import numpy as np
 import pytest
 import table
@@ -51,9 +52,9 @@ def heap() -> Iterator[None]:
         yield
 
 
-@pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=gpu.needed)])
 def device(request: pytest.FixtureRequest) -> str:
-    return str(request.param)
+    return gpu.DEVICE if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(scope="session")
@@ -106,6 +107,8 @@ def compare(benchmark: Any) -> Callable[..., None]:
 
 
 def _hardware() -> str:
+    if gpu.IS_REHEARSAL:
+        return "A rehearsal on the PTX executor, whose times mean nothing"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]

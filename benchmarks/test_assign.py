@@ -1,3 +1,4 @@
+import gpu
 import limits
 import numpy as np
 import pytest
@@ -42,14 +43,15 @@ def test_assign_cpu(compare, n, d, k):
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@gpu.needed
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     ("n", "d", "k"), [(50_000, 64, 100), (1_000_000, 128, 1024), (100_000, 768, 1000)]
 )
 def test_assign_cuda(compare, n, d, k, dtype):
-    x, c = (rows.to("cuda", dtype) for rows in problem(n, d, k))
-    flash = optional("flashlib.primitives.kmeans.triton.assign")
+    n, k = gpu.rows(n, 200), gpu.rows(k)
+    x, c = (rows.to(gpu.DEVICE, dtype) for rows in problem(n, d, k))
+    flash = gpu.peer("flashlib.primitives.kmeans.triton.assign")
     # For float32, FlashLib multiplies in TF32. It gives no distances, and ours are exact.
     peers = {
         "cdist + argmin": lambda: torch.cdist(x, c).argmin(1),
@@ -61,5 +63,5 @@ def test_assign_cuda(compare, n, d, k, dtype):
         lambda: uf.assign(x, c)[0],
         peers,
         lambda ours, theirs: agree(ours, theirs, share=0.8),  # cdist rounds to float16
-        n * d * k / limits.multiply_adds_per_second("cuda", torch.float16),
+        n * d * k / limits.multiply_adds_per_second(gpu.DEVICE, torch.float16),
     )

@@ -1,5 +1,6 @@
 """Every contender ends with centroids, labels and their inertia, which is what is compared."""
 
+import gpu
 import limits
 import numpy as np
 import pytest
@@ -109,19 +110,17 @@ def test_whole_fit_on_embeddings(compare, real):
     whole_fit(compare, "K-means on embeddings, cpu", real[:5000, :64].copy())
 
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
 def inertia_of(batch, labels, centroids):
     nearest = centroids.take_along_dim(labels.long()[:, :, None], 1)
     return (batch - nearest).float().square().sum((1, 2)).min()
 
 
-@needs_gpu
+@gpu.needed
 @pytest.mark.parametrize(("n", "d", "k"), [(1_000_000, 128, 1024), (100_000, 768, 1000)])
 def test_kmeans_cuda(compare, n, d, k):
     """FlashLib gives no inertia, so that is worked out after the timing."""
-    x, flash = torch.from_numpy(noise(n, d)).cuda().half(), optional("flashlib")
+    n, k = gpu.rows(n, 200), gpu.rows(k, 20)
+    x, flash = torch.from_numpy(noise(n, d)).to(gpu.DEVICE).half(), gpu.peer("flashlib")
 
     def with_flash():
         return flash.flash_kmeans(x[None], k, max_iters=20, init_centroids=x[None, :k].clone())[:2]
@@ -135,11 +134,11 @@ def test_kmeans_cuda(compare, n, d, k):
     )
 
 
-@needs_gpu
+@gpu.needed
 def test_whole_fit_cuda(compare):
     """The peers have no k-means++, so they start from random rows. Their restarts are a batch."""
-    x = torch.from_numpy(noise(5000, 64)).cuda()
-    flashlib, older = optional("flashlib"), optional("flash_kmeans")
+    x = torch.from_numpy(noise(gpu.rows(5000), 64)).to(gpu.DEVICE)
+    flashlib, older = gpu.peer("flashlib"), gpu.peer("flash_kmeans")
 
     def peer(fit):
         batch = x.repeat(10, 1, 1)

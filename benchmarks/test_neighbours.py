@@ -2,6 +2,7 @@
 
 import time
 
+import gpu
 import limits
 import numpy as np
 import pytest
@@ -48,20 +49,21 @@ def test_exact_cpu(compare, n):
     )
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@gpu.needed
 @pytest.mark.parametrize(
     ("n", "m", "d"), [(10_000, 200_000, 384), (50_000, 50_000, 128), (16, 200_000, 384)]
 )
 def test_exact_cuda(compare, n, m, d):
-    queries, rows = noise(n, d, 0).cuda().half(), noise(m, d, 1).cuda().half()
-    bank, flash = uf.NeighbourBank(rows) if n <= 16 else rows, optional("flashlib")
+    n, m = gpu.rows(n, 40), gpu.rows(m, 300)
+    queries, rows = noise(n, d, 0).to(gpu.DEVICE).half(), noise(m, d, 1).to(gpu.DEVICE).half()
+    bank, flash = uf.NeighbourBank(rows) if n <= 16 else rows, gpu.peer("flashlib")
     compare(
         "Neighbours, cuda",
         f"{n:,} in {m:,} x {d}, float16" + ", prepared" * (n <= 16),
         lambda: uf.neighbours(queries, K, bank)[0],
         {"FlashLib": flash and (lambda: flash.flash_knn(queries, rows, K)[1])},
         agree,
-        n * m * d / limits.multiply_adds_per_second("cuda", torch.float16) if n > 16 else None,
+        n * m * d / limits.multiply_adds_per_second(gpu.DEVICE, torch.float16) if n > 16 else None,
     )
 
 

@@ -1,3 +1,4 @@
+import gpu
 import limits
 import pytest
 import torch
@@ -50,6 +51,7 @@ def agree(ours, theirs):
 
 
 def logits(shape, device):
+    shape = gpu.rows(shape[0], 4), shape[1]
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).mul_(3).to(device)
 
 

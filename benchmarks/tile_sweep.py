@@ -8,6 +8,7 @@ from multiprocessing import get_context
 from typing import Any, NamedTuple
 from unittest import mock
 
+import gpu
 import torch
 from table import duration
 from timing import times
@@ -27,20 +28,21 @@ class Case(NamedTuple):
     d: int
     m: int = 1
     dtype: torch.dtype = torch.float32
-    device: str = "cuda"
+    device: str = gpu.DEVICE
 
     def chosen(self) -> tuple[str, Any]:
         """The function that the launcher asks for its tile, and its answer."""
         capability = launch.capability(torch.device(self.device))
         if self.job == "energy":
-            return "scores.score_tile", tiles.score_tile(self.d, in_double=False)
+            return "row_tiles.score_tile", tiles.score_tile(self.d, in_double=False, unit=4)
         if self.job == "assign":
             tile = tiles.assign_tile(self.d, self.dtype.itemsize, 4, capability)
             return "assign.assign_tile", tile
         return "neighbours.neighbours_tile", tiles.neighbours_tile(self.d, self.n, capability)
 
     def call(self) -> Callable[[], torch.Tensor]:
-        x, y = (torch.randn(n, self.d, device=self.device).to(self.dtype) for n in (self.n, self.m))
+        sizes = gpu.rows(self.n, 4 if self.job == "energy" else 40), gpu.rows(self.m)
+        x, y = (torch.randn(n, self.d, device=self.device).to(self.dtype) for n in sizes)
         bank = uf.NeighbourBank(y)
         return {
             "energy": lambda: uf.energy(x, backend="triton"),
@@ -64,6 +66,8 @@ def neighbours(tile: Any) -> Iterator[Any]:
     for name, size in tile._asdict().items():
         for other in (size - 1, size + 1) if name == "num_stages" else (-(-size // 2), size * 2):
             fits = _LEAST.get(name, 1) <= other <= _MOST.get(name, other)
+            # A row that is split among programs is alone in its tile.
+            fits &= not (name == "rows" and size == 1)
             if fits and other != size and name not in _FIXED:
                 yield tile._replace(**{name: other})
 

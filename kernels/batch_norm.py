@@ -2,6 +2,7 @@
 
 The activation is (rows, channels). A fixed number of programs each add up their share of the rows.
 The next launch's programs all add those partial sums in one order, so there are no atomics.
+A program has a block of up to 64 channels.
 """
 
 import torch
@@ -14,9 +15,19 @@ from ucl_fast.kernels.tiles import norm_tile
 
 
 @triton.jit
-def _tile(first: tl.int64, n_rows: tl.int64, C: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+def _own(C: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Returns this program's part of the rows, its channels, and which of those there are."""
+    blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
+    channels = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    return (tl.program_id(0) // blocks).to(tl.int64), channels, channels < C
+
+
+@triton.jit
+def _tile(
+    first: tl.int64, n_rows: tl.int64, own: tl.tuple, C: tl.constexpr, ROWS: tl.constexpr
+) -> tl.tuple:
     rows = first + tl.arange(0, ROWS)[:, None]
-    return rows * C + tl.arange(0, C)[None, :], rows < n_rows
+    return rows * C + own[1][None, :], (rows < n_rows) & own[2][None, :]
 
 
 @triton.jit
@@ -25,16 +36,19 @@ def _load(values: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _store_partial(partial: tl.tensor, a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> None:
-    at = partial + 2 * C * tl.program_id(0) + tl.arange(0, C)
-    tl.store(at, tl.sum(a, 0))
-    tl.store(at + C, tl.sum(b, 0))
+def _store_partial(
+    partial: tl.tensor, a: tl.tensor, b: tl.tensor, own: tl.tuple, C: tl.constexpr
+) -> None:
+    part, channels, real = own
+    at = partial + 2 * C * part + channels
+    tl.store(at, tl.sum(a, 0), real)
+    tl.store(at + C, tl.sum(b, 0), real)
 
 
 @triton.jit
-def _totals(partial: tl.tensor, C: tl.constexpr, PARTS: tl.constexpr) -> tl.tensor:
-    at = partial + 2 * C * tl.arange(0, PARTS)[:, None] + tl.arange(0, C)[None, :]
-    return tl.sum(tl.load(at), 0), tl.sum(tl.load(at + C), 0)
+def _totals(partial: tl.tensor, own: tl.tuple, C: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
+    at, real = 2 * C * tl.arange(0, PARTS)[:, None] + own[1][None, :], own[2][None, :]
+    return tl.sum(_load(partial, at, real), 0), tl.sum(_load(partial + C, at, real), 0)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -43,19 +57,21 @@ def moments_kernel(
     partial: tl.tensor,
     n_rows: tl.int64,
     C: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """Sums and sums of squares, about the first row so that the variance does not cancel."""
-    origin = tl.load(x + tl.arange(0, C)).to(tl.float32)[None, :]
-    sums = tl.zeros((ROWS, C), tl.float32)
-    squares = tl.zeros((ROWS, C), tl.float32)
-    for first in range(tl.program_id(0).to(tl.int64) * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, C, ROWS)
+    own = _own(C, BLOCK)
+    origin = _load(x, own[1], own[2])[None, :]
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    squares = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, own, C, ROWS)
         centred = tl.where(live, _load(x, at, live) - origin, 0)
         sums += centred
         squares += centred * centred
-    _store_partial(partial, sums, squares, C)
+    _store_partial(partial, sums, squares, own, C)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -75,33 +91,35 @@ def normalise_kernel(
     n_rows: tl.int64,
     RELU: tl.constexpr,
     C: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """With no `partial` sums, it uses the running statistics and leaves them alone."""
-    channels = tl.arange(0, C)
+    own = _own(C, BLOCK)
+    part, channels, real = own
     if partial is None:
-        mean = tl.load(running_mean + channels)
-        inverse = tl.rsqrt(tl.load(running_var + channels) + eps)
+        mean = _load(running_mean, channels, real)
+        inverse = tl.rsqrt(_load(running_var, channels, real) + eps)
     else:
-        sums, squares = _totals(partial, C, PARTS)
+        sums, squares = _totals(partial, own, C, PARTS)
         offset = sums / n_rows
-        mean = tl.load(x + channels).to(tl.float32) + offset
+        mean = _load(x, channels, real) + offset
         variance = tl.maximum(squares / n_rows - offset * offset, 0, tl.PropagateNan.ALL)
         inverse = tl.rsqrt(variance + eps)
-        if tl.program_id(0) == 0:
-            tl.store(statistics + channels, mean)
-            tl.store(statistics + C + channels, inverse)
-            old_mean, old_var = tl.load(running_mean + channels), tl.load(running_var + channels)
-            count = tl.load(n_batches)
+        if part == 0:
+            tl.store(statistics + channels, mean, real)
+            tl.store(statistics + C + channels, inverse, real)
+            old_mean = _load(running_mean, channels, real)
+            old_var = _load(running_var, channels, real)
             tl.debug_barrier()  # every thread has read these before one writes them
             unbiased = variance * n_rows / (n_rows - 1)
-            tl.store(running_mean + channels, old_mean + momentum * (mean - old_mean))
-            tl.store(running_var + channels, old_var + momentum * (unbiased - old_var))
-            tl.store(n_batches, count + 1)
-    scale, shift = tl.load(weight + channels) * inverse, tl.load(bias + channels)
-    for first in range(tl.program_id(0).to(tl.int64) * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, C, ROWS)
+            tl.store(running_mean + channels, old_mean + momentum * (mean - old_mean), real)
+            tl.store(running_var + channels, old_var + momentum * (unbiased - old_var), real)
+            tl.atomic_add(n_batches, 1, tl.program_id(0) == 0, sem="relaxed")
+    scale, shift = _load(weight, channels, real) * inverse, _load(bias, channels, real)
+    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, own, C, ROWS)
         result = (_load(x, at, live) - mean[None, :]) * scale[None, :] + shift[None, :]
         if shortcut is not None:
             result += _load(shortcut, at, live)
@@ -118,14 +136,16 @@ def _incoming(
     statistics: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
+    own: tl.tuple,
     C: tl.constexpr,
-) -> tl.tensor:
+) -> tl.tuple:
     """The gradient before the ReLU, if `y` is its output, and the standardised input."""
     g = _load(grad, at, live)
     if y is not None:
         g = tl.where(_load(y, at, live) > 0, g, 0)
-    own = statistics + tl.arange(0, C)[None, :]
-    return g, (_load(x, at, live) - tl.load(own)) * tl.load(own + C)
+    channels, real = own[1][None, :], own[2][None, :]
+    mean, inverse = _load(statistics, channels, real), _load(statistics + C, channels, real)
+    return g, (_load(x, at, live) - mean) * inverse
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -137,17 +157,19 @@ def gradient_sums_kernel(
     partial: tl.tensor,
     n_rows: tl.int64,
     C: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    sums = tl.zeros((ROWS, C), tl.float32)
-    products = tl.zeros((ROWS, C), tl.float32)
-    for first in range(tl.program_id(0).to(tl.int64) * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, C, ROWS)
-        g, standard = _incoming(grad, x, y, statistics, at, live, C)
+    own = _own(C, BLOCK)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    products = tl.zeros((ROWS, BLOCK), tl.float32)
+    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, own, C, ROWS)
+        g, standard = _incoming(grad, x, y, statistics, at, live, own, C)
         sums += g
         products += g * standard
-    _store_partial(partial, sums, products, C)
+    _store_partial(partial, sums, products, own, C)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -164,20 +186,22 @@ def gradients_kernel(
     bias_grad: tl.tensor,
     n_rows: tl.int64,
     C: tl.constexpr,
+    BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
     """With s the standardised input: dx = weight / deviation * (g - mean(g) - s * mean(g s))."""
-    channels = tl.arange(0, C)
-    sums, products = _totals(partial, C, PARTS)
-    if tl.program_id(0) == 0:
-        tl.store(bias_grad + channels, sums)
-        tl.store(weight_grad + channels, products)
-    scale = (tl.load(weight + channels) * tl.load(statistics + C + channels))[None, :]
+    own = _own(C, BLOCK)
+    part, channels, real = own
+    sums, products = _totals(partial, own, C, PARTS)
+    if part == 0:
+        tl.store(bias_grad + channels, sums, real)
+        tl.store(weight_grad + channels, products, real)
+    scale = (_load(weight, channels, real) * _load(statistics + C, channels, real))[None, :]
     level, slope = (sums / n_rows)[None, :], (products / n_rows)[None, :]
-    for first in range(tl.program_id(0).to(tl.int64) * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, C, ROWS)
-        g, standard = _incoming(grad, x, y, statistics, at, live, C)
+    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, own, C, ROWS)
+        g, standard = _incoming(grad, x, y, statistics, at, live, own, C)
         tl.store(x_grad + at, scale * (g - level - standard * slope), live)
         if shortcut_grad is not None:
             tl.store(shortcut_grad + at, g, live)
@@ -187,9 +211,17 @@ def _launch(kernel: triton.JITFunction, x: Tensor, *args: object, **constants: b
     """`x` gives the shape, and is not passed on."""
     channels, tile = x.shape[1], norm_tile(x.shape[1])
     launch.launch(
-        kernel, tile.parts, *args, x.numel() // channels, **constants,
-        C=channels, ROWS=tile.rows, PARTS=tile.parts, num_warps=tile.num_warps,
-    )  # fmt: skip
+        kernel,
+        tile.parts * -(-channels // tile.channels),
+        *args,
+        x.numel() // channels,
+        **constants,
+        C=channels,
+        BLOCK=tile.channels,
+        ROWS=tile.rows,
+        PARTS=tile.parts,
+        num_warps=tile.num_warps,
+    )
 
 
 def _partial_sums(x: Tensor) -> Tensor:
@@ -205,10 +237,9 @@ def forward(
         partial = _partial_sums(x)
         statistics = torch.empty_like(partial[0])
         _launch(moments_kernel, x, x, partial)
-    _launch(
-        normalise_kernel, x, x, shortcut, y, partial, norm.weight, norm.bias, norm.running_mean,
-        norm.running_var, norm.num_batches_tracked, statistics, norm.momentum, norm.eps, RELU=relu,
-    )  # fmt: skip
+    running = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    inputs = x, shortcut, y, partial, norm.weight, norm.bias, *running, statistics
+    _launch(normalise_kernel, x, *inputs, norm.momentum, norm.eps, RELU=relu)
     return y, statistics
 
 

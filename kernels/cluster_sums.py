@@ -39,14 +39,14 @@ def _move(
     joins: tl.tensor,
     values: tl.tensor,
     fraction_scale: tl.tensor,
-    D: tl.constexpr,
+    d: tl.tensor,
 ) -> None:
     whole = values.to(tl.int64)
     fraction = ((values - whole.to(tl.float64)) * fraction_scale).to(tl.int64)
     tl.atomic_add(new, whole, joins & (whole != 0), sem="relaxed")
     tl.atomic_add(old, -whole, leaves & (whole != 0), sem="relaxed")
-    tl.atomic_add(new + D + 1, fraction, joins & (fraction != 0), sem="relaxed")
-    tl.atomic_add(old + D + 1, -fraction, leaves & (fraction != 0), sem="relaxed")
+    tl.atomic_add(new + d + 1, fraction, joins & (fraction != 0), sem="relaxed")
+    tl.atomic_add(old + d + 1, -fraction, leaves & (fraction != 0), sem="relaxed")
 
 
 @triton.jit
@@ -59,7 +59,7 @@ def move_row(
     sums: tl.tensor,
     members: tl.tensor,
     scales: tl.tensor,
-    D: tl.constexpr,
+    d: tl.tensor,
 ) -> None:
     """Moves the row at `start` from cluster `old` (or -1) to `new`."""
     one = tl.zeros((1,), tl.int32)
@@ -67,19 +67,24 @@ def move_row(
     leaves = joins & (old >= 0)
     tl.atomic_add(members + new + one, 1, joins, sem="relaxed")
     tl.atomic_add(members + old + one, -1, leaves, sem="relaxed")
-    old_sums = sums + old.to(tl.int64) * (2 * D + 2)
-    new_sums = sums + new.to(tl.int64) * (2 * D + 2)
-    fraction_scale = tl.load(scales + D + 1)
-    mass = weight * tl.load(scales + D + one)
-    _move(old_sums + D + one, new_sums + D + one, leaves, joins, mass, fraction_scale, D)
-    for first in range(0, D, _WIDTH):
+    old_sums = sums + old.to(tl.int64) * (2 * d + 2)
+    new_sums = sums + new.to(tl.int64) * (2 * d + 2)
+    fraction_scale = tl.load(scales + d + 1)
+    mass = weight * tl.load(scales + d + one)
+    _move(old_sums + d + one, new_sums + d + one, leaves, joins, mass, fraction_scale, d)
+    for first in range(0, d, _WIDTH):
         features = first + tl.arange(0, _WIDTH)[None, :]
-        x = load_rows(start + one, joins, stride, first, D, _WIDTH, tl.float64)
-        values = x * weight * tl.load(scales + features, features < D, 0)
+        x = load_rows(start + one, joins, stride, first, d, _WIDTH, tl.float64)
+        values = x * weight * tl.load(scales + features, features < d, 0)
         _move(
-            old_sums + features, new_sums + features, leaves[:, None], joins[:, None], values,
-            fraction_scale, D,
-        )  # fmt: skip
+            old_sums + features,
+            new_sums + features,
+            leaves[:, None],
+            joins[:, None],
+            values,
+            fraction_scale,
+            d,
+        )
 
 
 @triton.jit
@@ -89,10 +94,10 @@ def read_sums(
     clusters: tl.tensor,
     features: tl.tensor,
     inside: tl.tensor,
-    D: tl.constexpr,
+    d: tl.tensor,
 ) -> tl.tensor:
-    """The sums in float64, for indices that broadcast to `inside`. Feature D is the weight."""
-    at = sums + clusters.to(tl.int64) * (2 * D + 2) + features
+    """The sums in float64, for indices that broadcast to `inside`. Feature d is the weight."""
+    at = sums + clusters.to(tl.int64) * (2 * d + 2) + features
     whole = tl.load(at, inside, 0).to(tl.float64)
-    fraction = tl.load(at + D + 1, inside, 0).to(tl.float64)
-    return (whole + fraction / tl.load(scales + D + 1)) / tl.load(scales + tl.minimum(features, D))
+    fraction = tl.load(at + d + 1, inside, 0).to(tl.float64)
+    return (whole + fraction / tl.load(scales + d + 1)) / tl.load(scales + tl.minimum(features, d))

@@ -36,26 +36,21 @@ def load_rows(
     live: tl.tensor,
     stride: tl.int64,
     first: tl.int32,
-    D: tl.constexpr,
+    d: tl.tensor,
     WIDTH: tl.constexpr,
     TYPE: tl.constexpr,
 ) -> tl.tensor:
     """WIDTH features from `first` on of the rows at `starts`, with zeros outside."""
     features = first + tl.arange(0, WIDTH)
-    inside = live[:, None] & (features < D)[None, :]
-    values = tl.load(starts[:, None] + features[None, :].to(tl.int64) * stride, inside, 0)
-    if values.dtype != TYPE and values.dtype != tl.float64:
-        values = values.to(tl.float32)  # the interpreter converts bfloat16 to nothing else
-    return values.to(TYPE)
+    inside = live[:, None] & (features < d)[None, :]
+    return tl.load(starts[:, None] + features[None, :].to(tl.int64) * stride, inside, 0).to(TYPE)
 
 
 @triton.jit
-def load_centre(
-    frame: tl.tensor, first: tl.int32, D: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    """A frame is the centre's D features, and then the gain."""
+def load_centre(frame: tl.tensor, first: tl.int32, d: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """A frame is the centre's d features, and then the gain and its inverse."""
     features = first + tl.arange(0, WIDTH)
-    return tl.load(frame + features, features < D, 0)[None, :]
+    return tl.load(frame + features, features < d, 0)[None, :]
 
 
 @triton.jit
@@ -68,13 +63,13 @@ def encode(x: tl.tensor, centre: tl.tensor, gain: tl.tensor) -> tuple[tl.tensor,
 
 
 @triton.jit
-def own_term(square: tl.tensor, lost: tl.tensor, share: tl.constexpr, D: tl.constexpr) -> tl.tensor:
+def own_term(square: tl.tensor, lost: tl.tensor, share: tl.constexpr, d: tl.tensor) -> tl.tensor:
     """For |v|^2 and |r|^2. `share` is USUAL, or 0 if the other side has no residual.
 
     A tensor core cuts each product off one bit or more below float32's last. That, and the float32
-    sums here, take the share of |v|^2 that grows with D.
+    sums here, take the share of |v|^2 that grows with d.
     """
-    own = square * (1 - share - (D + 128) * 2.0**-23) - lost * (1.01 / USUAL + 2) - 1e-30
+    own = square * (1 - share - (d + 128) * 2.0**-23) - lost * (1.01 / USUAL + 2) - 1e-30
     return tl.where(tl.abs(own) < 1e36, own, UNKNOWN)
 
 
@@ -86,31 +81,31 @@ def encode_rows(
     factors: tl.tensor,
     frame: tl.tensor,
     codes: tl.tensor,
-    D: tl.constexpr,
+    d: tl.tensor,
     SLICE: tl.constexpr,
     RAW: tl.constexpr,
 ) -> tl.tensor:
     """Stores the codes of ROWS rows times `factors`, each at its `codes`. Returns the own terms."""
-    gain = tl.load(frame + D)
+    gain = tl.load(frame + d)
     square = tl.zeros((ROWS, SLICE), tl.float32)
     lost, shift, far = square, square, square
-    for first in range(0, D, SLICE):
+    for first in range(0, d, SLICE):
         features = first + tl.arange(0, SLICE)[None, :]
-        centre = load_centre(frame, first, D, SLICE)
-        x = load_rows(starts, live, stride, first, D, SLICE, gain.dtype)
+        centre = load_centre(frame, first, d, SLICE)
+        x = load_rows(starts, live, stride, first, d, SLICE, gain.dtype)
         code, squares, residuals = encode(
             x if factors is None else x * factors[:, None], centre, gain
         )
-        tl.store(codes[:, None] + features, code, live[:, None] & (features < D))
+        tl.store(codes[:, None] + features, code, live[:, None] & (features < pitch(d)))
         square += squares
         lost += residuals
         if RAW:
             product = (centre * gain).to(tl.float32) * code.to(tl.float32)
             shift += product
             far += tl.abs(product)
-    own = own_term(tl.sum(square, 1), tl.sum(lost, 1), 0 if RAW else USUAL, D)
+    own = own_term(tl.sum(square, 1), tl.sum(lost, 1), 0 if RAW else USUAL, d)
     if RAW:
-        own += 2 * tl.sum(shift, 1) - 2 * tl.sum(far, 1) * ((D + 128) * 2.0**-23)
+        own += 2 * tl.sum(shift, 1) - 2 * tl.sum(far, 1) * ((d + 128) * 2.0**-23)
         own = tl.where(tl.abs(own) < 1e36, own, UNKNOWN)
     return own
 
@@ -129,43 +124,44 @@ def key_after(keys: tl.tensor, key: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def limit_of(distance: tl.tensor, gain: tl.tensor) -> tl.tensor:
-    """No row with a key above this is as near as `distance`."""
-    scaled = distance * gain.to(tl.float64) * gain.to(tl.float64) * (1 + 2.0**-20)
-    return scaled.to(tl.float32).to(tl.int32, bitcast=True) | LANES
+def limit_of(scaled: tl.tensor) -> tl.tensor:
+    """No row with a key above this is as near as this squared distance, scaled by the gain."""
+    return (scaled.to(tl.float32) * (1 + 2.0**-20)).to(tl.int32, bitcast=True) | LANES
 
 
 @triton.jit
 def _unit_factors(
-    starts: tl.tensor, live: tl.tensor, stride: tl.int64, D: tl.constexpr, SLICE: tl.constexpr
+    starts: tl.tensor, live: tl.tensor, stride: tl.int64, d: tl.tensor, SLICE: tl.constexpr
 ) -> tl.tensor:
     """1 / length in float64, whatever the rows' size; 0 for a zero row."""
     largest = tl.zeros(starts.shape, tl.float64)
-    for first in range(0, D, SLICE):
-        x = load_rows(starts, live, stride, first, D, SLICE, tl.float64)
+    for first in range(0, d, SLICE):
+        x = load_rows(starts, live, stride, first, d, SLICE, tl.float64)
         largest = tl.maximum(largest, tl.max(tl.abs(x), 1))
-    shrink, square = tl.where(largest > 0, 1 / largest, 0), largest * 0
-    for first in range(0, D, SLICE):
-        x = load_rows(starts, live, stride, first, D, SLICE, tl.float64) * shrink[:, None]
-        square += tl.sum(x * x, 1)
+    shrink = tl.where(largest > 0, 1 / largest, 0)
+    squares = tl.zeros((starts.shape[0], SLICE), tl.float64)
+    for first in range(0, d, SLICE):
+        x = load_rows(starts, live, stride, first, d, SLICE, tl.float64) * shrink[:, None]
+        squares = tl.fma(x, x, squares)  # which the compiler cannot round otherwise for a copy
+    square = tl.sum(squares, 1)
     return shrink / tl.sqrt(tl.where(square == 0, 1, square))
 
 
-@triton.jit(do_not_specialize=["ids", "n_rows", "batch_stride", "row_stride", "stride"])
+@triton.jit(do_not_specialize=["ids", "n_rows", "d", "batch_stride", "row_stride", "stride"])
 def frame_kernel(
     rows: tl.tensor,
     ids: tl.tensor,
     frames: tl.tensor,
     n_rows: tl.int64,
+    d: tl.int32,
     batch_stride: tl.int64,
     row_stride: tl.int64,
     stride: tl.int64,
-    D: tl.constexpr,
     COSINE: tl.constexpr,
 ) -> None:
     """The mean of some evenly spaced rows, and a power of two that scales them to about 32."""
     problem = tl.program_id(0).to(tl.int64)
-    frame = frame_of(frames, problem, D)
+    frame = frame_of(frames, problem, d)
     count = tl.minimum(n_rows, _SAMPLE)
     live = tl.arange(0, _SAMPLE) < count
     index = tl.arange(0, _SAMPLE) * n_rows // count
@@ -173,23 +169,24 @@ def frame_kernel(
         index = tl.load(ids + index, live, 0)
     starts = rows + problem * batch_stride + index * row_stride
     if COSINE:
-        factors = _unit_factors(starts, live, stride, D, 64)
+        factors = _unit_factors(starts, live, stride, d, 64)
     spread = tl.zeros((_SAMPLE, 64), tl.float64)
-    for first in range(0, D, 64):
-        x = load_rows(starts, live, stride, first, D, 64, tl.float64)
+    for first in range(0, d, 64):
+        x = load_rows(starts, live, stride, first, d, 64, tl.float64)
         if COSINE:
             x *= factors[:, None]
         centre, features = tl.sum(x, 0) / count, first + tl.arange(0, 64)
-        tl.store(frame + features, centre, features < D)
+        tl.store(frame + features, centre, features < d)
         spread += tl.where(live[:, None], (x - centre[None, :]) * (x - centre[None, :]), 0)
     variance = tl.sum(spread) / count
     exponent = (variance.to(tl.int64, bitcast=True) >> 52 & 2047) - 1023
     most: tl.constexpr = 40 if rows.dtype.element_ty == tl.float16 else 100
     exponent = tl.where(variance > 0, tl.minimum(tl.maximum(5 - (exponent >> 1), -most), most), 0)
-    tl.store(frame + D, ((exponent + 1023) << 52).to(tl.float64, bitcast=True))
+    tl.store(frame + d, ((exponent + 1023) << 52).to(tl.float64, bitcast=True))
+    tl.store(frame + d + 1, ((1023 - exponent) << 52).to(tl.float64, bitcast=True))
 
 
-@triton.jit(do_not_specialize=["ids", "n_rows", "n_runs", "batch_units", "row_units", "stride"])
+@triton.jit(do_not_specialize=["ids", "n_rows", "n_runs", *launch.LAYOUT])
 def encode_kernel(
     rows: tl.tensor,
     ids: tl.tensor,
@@ -199,18 +196,17 @@ def encode_kernel(
     factors: tl.tensor,
     n_rows: tl.int64,
     n_runs: tl.int32,
+    feature_units: tl.int32,
     batch_units: tl.int64,
     row_units: tl.int64,
     stride: tl.int64,
-    D: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
     SLICE: tl.constexpr,
     RAW: tl.constexpr,
 ) -> None:
     """Each frame serves `n_runs` matrices. With `factors`, rows count as of length 1."""
-    if DENSE:
-        stride = 1
+    d, stride = feature_units * UNIT, 1 if DENSE else stride
     tiles = tl.cdiv(n_rows, ROWS)
     matrix = (tl.program_id(0) // tiles).to(tl.int64)
     place = (tl.program_id(0) % tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
@@ -218,23 +214,23 @@ def encode_kernel(
     index = place if ids is None else tl.load(ids + place, live, 0)
     starts = rows + (matrix * batch_units + index * row_units) * UNIT
     place += matrix * n_rows
-    factor = None if factors is None else _unit_factors(starts, live, stride, D, SLICE)
-    frame = frame_of(frames, matrix // n_runs, D)
-    own = encode_rows(starts, live, stride, factor, frame, codes + place * pitch(D), D, SLICE, RAW)
+    factor = None if factors is None else _unit_factors(starts, live, stride, d, SLICE)
+    frame = frame_of(frames, matrix // n_runs, d)
+    own = encode_rows(starts, live, stride, factor, frame, codes + place * pitch(d), d, SLICE, RAW)
     tl.store(owns + place, own, live)
     if factors is not None:
         tl.store(factors + place, factor, live)
 
 
-@triton.constexpr_function
-def pitch(n_features: int) -> int:
-    """Rows of codes, and frames, start at multiples of 16 values, so that loads are wide."""
-    return -(-n_features // 16) * 16
+@triton.jit
+def pitch(d: tl.tensor) -> tl.tensor:
+    """Rows of codes are filled up with zeros to a multiple of 16 values, so that loads are wide."""
+    return (d + 15) // 16 * 16
 
 
 @triton.jit
-def frame_of(frames: tl.tensor, problem: tl.tensor, D: tl.constexpr) -> tl.tensor:
-    return frames + problem * pitch(D + 1)
+def frame_of(frames: tl.tensor, problem: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return frames + problem * pitch(d + 2)
 
 
 def frames_of(
@@ -242,11 +238,9 @@ def frames_of(
 ) -> Tensor:
     """A frame for each matrix of `rows` (batch, n, d), or for its rows `ids`."""
     batch, n_rows, n_features = rows.shape
-    frames = rows.new_empty(batch, pitch(n_features + 1), dtype=dtype)
-    launch.launch(
-        frame_kernel, batch, rows, ids, frames, n_rows if ids is None else len(ids), *rows.stride(),
-        D=n_features, COSINE=cosine,
-    )  # fmt: skip
+    frames = rows.new_empty(batch, pitch.fn(n_features + 2), dtype=dtype)
+    sizes = n_rows if ids is None else len(ids), n_features, *rows.stride()
+    launch.launch(frame_kernel, batch, rows, ids, frames, *sizes, COSINE=cosine)
     return frames
 
 
@@ -256,12 +250,16 @@ def encoded(
     """The codes of `rows` (batch, n, d), their own terms, and for the cosine 1 / their lengths."""
     batch, n_features = len(rows), rows.shape[2]
     n_rows = rows.shape[1] if ids is None else len(ids)
-    codes = rows.new_empty(batch, n_rows, pitch(n_features), dtype=torch.float16)
+    codes = rows.new_empty(batch, n_rows, pitch.fn(n_features), dtype=torch.float16)
     owns = rows.new_empty(batch, n_rows, dtype=torch.float32)
     factors = rows.new_empty(batch, n_rows, dtype=torch.float64) if cosine else None
-    strides, layout = launch.layout(rows)
+    sizes, constants = launch.layout(rows)
     launch.launch(
-        encode_kernel, batch * -(-n_rows // ROWS.value), rows, ids, frames, codes, owns, factors,
-        n_rows, batch // len(frames), *strides, **layout, SLICE=slice_width(n_features), RAW=raw,
-    )  # fmt: skip
+        encode_kernel,
+        batch * -(-n_rows // ROWS.value),
+        *(rows, ids, frames, codes, owns, factors, n_rows, batch // len(frames), *sizes),
+        **constants,
+        SLICE=slice_width(n_features),
+        RAW=raw,
+    )
     return codes, owns, factors

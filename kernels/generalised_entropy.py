@@ -1,94 +1,116 @@
 """GEN: the mean over some classes of (p (1 - p))^gamma, with p kept within [1e-7, 1 - 1e-7].
 
-The winner's 1 - p is the sum of the others, which does not cancel. A row comes from memory once,
-and twice more from the cache.
+The winner's 1 - p is the sum of the others, which does not cancel. A row is read twice; unless it
+is split, the second time from the cache.
 """
 
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
-from ucl_fast.kernels import launch
-from ucl_fast.kernels.softmax import INF, load_logits, track_top
-from ucl_fast.kernels.tiles import score_tile
+from ucl_fast.kernels.row_tiles import (
+    FIRST_PASS,
+    INF,
+    MERGE,
+    SECOND_PASS,
+    SIZES,
+    launch_on_rows,
+    load_tile,
+    own_part,
+    store_part,
+)
+from ucl_fast.kernels.softmax import SURVEY_FIELDS, merged_sums, survey_in_stage
 
 
 @triton.jit
 def _term(p: tl.tensor, gamma: tl.tensor) -> tl.tensor:
     floor = tl.full((), 1e-7, p.dtype)
-    return tl.exp(gamma * tl.log(tl.maximum(p * (1 - p), floor * (1 - floor))))
+    product = tl.maximum(p * (1 - p), floor * (1 - floor))
+    logarithm = tl.log2(product) if p.dtype == tl.float64 else libdevice.fast_log2f(product)
+    return tl.exp2(gamma * logarithm)
 
 
-@triton.jit(do_not_specialize=["n_rows", "n_classes", "n_counted", "row_stride", "class_stride"])
+@triton.jit
+def _rivals(
+    rows: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    winner: tl.tensor,
+    found: tl.tuple,
+    gamma: tl.tensor,
+    CLASSES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> tl.tuple:
+    """Returns the sums of p and of the terms, over the columns from `begin` to `end` but one."""
+    top, share = found[0], 1 / found[3]
+    others = tl.zeros(top.shape, top.dtype)
+    terms = others
+    for first in range(begin, end, CLASSES):
+        columns = first + tl.arange(0, CLASSES)[None, :]
+        is_rival = (columns < end) & (columns != winner[:, None])
+        z = load_tile(rows, first, end, -INF, top.dtype, CLASSES, STEPS)
+        p = tl.exp(z - top[:, None]) * share[:, None]
+        others += tl.sum(tl.where(is_rival, p, 0), 1)
+        terms += tl.sum(tl.where(is_rival, _term(p, gamma), 0), 1)
+    return others, terms
+
+
+@triton.jit(do_not_specialize=[*SIZES, "n_counted"])
 def generalised_entropy_kernel(
     logits: tl.tensor,
+    parts: tl.tensor,
+    n_rows: tl.int64,
+    class_units: tl.int32,
+    part_units: tl.int32,
+    row_units: tl.int64,
+    class_stride: tl.int64,
     largest: tl.tensor,
     output: tl.tensor,
-    n_rows: tl.int64,
-    n_classes: tl.int32,
     n_counted: tl.int32,
-    row_stride: tl.int64,
-    class_stride: tl.int64,
     gamma: tl.float64,
+    STAGE: tl.constexpr,
     REAL: tl.constexpr,
+    UNIT: tl.constexpr,
+    DENSE: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
+    STEPS: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
     """`largest` holds each row's counted logits in falling order, or is None if all count."""
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    live = (rows < n_rows)[:, None]
-    starts = logits + rows * row_stride
-    power = tl.full((), gamma, REAL)
-
-    top = tl.full((ROWS,), -INF, REAL)
-    winner = tl.zeros((ROWS,), tl.int32)
-    first_nan = tl.full((ROWS,), 2**31 - 1, tl.int32)
-    for first in range(0, n_classes, CLASSES):
-        columns = first + tl.arange(0, CLASSES)
-        z = load_logits(starts, class_stride, columns, live & (columns < n_classes)[None, :], REAL)
-        z, top, winner, first_nan = track_top(z, columns, top, winner, first_nan)
-
-    others = tl.zeros((ROWS,), tl.float64)
-    for first in range(0, n_classes, CLASSES):
-        columns = first + tl.arange(0, CLASSES)
-        rival = live & (columns < n_classes)[None, :] & (columns[None, :] != winner[:, None])
-        z = load_logits(starts, class_stride, columns, rival, REAL)
-        others += tl.sum(tl.exp(z - top[:, None]), 1)
-    share = (1 / (1 + others)).to(REAL)
-
-    total = _term(others.to(REAL) * share, power).to(tl.float64)
-    for first in range(0, n_counted, CLASSES):
-        columns = first + tl.arange(0, CLASSES)
-        rival = live & (columns < n_counted)[None, :]
-        if largest is None:
-            rival &= columns[None, :] != winner[:, None]
-            z = load_logits(starts, class_stride, columns, rival, REAL)
-        else:
-            rival &= columns[None, :] != 0
-            z = load_logits(largest + rows * n_counted, 1, columns, rival, REAL)
-        terms = _term(tl.exp(z - top[:, None]) * share[:, None], power)
-        total += tl.sum(tl.where(rival, terms, 0), 1)
-
-    plain = (first_nan >= n_classes) & (tl.abs(top) < INF)
-    tl.store(output + rows, tl.where(plain, total / n_counted, float("nan")), rows < n_rows)
+    index, begin, end = own_part(class_units, part_units, STAGE, UNIT, ROWS)
+    live, power = index < n_rows, gamma.to(REAL)
+    rows = logits + index * row_units * UNIT, live, 1 if DENSE else class_stride
+    split_row = parts, index, tl.cdiv(class_units, part_units)
+    found = survey_in_stage(rows, None, begin, end, split_row, STAGE, REAL, CLASSES, STEPS)
+    if STAGE == FIRST_PASS:
+        return
+    top, winner, _, total = found
+    if STAGE == MERGE:
+        others, terms = merged_sums(split_row, REAL)
+    else:
+        others, terms = _rivals(rows, begin, end, winner, found, power, CLASSES, STEPS)
+        if largest is not None:
+            counted, last = (largest + index * n_counted, live, 1), tl.minimum(end, n_counted)
+            terms = _rivals(counted, begin, last, winner * 0, found, power, NARROW, 1)[1]
+    if STAGE == SECOND_PASS:
+        store_part(parts, SURVEY_FIELDS, (others, terms))
+        return
+    mean = (terms + _term(others, power)) / n_counted.to(REAL)
+    is_finite = (tl.abs(top) < INF) & (total == total)
+    tl.store(output + index, tl.where(is_finite, mean, float("nan")), live)
 
 
 def generalised_entropy(logits: Tensor, largest: Tensor, gamma: float, output: Tensor) -> None:
-    n_rows, n_classes = logits.shape
-    tile = score_tile(n_classes, in_double=True)  # three transcendentals an element need the room
-    launch.launch(
+    n_counted = largest.shape[1]
+    launch_on_rows(
         generalised_entropy_kernel,
-        -(-n_rows // tile.rows),
         logits,
-        None if largest.shape[1] == n_classes else largest.contiguous(),
+        None if n_counted == logits.shape[1] else largest.contiguous(),
         output,
-        n_rows,
-        n_classes,
-        largest.shape[1],
-        *logits.stride(),
+        n_counted,
         gamma,
-        REAL=tl.float64 if 8 in (logits.itemsize, output.itemsize) else tl.float32,
-        ROWS=tile.rows,
-        CLASSES=tile.classes,
-        num_warps=tile.num_warps,
+        passes=2,
+        in_double=8 in (logits.itemsize, output.itemsize),
     )

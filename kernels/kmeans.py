@@ -12,7 +12,12 @@ from torch import Tensor
 
 from ucl_fast.kernels import launch
 from ucl_fast.kernels.assign import assign_arguments, assign_kernel
-from ucl_fast.kernels.centres import fill_empty_clusters, move_centroids
+from ucl_fast.kernels.centres import (
+    fill_empty_clusters,
+    movable_distances,
+    move_centroids,
+    part_size,
+)
 from ucl_fast.kernels.cluster_sums import fixed_point_scales, move_row
 from ucl_fast.kernels.codes import ROWS, encode_rows, encoded, frame_of, pitch
 from ucl_fast.kernels.tiles import slice_width
@@ -21,7 +26,7 @@ ITERATIONS_PER_LOOK = 16
 # The columns of a run's state.
 _CHANGED, _REPAIRED, _ITERATIONS, _FIELDS = map(tl.constexpr, range(4))
 _MOVED_ROWS = tl.constexpr(16)  # a program moves these one after another
-_SIZES = ["n_samples", "n_clusters", "n_runs", "batch_units", "row_units", "stride"]
+_SIZES = ["n_samples", "n_clusters", "n_runs", *launch.LAYOUT]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -34,20 +39,22 @@ def lloyd_sums_kernel(
     scales: tl.tensor,
     done: tl.tensor,
     states: tl.tensor,
+    distances: tl.tensor,
+    norms: tl.tensor,
+    notes: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
+    feature_units: tl.int32,
     batch_units: tl.int64,
     row_units: tl.int64,
     stride: tl.int64,
     nearest: tl.tensor,
-    D: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
-    """Makes `nearest` the labels."""
-    if DENSE:
-        stride = 1
+    """Makes `nearest` the labels, and notes how far the furthest of its rows is."""
+    d, stride = feature_units * UNIT, 1 if DENSE else stride
     tiles = tl.cdiv(n_samples, _MOVED_ROWS)
     run = (tl.program_id(0) // tiles).to(tl.int64)
     if tl.load(done + run) != 0:
@@ -56,19 +63,28 @@ def lloyd_sums_kernel(
     first, lanes = (tl.program_id(0) % tiles).to(tl.int64) * _MOVED_ROWS, tl.arange(0, _MOVED_ROWS)
     at, live = run * n_samples + first + lanes, first + lanes < n_samples
     old, new = tl.load(labels + at, live, 0), tl.load(nearest + at, live, 0)
+    if weights is not None:
+        weights += problem * n_samples
+    fit, size = (distances + run * n_samples, norms + cluster), part_size(n_samples)
+    furthest = tl.max(movable_distances(first + lanes, live, new, fit, weights))
+    tl.atomic_max(notes + run * tl.cdiv(n_samples, size) + first // size, furthest, sem="relaxed")
     lane = tl.min(tl.where(old != new, lanes, _MOVED_ROWS))
     if lane < _MOVED_ROWS:
         tl.store(states + run * _FIELDS + _CHANGED, 1)
     while lane < _MOVED_ROWS:
         row = first + lane
-        weight = tl.full((), 1, tl.float64)
-        if weights is not None:
-            weight = tl.load(weights + problem * n_samples + row)
+        weight = tl.full((), 1, tl.float64) if weights is None else tl.load(weights + row)
         move_row(
-            points + (problem * batch_units + row * row_units) * UNIT, stride, weight,
-            tl.sum(tl.where(lanes == lane, old, 0)), tl.sum(tl.where(lanes == lane, new, 0)),
-            sums + cluster * (2 * D + 2), members + cluster, scales + problem * (D + 2), D,
-        )  # fmt: skip
+            points + (problem * batch_units + row * row_units) * UNIT,
+            stride,
+            weight,
+            tl.sum(tl.where(lanes == lane, old, 0)),
+            tl.sum(tl.where(lanes == lane, new, 0)),
+            sums + cluster * (2 * d + 2),
+            members + cluster,
+            scales + problem * (d + 2),
+            d,
+        )
         lane = tl.min(tl.where((old != new) & (lanes > lane), lanes, _MOVED_ROWS))
     tl.debug_barrier()  # the compiler may load the old labels once for each layout
     tl.store(labels + at, new, live & (old != new))
@@ -84,23 +100,23 @@ def lloyd_decide_kernel(
     scales: tl.tensor,
     done: tl.tensor,
     states: tl.tensor,
+    distances: tl.tensor,
+    norms: tl.tensor,
+    notes: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
+    feature_units: tl.int32,
     batch_units: tl.int64,
     row_units: tl.int64,
     stride: tl.int64,
-    distances: tl.tensor,
-    norms: tl.tensor,
     shifts: tl.tensor,
     tolerances: tl.tensor,
-    D: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
     """Ends a run whose last update was small, or that no label changed in. One program a run."""
-    if DENSE:
-        stride = 1
+    d, stride = feature_units * UNIT, 1 if DENSE else stride
     run = tl.program_id(0).to(tl.int64)
     problem, cluster, state = run // n_runs, run * n_clusters, states + run * _FIELDS
     ended, changed = tl.load(done + run) != 0, tl.load(state + _CHANGED)
@@ -115,18 +131,22 @@ def lloyd_decide_kernel(
         tl.store(done + run, 1)
         return
     filled = fill_empty_clusters(
-        points + problem * batch_units * UNIT, row_units * UNIT, stride,
-        None if weights is None else weights + problem * n_samples, labels + run * n_samples,
-        distances + run * n_samples, norms + cluster, sums + cluster * (2 * D + 2),
-        members + cluster, scales + problem * (D + 2), n_samples, n_clusters, D,
-    )  # fmt: skip
+        (points + problem * batch_units * UNIT, row_units * UNIT, stride, d),
+        None if weights is None else weights + problem * n_samples,
+        labels + run * n_samples,
+        (distances + run * n_samples, norms + cluster),
+        notes + run * tl.cdiv(n_samples, part_size(n_samples)),
+        (sums + cluster * (2 * d + 2), members + cluster, scales + problem * (d + 2)),
+        n_samples,
+        n_clusters,
+    )
     tl.store(state + _CHANGED, 0)
     tl.store(state + _REPAIRED, filled)
     tl.store(state + _ITERATIONS, iteration + 1)
     tl.store(done + run, (changed + filled == 0).to(tl.int32))
 
 
-@triton.jit(do_not_specialize=["n_clusters", "n_runs"])
+@triton.jit(do_not_specialize=["n_clusters", "n_runs", "d"])
 def lloyd_means_kernel(
     centroids: tl.tensor,
     codes: tl.tensor,
@@ -139,7 +159,7 @@ def lloyd_means_kernel(
     done: tl.tensor,
     n_clusters: tl.int32,
     n_runs: tl.int32,
-    D: tl.constexpr,
+    d: tl.int32,
     SLICE: tl.constexpr,
     RAW: tl.constexpr,
     SPHERICAL: tl.constexpr,
@@ -152,14 +172,21 @@ def lloyd_means_kernel(
     own = tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)
     index, live, problem = run * n_clusters + own, own < n_clusters, run // n_runs
     shift = move_centroids(
-        centroids, norms, sums, scales + problem * (D + 2), index, live, D, SLICE, SPHERICAL
+        centroids, norms, sums, scales + problem * (d + 2), index, live, d, SLICE, SPHERICAL
     )
     tl.store(shifts + tl.program_id(0), shift)
     tl.debug_barrier()  # the centroids are stored before they are read again
     terms = encode_rows(
-        centroids + index * D, live, 1, None, frame_of(frames, problem, D),
-        codes + index * pitch(D), D, SLICE, RAW,
-    )  # fmt: skip
+        centroids + index * d,
+        live,
+        1,
+        None,
+        frame_of(frames, problem, d),
+        codes + index * pitch(d),
+        d,
+        SLICE,
+        RAW,
+    )
     tl.store(owns + index, terms, live)
 
 
@@ -179,8 +206,8 @@ def lloyd(
     """
     batch, n_runs, n_clusters, n_features = starts.shape
     n_samples, runs, count = points.shape[1], (batch, n_runs), batch * n_runs
-    strides, constants = assign_arguments(points, frames)
-    layout = launch.layout(points)[1]
+    layout, constants = assign_arguments(points, frames)
+    alignment = launch.layout(points)[1]
     centroids = starts.clone(memory_format=torch.contiguous_format)
     codes, owns, _ = encoded(centroids.flatten(0, 1), frames, raw=constants["RAW"])
     norms = centroids.square().sum(3)
@@ -191,27 +218,43 @@ def lloyd(
     states = labels.new_zeros(*runs, _FIELDS.value)
     shifts = tolerances.new_zeros(count * -(-n_clusters // ROWS.value))
     scales = fixed_point_scales(n_samples, sizes, weights)
-    shape = n_samples, n_clusters, n_runs, *strides
-    shared = points, weights, labels, sums, members, scales, done, states, *shape
+    notes = distances.new_zeros(count, -(-n_samples // int(part_size.fn(n_samples))))
+    shape = n_samples, n_clusters, n_runs, *layout
+    shared = points, weights, labels, sums, members, scales, done, states, distances, norms, notes
     steps = [
         launch.Repeated(
-            assign_kernel, count * -(-n_samples // constants["POINTS"]), points, centroids, codes,
-            owns, frames, nearest, distances, done, *shape, **constants,
+            assign_kernel,
+            count * -(-n_samples // constants["POINTS"]),
+            *(points, centroids, codes, owns, frames, nearest, distances, done, *shape),
+            **constants,
         ),
         launch.Repeated(
-            lloyd_sums_kernel, count * -(-n_samples // _MOVED_ROWS.value), *shared, nearest,
-            **layout, num_warps=1,
+            lloyd_sums_kernel,
+            count * -(-n_samples // _MOVED_ROWS.value),
+            *(*shared, *shape, nearest),
+            **alignment,
+            num_warps=1,
         ),
         launch.Repeated(
-            lloyd_decide_kernel, count, *shared, distances, norms, shifts, tolerances,
-            **layout, num_warps=8,
+            lloyd_decide_kernel,
+            count,
+            *shared,
+            *shape,
+            shifts,
+            tolerances,
+            **alignment,
+            num_warps=8,
         ),
         launch.Repeated(
-            lloyd_means_kernel, len(shifts), centroids, codes, owns, frames, norms, shifts, sums,
-            scales, done, n_clusters, n_runs, D=n_features, SLICE=slice_width(n_features),
-            RAW=constants["RAW"], SPHERICAL=spherical,
+            lloyd_means_kernel,
+            len(shifts),
+            *(centroids, codes, owns, frames, norms, shifts, sums, scales, done),
+            *(n_clusters, n_runs, n_features),
+            SLICE=slice_width(n_features),
+            RAW=constants["RAW"],
+            SPHERICAL=spherical,
         ),
-    ]  # fmt: skip
+    ]
     with launch.on(points.device):
         for iteration in range(1, max_iter + 1):
             for step in steps:

@@ -48,42 +48,44 @@ class Repeated:
             self._again(*self._args, *last, *self._values)
             return
         compiled = launch(self._kernel, self._programs, *self._args, *last, **self._constants)
-        if compiled is not None:  # the interpreter compiles nothing
+        if compiled is not None:  # an empty launch compiles nothing
             names = self._kernel.arg_names[len(self._args) + len(last) :]
             self._values = [self._constants[name] for name in names]
             self._again = compiled[self._programs, 1, 1]
 
 
-@functools.cache
 def capability(device: torch.device) -> int:
-    """75 for sm_75, and so on. The interpreter takes the tiles of sm_90."""
-    if device.type != "cuda":
-        return 90
-    major, minor = torch.cuda.get_device_capability(device)
+    """Returns 80 for sm_80, and so on."""
+    if device.type != "cuda":  # a driver that stands in for a GPU says which
+        return int(triton.runtime.driver.active.get_current_target().arch)
+    major, minor = _capability(device)
     return 10 * major + minor
 
 
-def interpreting() -> bool:
-    return bool(triton.knobs.runtime.interpret)
+_capability = functools.cache(torch.cuda.get_device_capability)
 
 
-def alignment(*sizes: int) -> int:
-    """The largest power of two, up to 16, that divides all sizes.
+def alignment(item_size: int, *sizes: int) -> int:
+    """Returns the most values that one load can bring: a power of two that divides all sizes.
 
     Kernels take sizes in units of this constant. That proves to the compiler that wide loads are
     aligned, where specialising on the sizes themselves would compile again as they change. A
     stride of 1 needs a constant too (DENSE): Triton does not specialise an annotated argument.
     """
-    return math.gcd(16, *sizes)
+    return math.gcd(16 // item_size, *sizes)
 
 
-def layout(rows: torch.Tensor) -> tuple[tuple[int, int, int], dict[str, Any]]:
-    """The strides of `rows` (batch, n, d), the first two in units, and the constants for them."""
+# The sizes that `layout` gives, in their order.
+LAYOUT = ["feature_units", "batch_units", "row_units", "stride"]
+
+
+def layout(rows: torch.Tensor) -> tuple[tuple[int, int, int, int], dict[str, Any]]:
+    """Returns the LAYOUT of `rows` (batch, n, d), all but the last in units, and its constants."""
     batch_stride, row_stride, stride = rows.stride()
     batch_stride *= rows.shape[0] > 1
-    unit = alignment(batch_stride, row_stride)
-    constants = {"D": rows.shape[2], "UNIT": unit, "DENSE": stride == 1}
-    return (batch_stride // unit, row_stride // unit, stride), constants
+    unit = alignment(rows.itemsize, rows.shape[2], batch_stride, row_stride)
+    sizes = rows.shape[2] // unit, batch_stride // unit, row_stride // unit, stride
+    return sizes, {"UNIT": unit, "DENSE": stride == 1}
 
 
 def power_of_two(size: int, low: int, high: int) -> int:

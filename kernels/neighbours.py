@@ -5,6 +5,8 @@ bounds (codes.py). The second takes a query's bounds from the lowest on and meas
 differences, until the next bound is above the k-th distance. When it comes to a group's second
 bound, it measures the whole group. A group's rows lie far apart in the bank, so that a bank that is
 sorted by class has few neighbours in any one.
+
+Every listed distance comes from one piece of code, a row at a time, so equal rows get equal bits.
 """
 
 import torch
@@ -24,14 +26,15 @@ from ucl_fast.kernels.codes import (
     load_rows,
     pitch,
 )
+from ucl_fast.kernels.row_tiles import LAST
 from ucl_fast.kernels.tiles import group_size, neighbours_tile, settle_tile
 
-_LAST = tl.constexpr(2**31 - 1)
 _BAND = tl.constexpr(16)  # tiles of queries that go through the bank together, and share its cache
+_ONE_DIRECTION = tl.constexpr(1e-30)  # all that rounding leaves between parallel unit rows
 MOST_KEYS = 1 << 26  # 256 MB
 
 
-@triton.jit(do_not_specialize=["n_queries", "n_bank", "n_groups"])
+@triton.jit(do_not_specialize=["n_queries", "n_bank", "n_groups", "d"])
 def bounds_kernel(
     query_codes: tl.tensor,
     query_owns: tl.tensor,
@@ -41,7 +44,7 @@ def bounds_kernel(
     n_queries: tl.int32,
     n_bank: tl.int32,
     n_groups: tl.int32,
-    D: tl.constexpr,
+    d: tl.int32,
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     BANK: tl.constexpr,
@@ -57,11 +60,11 @@ def bounds_kernel(
     rows = (lanes % GROUP).to(tl.int64) * n_groups + first + lanes // GROUP
     live, real = queries < n_queries, (rows < n_bank) & (first + lanes // GROUP < n_groups)
 
-    mine, theirs = query_codes + queries * pitch(D), bank_codes + rows * pitch(D)
+    mine, theirs = query_codes + queries * pitch(d), bank_codes + rows * pitch(d)
     dots = tl.zeros((QUERIES, BANK), tl.float32)
-    for feature in range(0, D, FEATURES):
-        x = load_rows(mine, live, 1, feature, D, FEATURES, tl.float16)
-        y = load_rows(theirs, real, 1, feature, D, FEATURES, tl.float16)
+    for feature in range(0, d, FEATURES):
+        x = load_rows(mine, live, 1, feature, pitch(d), FEATURES, tl.float16)
+        y = load_rows(theirs, real, 1, feature, pitch(d), FEATURES, tl.float16)
         dots = tl.dot(x, tl.trans(y), dots)
     bounds = tl.load(bank_owns + rows, real, ABSENT)[None, :] - 2 * dots
     bounds += tl.load(query_owns + queries, live, 0)[:, None]
@@ -74,33 +77,31 @@ def bounds_kernel(
 
 
 @triton.jit
-def measure(
+def _measure(
     query: tl.tuple,
     bank: tl.tuple,
     factors: tl.tensor,
     places: tl.tensor,
     wanted: tl.tensor,
-    D: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The squared distances to these places of the bank in float64, and their indices."""
-    start, stride, own_factor = query
+    """Returns the squared distances to these places of the bank in float64, and their indices."""
+    start, stride, own_factor, d = query
     rows, ids, row_stride, bank_stride = bank
     index = tl.load(ids + places, wanted, 0)
     if factors is not None:
         factor = tl.load(factors + places, wanted, 0)
     one = tl.zeros((1,), tl.int32)
     squares = tl.zeros((places.shape[0], SLICE), tl.float64)
-    for first in range(0, D, SLICE):
-        x = load_rows(start + one, one == 0, stride, first, D, SLICE, tl.float64)
-        y = load_rows(rows + index * row_stride, wanted, bank_stride, first, D, SLICE, tl.float64)
-        gap = x - y if factors is None else x * own_factor - y * factor[:, None]
-        squares += gap * gap
+    for first in range(0, d, SLICE):
+        x = load_rows(start + one, one == 0, stride, first, d, SLICE, tl.float64)
+        y = load_rows(rows + index * row_stride, wanted, bank_stride, first, d, SLICE, tl.float64)
+        # Written as fused, so that the compiler has no choice of which product to round.
+        gap = x - y if factors is None else tl.fma(y, -factor[:, None], x * own_factor)
+        squares = tl.fma(gap, gap, squares)
     distance = tl.sum(squares, 1)
     if factors is not None:
-        distance = tl.where(
-            distance < 1e-30, 0, distance
-        )  # all that rounding leaves of one direction
+        distance = tl.where(distance < _ONE_DIRECTION, 0, distance)
         distance = tl.where(tl.minimum(factor, own_factor) == 0, 2, distance)
     return distance, index
 
@@ -122,12 +123,11 @@ def _insert(state: tl.tuple, distance: tl.tensor, index: tl.tensor) -> tuple[tl.
     return distances, ids, far, far_id
 
 
-@triton.jit(
-    do_not_specialize=[
-        "at", "ids", "k", "n_bank", "n_groups", "group", "others_only", "row_stride", "stride",
-        "bank_row_stride", "bank_stride",
-    ]
-)  # fmt: skip
+_SETTLE_SIZES = ["k", "n_bank", "n_groups", "group", "others_only", "d"]
+_STRIDES = ["row_stride", "stride", "bank_row_stride", "bank_stride"]
+
+
+@triton.jit(do_not_specialize=["at", "ids", *_SETTLE_SIZES, *_STRIDES])
 def settle_kernel(
     queries: tl.tensor,
     at: tl.tensor,
@@ -144,11 +144,11 @@ def settle_kernel(
     n_groups: tl.int32,
     group: tl.int32,
     others_only: tl.int32,
+    d: tl.int32,
     row_stride: tl.int64,
     stride: tl.int64,
     bank_row_stride: tl.int64,
     bank_stride: tl.int64,
-    D: tl.constexpr,
     K: tl.constexpr,
     KEYS: tl.constexpr,
     SLICE: tl.constexpr,
@@ -156,18 +156,18 @@ def settle_kernel(
 ) -> None:
     """One query a program. Its list so far is read, and written again in order."""
     program = tl.program_id(0).to(tl.int64)
-    row, gain = tl.load(at + program), tl.load(frame + D)
+    row, gain = tl.load(at + program), tl.load(frame + d).to(tl.float64)
     own_factor = 1.0 if query_factors is None else tl.load(query_factors + program)
-    query = queries + row * row_stride, stride, own_factor
+    query = queries + row * row_stride, stride, own_factor, d
     bank = rows, ids, bank_row_stride, bank_stride
     itself = tl.where(others_only != 0, row, -1)
     slots, one = tl.arange(0, K), tl.zeros((1,), tl.int32)
     distances = tl.load(all_distances + row * k + slots, slots < k, -1)
     indices = tl.load(all_indices + row * k + slots, slots < k, -1)
     finite = tl.zeros((), tl.float64)
-    for first in range(0, D, SLICE):
+    for first in range(0, d, SLICE):
         finite += tl.sum(
-            load_rows(query[0] + one, one == 0, stride, first, D, SLICE, tl.float64) * 0
+            load_rows(query[0] + one, one == 0, stride, first, d, SLICE, tl.float64) * 0
         )
     tl.debug_barrier()  # every thread has read the list before one writes it
     if finite != 0:
@@ -180,34 +180,31 @@ def settle_kernel(
     lowest += program * n_groups * 2
     for first in range(0, 2 * n_groups, KEYS):
         entries = first + tl.arange(0, KEYS)
-        keys = tl.load(lowest + entries, entries < 2 * n_groups, _LAST)
+        keys = tl.load(lowest + entries, entries < 2 * n_groups, LAST)
         key = tl.min(keys)
-        while key <= limit_of(state[2], gain):
-            entry = tl.min(tl.where(keys == key, entries, _LAST))
-            keys = tl.where(entries == entry, _LAST, keys)
-            lead = tl.load(lowest + entry // 2 * 2) & LANES
-            if entry % 2 == 0:
-                place = lead.to(tl.int64) * n_groups + entry // 2 + one
-                distance, index = measure(query, bank, factors, place, place < n_bank, D, SLICE)
-                if tl.max(index) != itself:
-                    state = _insert(state, tl.max(distance), tl.max(index))
-            else:
-                for lane in range(0, group, TOGETHER):
-                    lanes = lane + tl.arange(0, TOGETHER)
-                    places = lanes.to(tl.int64) * n_groups + entry // 2
+        while key <= limit_of(state[2] * gain * gain):
+            entry = tl.min(tl.where(keys == key, entries, LAST))
+            keys = tl.where(entries == entry, LAST, keys)
+            lead, is_lead = tl.load(lowest + entry // 2 * 2) & LANES, entry % 2 == 0
+            for start in range(
+                tl.where(is_lead, lead, 0), tl.where(is_lead, lead + 1, group), TOGETHER
+            ):
+                lanes, lane = start + tl.arange(0, TOGETHER), start
+                places = lanes.to(tl.int64) * n_groups + entry // 2
+                wanted = lanes < 0
+                if (
+                    not is_lead
+                ):  # the group's other rows are sifted together, with room for rounding
                     wanted = (lanes < group) & (lanes != lead) & (places < n_bank)
-                    found, theirs = measure(query, bank, factors, places, wanted, D, SLICE)
-                    wanted &= (theirs != itself) & (found <= state[2])
-                    next_lane = tl.min(tl.where(wanted, lanes, _LAST))
-                    while next_lane < _LAST:
-                        chosen = lanes == next_lane
-                        state = _insert(
-                            state,
-                            tl.max(tl.where(chosen, found, 0)),
-                            tl.max(tl.where(chosen, theirs, 0)),
-                        )
-                        wanted &= ~chosen & (found <= state[2])
-                        next_lane = tl.min(tl.where(wanted, lanes, _LAST))
+                    rough = _measure(query, bank, factors, places, wanted, SLICE)[0]
+                    wanted &= rough * (1 - 2.0**-22) <= state[2] + _ONE_DIRECTION * 2
+                    lane = tl.min(tl.where(wanted, lanes, LAST))
+                while lane < LAST:
+                    place = tl.cast(lane, tl.int64) * n_groups + entry // 2 + one
+                    distance, index = _measure(query, bank, factors, place, place < n_bank, SLICE)
+                    if tl.max(index) != itself:
+                        state = _insert(state, tl.max(distance), tl.max(index))
+                    lane = tl.min(tl.where(wanted & (lanes > lane), lanes, LAST))
             key = tl.min(keys)
 
     distances, indices, far, far_id = state
@@ -242,16 +239,26 @@ class TritonPart:
             codes, owns, factors = encoded(queries[None], frame, block, self.cosine)
             lowest = codes.new_empty(count, n_groups, 2, dtype=torch.int32)
             launch.launch(
-                bounds_kernel, -(-count // tile.queries) * -(-n_groups * group // tile.bank),
-                codes, owns, self.codes, self.owns, lowest, count, n_bank, n_groups,
-                D=n_features, GROUP=group, QUERIES=tile.queries, BANK=tile.bank,
-                FEATURES=tile.features, num_warps=tile.num_warps, num_stages=tile.num_stages,
+                bounds_kernel,
+                -(-count // tile.queries) * -(-n_groups * group // tile.bank),
+                *(codes, owns, self.codes, self.owns, lowest, count, n_bank, n_groups, n_features),
+                GROUP=group,
+                QUERIES=tile.queries,
+                BANK=tile.bank,
+                FEATURES=tile.features,
+                num_warps=tile.num_warps,
+                num_stages=tile.num_stages,
                 maxnreg=tile.registers,
-            )  # fmt: skip
+            )
             launch.launch(
-                settle_kernel, count, queries, block, factors, self.rows, self.ids, self.factors,
-                frame, lowest, indices, distances, k, n_bank, n_groups, group, int(others_only),
-                *queries.stride(), *self.rows.stride(), D=n_features, K=settling.slots,
-                KEYS=settling.keys, SLICE=settling.slice, TOGETHER=settling.together,
+                settle_kernel,
+                count,
+                *(queries, block, factors, self.rows, self.ids, self.factors, frame, lowest),
+                *(indices, distances, k, n_bank, n_groups, group, int(others_only), n_features),
+                *(*queries.stride(), *self.rows.stride()),
+                K=settling.slots,
+                KEYS=settling.keys,
+                SLICE=settling.slice,
+                TOGETHER=settling.together,
                 num_warps=settling.num_warps,
-            )  # fmt: skip
+            )

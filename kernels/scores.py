@@ -2,199 +2,229 @@
 
 With m the row's maximum, y = (z - m) log2(e) / T and S the sum of 2^y:
 max softmax = 1 / S, energy = -(m + T ln S), entropy = ln S - ln 2 * sum(y 2^y) / S.
+
+A high temperature multiplies the rounding of ln S. But then S is near the number of classes K, and
+ln S = ln K + log1p(mean(2^y - 1)), whose small terms float32 holds well. T ln K comes from the
+host. The few rows that could still be off by 1e-5, as where m cancels it, are done again in
+float64.
 """
 
 import math
 
-import torch
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
-from ucl_fast.kernels import launch
-from ucl_fast.kernels.softmax import INF, LN2, add_tile, exponents, load_logits, track_top
-from ucl_fast.kernels.tiles import score_part, score_tile
-
-_PARTS = tl.constexpr(64)
-_FIELDS = tl.constexpr(7)  # of a part: its maximum, winner and first NaN, and four sums
-
-
-@triton.jit(
-    do_not_specialize=["n_rows", "class_units", "part_units", "row_stride_units", "class_stride"]
+from ucl_fast.kernels.row_tiles import (
+    FIRST_PASS,
+    INF,
+    LAST,
+    MERGE,
+    SIZES,
+    any_of,
+    launch_on_rows,
+    load_parts,
+    load_tile,
+    own_part,
+    store_part,
 )
+
+_LN2 = tl.constexpr(math.log(2))
+_HIGHEST_PLAIN_TEMPERATURE = 4  # the plain float32 logarithm is off by about 1e-6
+
+
+@triton.jit
+def _exponents(z: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """Returns (z - top) * scale, cut off where 2^y is 0 in any type, so y 2^y is never NaN."""
+    return tl.maximum((z - tl.where(top == -INF, 0, top)) * tl.cast(scale, z.dtype), -1100)
+
+
+@triton.jit
+def _exp2_minus_one(y: tl.tensor) -> tl.tensor:
+    """For y <= 0. Near 0, where the difference would cancel, it takes the Taylor series."""
+    x = y * _LN2
+    series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x / 5040)))))
+    return tl.where(y > -0.5, x * series, tl.exp2(y) - 1)
+
+
+@triton.jit
+def _moved(sums: tl.tuple, old_top: tl.tensor, top: tl.tensor, scales: tl.tuple) -> tl.tuple:
+    """Returns the sums of `_scan` as they are relative to a new maximum."""
+    count, for_softmax, for_energy, shortfall, for_entropy, weighted = sums
+    softmax_shift = _exponents(old_top, top, scales[0])
+    energy_shift = _exponents(old_top, top, scales[1])
+    entropy_shift = _exponents(old_top, top, scales[2])
+    return (
+        count,
+        for_softmax * tl.exp2(softmax_shift),
+        for_energy * tl.exp2(energy_shift),
+        shortfall * tl.exp2(energy_shift) + count * _exp2_minus_one(energy_shift),
+        for_entropy * tl.exp2(entropy_shift),
+        (weighted + entropy_shift * for_entropy) * tl.exp2(entropy_shift),
+    )
+
+
+@triton.jit
+def _scan(
+    rows: tl.tuple,
+    begin: tl.tensor,
+    end: tl.tensor,
+    scales: tl.tuple,
+    REAL: tl.constexpr,
+    CLASSES: tl.constexpr,
+    STEPS: tl.constexpr,
+) -> tl.tuple:
+    """Returns each row's maximum, its first place, the first NaN's place, and six sums.
+
+    Those are the count; S for max softmax; S and the sum of 2^y - 1 for the energy; and S and the
+    sum of y 2^y for the entropy. The compiler drops the ones that go unused, and shares the ones
+    that have one scale.
+    """
+    zeros = tl.zeros(rows[0].shape, REAL)
+    top, sums = zeros - INF, (zeros, zeros, zeros, zeros, zeros, zeros)
+    winner = tl.zeros(rows[0].shape, tl.int32) + begin
+    first_nan = tl.full(rows[0].shape, LAST, tl.int32)
+    for first in range(begin, end, CLASSES):
+        columns = first + tl.arange(0, CLASSES)[None, :]
+        z = load_tile(rows, first, end, -INF, REAL, CLASSES, STEPS)
+        first_nan = tl.minimum(first_nan, tl.min(tl.where(z != z, columns, LAST), 1))
+        tile_top = tl.max(z, 1)
+        tile_winner = tl.min(tl.where(z == tile_top[:, None], columns, LAST), 1)
+        old_top, top = top, tl.maximum(top, tile_top)
+        winner = tl.where(top > old_top, tile_winner, winner)
+        sums = _moved(sums, old_top, top, scales)
+        energy_y = _exponents(z, top[:, None], scales[1])
+        entropy_y = _exponents(z, top[:, None], scales[2])
+        sums = (
+            sums[0] + tl.minimum(end - first, CLASSES).to(REAL),
+            sums[1] + tl.sum(tl.exp2(_exponents(z, top[:, None], scales[0])), 1),
+            sums[2] + tl.sum(tl.exp2(energy_y), 1),
+            sums[3] + tl.sum(tl.where(columns < end, _exp2_minus_one(energy_y), 0), 1),
+            sums[4] + tl.sum(tl.exp2(entropy_y), 1),
+            sums[5] + tl.sum(tl.exp2(entropy_y) * entropy_y, 1),
+        )
+    return (top, winner, first_nan) + sums  # noqa: RUF005 - Triton has no unpacking
+
+
+@triton.jit
+def _merge(row: tl.tuple, scales: tl.tuple, REAL: tl.constexpr) -> tl.tuple:
+    """Returns what `_scan` would for the whole row, from what it did for the parts."""
+    tops = load_parts(row, 0, -INF).to(REAL)
+    top = tl.max(tops, 1)
+    winner = tl.min(tl.where(tops == top[:, None], load_parts(row, 1, LAST).to(tl.int32), LAST), 1)
+    first_nan = tl.min(load_parts(row, 2, LAST).to(tl.int32), 1)
+    sums = [load_parts(row, field, 0).to(REAL) for field in (3, 4, 5, 6, 7, 8)]
+    totals = [tl.sum(each, 1) for each in _moved(sums, tops, top[:, None], scales)]
+    return (top, winner, first_nan) + totals  # type: ignore[operator]  # noqa: RUF005
+
+
+@triton.jit
+def _warm_energy(found: tl.tuple, temperature: tl.tensor, offset: tl.tuple) -> tl.tuple:
+    """Returns minus the energy in float32, and whether that may be off by 1e-5."""
+    top, _, _, count, _, total, shortfall, _, _ = found
+    is_flat = shortfall > -0.5 * count  # else some logits are far off, and the plain sum is better
+    spread = temperature * tl.where(is_flat, libdevice.log1p(shortfall / count), tl.log(total))
+    value = tl.where(is_flat, (top + (spread + offset[1])) + offset[0], top + spread)
+    error = tl.where(is_flat, -4e-6 * spread, 2e-6 * (temperature + spread)) + 2.4e-7 * tl.abs(top)
+    return value, error > 8e-6 * tl.maximum(1, tl.abs(value))
+
+
+@triton.jit(do_not_specialize=SIZES)
 def scores_kernel(
     logits: tl.tensor,
+    parts: tl.tensor,
+    n_rows: tl.int64,
+    class_units: tl.int32,
+    part_units: tl.int32,
+    row_units: tl.int64,
+    class_stride: tl.int64,
     max_softmax: tl.tensor,
     energy: tl.tensor,
     entropy: tl.tensor,
     max_logit: tl.tensor,
     argmax: tl.tensor,
-    parts: tl.tensor,
     softmax_scale: tl.float64,
     energy_scale: tl.float64,
     entropy_scale: tl.float64,
     energy_temperature: tl.float64,
-    n_rows: tl.int64,
-    class_units: tl.int32,
-    part_units: tl.int32,
-    row_stride_units: tl.int64,
-    class_stride: tl.int64,
+    offset: tl.float32,
+    offset_rest: tl.float32,
     ONE_TEMPERATURE: tl.constexpr,
+    WARM: tl.constexpr,
+    STAGE: tl.constexpr,
     REAL: tl.constexpr,
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
     ROWS: tl.constexpr,
     CLASSES: tl.constexpr,
+    STEPS: tl.constexpr,
+    NARROW: tl.constexpr,
 ) -> None:
-    """An output that is None is not wanted, and the compiler drops the work for it.
-
-    With `parts`, a program reads one part of its row, and leaves its sums there to be merged.
-    """
-    if DENSE:
-        class_stride = 1
-    program, begin, end = tl.program_id(0).to(tl.int64), 0, class_units * UNIT
-    if parts is not None:
-        n_parts = tl.cdiv(class_units, part_units)
-        program, begin = program // n_parts, tl.program_id(0) % n_parts * part_units * UNIT
-        end = tl.minimum(end, begin + part_units * UNIT)
-    rows = program * ROWS + tl.arange(0, ROWS)
-    live = rows < n_rows
-    starts = logits + rows * row_stride_units * UNIT
-    scale_a = tl.full((), softmax_scale, REAL)
-    scale_b = tl.full((), energy_scale, REAL)
-    scale_c = tl.full((), entropy_scale, REAL)
-
-    top = tl.full((ROWS,), -INF, REAL)
-    winner = tl.zeros((ROWS,), tl.int32) + begin
-    first_nan = tl.full((ROWS,), 2**31 - 1, tl.int32)
-    sum_a = tl.zeros((ROWS,), REAL)
-    sum_b = tl.zeros((ROWS,), REAL)
-    sum_c = tl.zeros((ROWS,), REAL)
-    weighted = tl.zeros((ROWS,), REAL)
-    for first in range(begin, end, CLASSES):
-        columns = first + tl.arange(0, CLASSES)
-        inside = live[:, None] & (columns < end)[None, :]
-        z = load_logits(starts, class_stride, columns, inside, REAL)
-        old_top = top
-        z, top, winner, first_nan = track_top(z, columns, top, winner, first_nan)
-        sum_c, weighted = add_tile(sum_c, weighted, z, old_top, top, scale_c)
-        if not ONE_TEMPERATURE:
-            sum_a = add_tile(sum_a, weighted, z, old_top, top, scale_a)[0]
-            sum_b = add_tile(sum_b, weighted, z, old_top, top, scale_b)[0]
+    """An output that is None is not wanted. The two offsets add up to T ln K."""
+    index, begin, end = own_part(class_units, part_units, STAGE, UNIT, ROWS)
+    live = index < n_rows
+    rows = logits + index * row_units * UNIT, live, 1 if DENSE else class_stride
+    scales = softmax_scale, energy_scale, entropy_scale
     if ONE_TEMPERATURE:
-        sum_a = sum_c
-        sum_b = sum_c
-    found = top, winner, first_nan, sum_a, sum_b, sum_c, weighted
-    if parts is None:
-        temperature = tl.full((), energy_temperature, REAL)
-        _store(max_softmax, energy, entropy, max_logit, argmax, rows, live, found, temperature)
+        scales = energy_scale, energy_scale, energy_scale
+    if STAGE == MERGE:
+        found = _merge((parts, index, tl.cdiv(class_units, part_units)), scales, REAL)
     else:
-        at = parts + tl.program_id(0).to(tl.int64) * _FIELDS + tl.arange(0, ROWS)
-        for field in tl.static_range(_FIELDS):
-            tl.store(at + field, found[field])
+        found = _scan(rows, begin, end, scales, REAL, CLASSES, STEPS)
+    if STAGE == FIRST_PASS:
+        store_part(parts, 0, found)
+        return
 
-
-@triton.jit(do_not_specialize=["n_parts"])
-def merge_scores_kernel(
-    parts: tl.tensor,
-    max_softmax: tl.tensor,
-    energy: tl.tensor,
-    entropy: tl.tensor,
-    max_logit: tl.tensor,
-    argmax: tl.tensor,
-    softmax_scale: tl.float64,
-    energy_scale: tl.float64,
-    entropy_scale: tl.float64,
-    energy_temperature: tl.float64,
-    n_parts: tl.int32,
-) -> None:
-    """One row a program: its parts' sums are moved to the row's maximum, and added."""
-    row, real = tl.program_id(0).to(tl.int64), tl.arange(0, _PARTS) < n_parts
-    at = parts + (row * n_parts + tl.arange(0, _PARTS)) * _FIELDS
-    tops = tl.load(at, real, -INF)
-    top = tl.max(tops)
-    winner = tl.min(tl.where(tops == top, tl.load(at + 1, real, INF), INF)).to(tl.int32)
-    first_nan = tl.min(tl.load(at + 2, real, INF)).to(tl.int32)
-    shift_a = exponents(tops, top, tl.full((), softmax_scale, tl.float64))
-    shift_b = exponents(tops, top, tl.full((), energy_scale, tl.float64))
-    shift_c = exponents(tops, top, tl.full((), entropy_scale, tl.float64))
-    sums_c = tl.load(at + 5, real, 0)
-    found = (
-        top, winner, first_nan, tl.sum(tl.load(at + 3, real, 0) * tl.exp2(shift_a)),
-        tl.sum(tl.load(at + 4, real, 0) * tl.exp2(shift_b)), tl.sum(sums_c * tl.exp2(shift_c)),
-        tl.sum((tl.load(at + 6, real, 0) + shift_c * sums_c) * tl.exp2(shift_c)),
-    )  # fmt: skip
-    temperature = tl.full((), energy_temperature, tl.float64)
-    _store(max_softmax, energy, entropy, max_logit, argmax, row, n_parts > 0, found, temperature)
-
-
-@triton.jit
-def _store(
-    max_softmax: tl.tensor,
-    energy: tl.tensor,
-    entropy: tl.tensor,
-    max_logit: tl.tensor,
-    argmax: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    found: tl.tuple,
-    energy_temperature: tl.tensor,
-) -> None:
-    top, winner, first_nan, sum_a, sum_b, sum_c, weighted = found
-    has_nan = first_nan < 2**31 - 1
-    plain = ~has_nan & (tl.abs(top) < INF)
-    top = tl.where(has_nan, float("nan"), top)
+    top, winner, first_nan, _, for_softmax, for_energy, _, for_entropy, weighted = found
+    top = tl.where(first_nan < LAST, float("nan"), top)
+    is_finite = tl.abs(top) < INF
     if max_softmax is not None:
-        tl.store(max_softmax + rows, tl.where(plain, tl.minimum(1 / sum_a, 1), float("nan")), live)
+        share = tl.minimum(1 / for_softmax, 1)
+        tl.store(max_softmax + index, tl.where(is_finite, share, float("nan")), live)
     if energy is not None:
-        spread = energy_temperature * tl.log(sum_b)
-        tl.store(energy + rows, -tl.where(plain, top + spread, top), live)
+        temperature = energy_temperature.to(REAL)
+        if WARM:
+            value, is_doubtful = _warm_energy(found, temperature, (offset, offset_rest))
+            is_doubtful &= live & is_finite
+            if any_of(is_doubtful):
+                wide = _scan(rows, begin, end, scales, tl.float64, NARROW, 1)
+                exact = wide[0] + energy_temperature * tl.log(wide[5])
+                value = tl.where(is_doubtful, exact.to(REAL), value)
+        else:
+            value = top + temperature * tl.log(for_energy)
+        tl.store(energy + index, -tl.where(is_finite, value, top), live)
     if entropy is not None:
-        nats = tl.log(sum_c) - LN2 * weighted / sum_c
-        tl.store(entropy + rows, tl.where(plain, nats, float("nan")), live)
+        nats = tl.log(for_entropy) - _LN2 * weighted / for_entropy
+        tl.store(entropy + index, tl.where(is_finite, nats, float("nan")), live)
     if max_logit is not None:
-        tl.store(max_logit + rows, top, live)
+        tl.store(max_logit + index, top, live)
     if argmax is not None:
-        tl.store(argmax + rows, tl.where(has_nan, first_nan, winner), live)
+        tl.store(argmax + index, tl.where(first_nan < LAST, first_nan, winner), live)
 
 
 def scores(
     logits: Tensor, temperatures: list[float], in_double: bool, outputs: list[Tensor | None]
 ) -> None:
     """Fills those of the five `outputs` that are not None. The first three have a temperature."""
-    n_rows, n_classes = logits.shape
     wanted = {t for t, output in zip(temperatures, outputs, strict=False) if output is not None}
     if len(wanted) == 1:
         temperatures = [*wanted] * 3
-    # The energy is T times a logarithm whose float32 error is about 1e-6.
-    in_double = in_double or (outputs[1] is not None and temperatures[1] > 4)
-    tile = score_tile(n_classes, in_double)
-    unit = launch.alignment(n_classes, logits.stride(0))
-    scales = [*(math.log2(math.e) / temperature for temperature in temperatures), temperatures[1]]
-    part = score_part(n_classes)
-    n_parts = -(-n_classes // part)
-    parts = None
-    if n_parts > 1:  # such rows are wider than a tile, so a program has one
-        parts = logits.new_empty(n_rows, n_parts, _FIELDS.value, dtype=torch.float64)
-    launch.launch(
+    temperature = temperatures[1]
+    is_warm = not in_double and outputs[1] is not None and temperature > _HIGHEST_PLAIN_TEMPERATURE
+    offset = temperature * math.log(logits.shape[1]) if is_warm else 0.0
+    rounded = float(np.float32(offset))
+    launch_on_rows(
         scores_kernel,
-        -(-n_rows // tile.rows) * n_parts,
         logits,
         *outputs,
-        parts,
-        *scales,
-        n_rows,
-        n_classes // unit,
-        part // unit,
-        logits.stride(0) // unit,
-        logits.stride(1),
+        *(math.log2(math.e) / each for each in temperatures),
+        temperature,
+        rounded,
+        offset - rounded,
+        passes=1,
+        in_double=in_double,
         ONE_TEMPERATURE=len(wanted) <= 1,
-        REAL=tl.float64 if in_double else tl.float32,
-        UNIT=unit,
-        DENSE=logits.stride(1) == 1,
-        ROWS=tile.rows,
-        CLASSES=tile.classes,
-        num_warps=tile.num_warps,
+        WARM=is_warm,
     )
-    if parts is not None:
-        launch.launch(merge_scores_kernel, n_rows, parts, *outputs, *scales, n_parts, num_warps=1)

@@ -1,17 +1,29 @@
-"""Tile sizes, as pure functions of the shape and the GPU."""
+"""Tile sizes, as pure functions of the shape and the GPU.
+
+Sizes are arguments at run time, so all inputs that get one tile and alignment share a kernel.
+"""
 
 from typing import NamedTuple
 
 from ucl_fast.kernels.launch import power_of_two
 
+MOST_PARTS = 64  # of a split row; one program merges them
+
 
 class ScoreTile(NamedTuple):
     rows: int
     classes: int
+    steps: int  # the loads that bring a thread its values of one row
     num_warps: int
 
+    @property
+    def narrow(self) -> int:
+        """The columns of a tile that gives each thread two values: for gathers and for float64."""
+        return max(1, 64 * self.num_warps // self.rows)
 
-def score_tile(n_classes: int, in_double: bool) -> ScoreTile:
+
+def score_tile(n_classes: int, in_double: bool, unit: int) -> ScoreTile:
+    """Returns the tile for logits of which one load can bring `unit`."""
     # 16 floats a thread keep four 16-byte loads in flight. A double takes two registers, and its
     # exp a few dozen more.
     per_thread = 4 if in_double else 16
@@ -19,18 +31,46 @@ def score_tile(n_classes: int, in_double: bool) -> ScoreTile:
     num_warps = 8 if n_classes > 2048 else 4
     elements = per_thread * 32 * num_warps
     classes = power_of_two(n_classes, 16, elements)
-    return ScoreTile(elements // classes, classes, num_warps)
+    return ScoreTile(elements // classes, classes, max(1, per_thread // unit), num_warps)
 
 
 def score_part(n_classes: int) -> int:
-    """How many of a row's logits one program reads. The rows have no say, or their bits would."""
-    # Up to four tiles, the second launch costs more than it saves. One program merges 64 parts.
-    return n_classes if n_classes <= 16384 else 8192 * -(-n_classes // (64 * 8192))
+    """Returns how many of a row's logits one program reads.
+
+    The number of rows has no say, or a row's bits would depend on its batch.
+    """
+    # Up to four tiles, another launch costs more than it saves.
+    return n_classes if n_classes <= 16384 else 8192 * -(-n_classes // (MOST_PARTS * 8192))
+
+
+class SelectionTile(NamedTuple):
+    rows: int
+    held: int  # values of a row that stay in registers
+    steps: int
+    num_warps: int
+
+
+def selection_tile(length: int, item_size: int, unit: int) -> SelectionTile:
+    """Returns the tile for rows of this length. One warp has a short row, and needs no barrier."""
+    per_thread = 16 if item_size == 8 else 32
+    most = 8 * 32 * per_thread
+    # A row that is too long to be held has a sample held, of at most a quarter of it.
+    held = (
+        power_of_two(length, 64, most) if length <= most else most // (2 if length < 2**16 else 1)
+    )
+    num_warps = max(1, held // (32 * per_thread))
+    rows = 32 * num_warps * per_thread // held
+    return SelectionTile(rows, held, per_thread // unit, num_warps)
 
 
 def slice_width(n_features: int) -> int:
     """Features read at once by the kernels that take 16 rows a program."""
-    return power_of_two(n_features, 16, 64)
+    return 16 if n_features <= 16 else 64  # few choices, since each compiles anew
+
+
+def screen_width(n_features: int, capability: int) -> int:
+    """Returns the features in one product of k-means++. Before sm_80, threads hold its operands."""
+    return slice_width(n_features) if capability >= 80 else 16
 
 
 class AssignTile(NamedTuple):
@@ -52,13 +92,15 @@ def assign_tile(n_features: int, item_size: int, real_size: int, capability: int
     if capability < 80:
         # Triton uses no tensor cores here, so each thread holds its operands in registers.
         return AssignTile(32, 32, 16, 16, False, 4, 1)
+    is_blackwell = capability >= 100  # whose compiler spills registers at the larger sizes
     if real_size == 8:
-        return AssignTile(64, 64, power_of_two(n_features, 16, 32), 16, False, 4, 2)
-    # Only sm_90 has the shared memory for 128 centroids; the others fit the 99 KB of sm_86.
-    centroids = 128 if capability == 90 else 64
+        features = 16 if is_blackwell else power_of_two(n_features, 16, 32)
+        return AssignTile(64, 64, features, 16, False, 4, 2)
+    # sm_90 has the shared memory for 128 centroids; the others are held to the 99 KB of sm_86.
+    centroids, width = 128 if capability == 90 else 64, 16 if is_blackwell else 32
     if n_features <= 128:  # the points' codes stay at hand while the centroids stream past
-        return AssignTile(64, centroids, power_of_two(n_features, 16, 128), 32, False, 4, 2)
-    return AssignTile(64, centroids, 128 // item_size, 32, True, 4, 3)
+        return AssignTile(64, centroids, power_of_two(n_features, 16, 128), width, False, 4, 2)
+    return AssignTile(64, centroids, 128 // item_size, width, True, 4, 3)
 
 
 class NeighboursTile(NamedTuple):
@@ -73,7 +115,7 @@ class NeighboursTile(NamedTuple):
 def neighbours_tile(n_features: int, n_queries: int, capability: int) -> NeighboursTile:
     if capability < 80:
         return NeighboursTile(32, 32, 16, 4, 1)
-    features = power_of_two(n_features, 16, 64)
+    features = slice_width(n_features)
     if n_queries <= 32:  # reading the bank is all the cost
         return NeighboursTile(16, 128, features, 4, 3)
     return NeighboursTile(128, 128, features, 8, 3)
@@ -100,17 +142,18 @@ class SettleTile(NamedTuple):
 def settle_tile(n_features: int, k: int) -> SettleTile:
     slots = max(32, 1 << (k - 1).bit_length())
     num_warps = 4 if slots <= 1024 else 8
-    width = power_of_two(n_features, 16, 512)
-    return SettleTile(slots, 4096, width, min(32, 2048 // width), num_warps)
+    width = 128 if n_features <= 128 else 512  # a thread has one value, or four
+    return SettleTile(slots, 4096, width, 1024 // width, num_warps)
 
 
 class NormTile(NamedTuple):
     rows: int
+    channels: int
     parts: int
     num_warps: int
 
 
 def norm_tile(channels: int) -> NormTile:
-    """For a power of two up to 64 channels."""
     # Every program reads all partial sums, so those are held to 16 KB. A thread takes 16 values.
-    return NormTile(4096 // channels, 2048 // channels, 8)
+    block = power_of_two(channels, 8, 64)
+    return NormTile(4096 // block, block, 2048 // block, 8)

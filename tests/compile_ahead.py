@@ -1,7 +1,7 @@
 """Compiles every tile choice for one card, with no GPU, and prints what it found as JSON.
 
 The real launchers run on CPU tensors, and Triton's own JIT specialises their arguments; only the
-launch is left out. The interpreter breaks the compiler, so this needs a process of its own:
+launch is left out. It replaces Triton's driver, so it needs a process of its own:
 
     python tests/compile_ahead.py 90
 """
@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ucl_fast.kernels import batch_norm, launch, shaping, tiles
+from ucl_fast.kernels import batch_norm, launch, quantiles, shaping, tiles
 from ucl_fast.kernels.assign import assign
 from ucl_fast.kernels.codes import frames_of
 from ucl_fast.kernels.generalised_entropy import generalised_entropy
@@ -26,7 +26,7 @@ from ucl_fast.kernels.kmeans import lloyd
 from ucl_fast.kernels.moments import moments
 from ucl_fast.kernels.neighbours import TritonPart
 from ucl_fast.kernels.scores import scores
-from ucl_fast.kernels.seeding import _seed
+from ucl_fast.kernels.seeding import kmeans_plusplus
 from ucl_fast.kernels.task_confidence import task_confidence
 
 CARD = int(sys.argv[1])
@@ -64,10 +64,9 @@ def compile_only(kernel, programs, *args, **constants):
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
-        "operands": sorted(set(re.findall(r"mma\S*\.f32\.(\w+)\.\1", ptx))),
+        "products": sorted(set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma|sync)", ptx))),
+        "operands": sorted(set(re.findall(r"mma\S*(?:\.f32\.|::)(b?f16|tf32)\b", ptx))),
         "dots": compiled.asm["ttir"].count("tt.dot "),
-        "loads": sorted(set(re.findall(r"ld\.global\.(\S+)", ptx))),
         "async_copies": "cp.async.cg" in ptx,
         "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.f(16|32|64)", ptx)),
     }
@@ -95,7 +94,7 @@ def run_lloyd(n, k, d, dtype, spherical=False, n_runs=2):
     frames, weights = frames_of(points, real), torch.ones(1, n).double() if spherical else None
     tolerances, sizes = moments(points)
     with mock.patch.object(torch.Tensor, "gather", return_value=points):  # nothing was drawn
-        _seed(points, weights, torch.zeros(n_runs, min(k, 2), k % 5 + 2).double(), frames)
+        kmeans_plusplus(points, weights, torch.zeros(n_runs, min(k, 2), k % 5 + 2).double(), frames)
     starts = torch.zeros(1, n_runs, k, d, dtype=real)
     lloyd(points, weights, starts, 1, tolerances, spherical, frames, sizes)
 
@@ -112,34 +111,38 @@ def run_batch_norm(channels):
     batch_norm.backward(x, x, y, statistics, norm.weight, True)
 
 
-def run_shaping(d, dtype, rules):
+def run_shaping(d, dtype, rules, pixels=1):
     rows, counts = torch.empty(2, d, dtype=dtype), torch.ones(2, dtype=torch.int64)
-    output = torch.empty(2, 2, dtype=torch.promote_types(dtype, torch.float32))
-    shaping.ranked(rows, counts, output)
+    real = torch.promote_types(dtype, torch.float32)
+    quantiles.ranked(rows, counts, torch.empty(2, 2, dtype=real))
     for rule in rules:
-        shaping.shape(rows, counts, rule, output)
+        shaping.shape(rows, counts, rule, torch.empty(2, d // pixels, dtype=real))
+
+
+def run_two_passes(classes, dtype):
+    logits, output = torch.empty(2, classes), torch.empty(2, dtype=dtype)
+    tasks = torch.zeros(classes, 2, dtype=torch.int32)
+    task_confidence(logits, torch.ones(classes).double(), tasks, output)
+    generalised_entropy(logits, logits if dtype == torch.float32 else logits[:, :1], 0.1, output)
 
 
 def compile_every_tile():
     run_shaping(2048, torch.float32, range(5))
     run_shaping(64, torch.float16, [2])
-    run_shaping(100_000, torch.float64, [2])
-    for channels in (16, 64):
+    run_shaping(2048 * 49, torch.float32, [2], pixels=49)
+    run_shaping(200_000, torch.float64, [2])
+    for channels in (16, 24, 64):
         run_batch_norm(channels)
-    widths = [1 << power for power in range(19)]
-    for in_double in (False, True):
-        for classes in one_for_each(lambda c, wide=in_double: tiles.score_tile(c, wide), widths):
-            run_scores(2, classes, torch.float32, in_double)
-            if in_double:
-                ends, norms = torch.tensor([classes]), torch.ones(classes).double()
-                task_confidence(torch.empty(2, classes), norms, ends, torch.empty(2))
-                logits, output = torch.empty(2, classes), torch.empty(2)
-                generalised_entropy(logits, logits, 0.1, output)
-    generalised_entropy(torch.empty(2, 100), torch.empty(2, 10), 0.1, torch.empty(2).double())
+    # A thread has as many values in every tile, so these differ only in how a row is reduced: by
+    # one thread, within a warp, across warps, and across programs.
+    for classes in (10, 100, 1000, 128_000):
+        run_scores(2, classes, torch.float32, temperatures=(1.0, 1000.0, 1.0))
+        run_two_passes(classes, torch.float32)
+    for classes in (10, 128_000):
+        run_scores(2, classes, torch.float32, in_double=True)
+        run_two_passes(classes, torch.float64)
     for dtype in HALVES:
         run_scores(2, 1000, dtype, temperatures=(1.0, 2.0, 3.0))
-
-    run_scores(2, 128_000, torch.float32)
 
     features = [16, 32, 64, 128, 768]
     for dtype in (torch.float32, torch.float16, torch.float64):
@@ -179,9 +182,14 @@ recompiles = {
     "kmeans": count_variants(
         lambda n, k: run_lloyd(n, k, 768, torch.float32, n_runs=k % 3 + 1), sizes
     ),
-    "neighbours": count_variants(
-        lambda n, k: run_neighbours(n + 40, 300_000 + n, k % 31 + 1, 16, torch.float16), sizes
+    "widths": count_variants(
+        lambda d: run_lloyd(100, 10, d, torch.float32), [(768,), (132,), (384,), (2048,)]
     ),
-    "scores": count_variants(lambda n, _: run_scores(n, 128, torch.float32), sizes),
+    "neighbours": count_variants(
+        lambda n, k: run_neighbours(n + 40, 300_000 + n, k % 31 + 1, 384, torch.float16), sizes
+    ),
+    "scores": count_variants(
+        lambda n, _: run_scores(n, 100, torch.float32, False, (1, 1e3, 1)), sizes
+    ),
 }
 print(json.dumps({"kernels": list(found.values()), "recompiles": recompiles}))

@@ -4,15 +4,55 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+import ptx
 import pytest
 import torch
 
 HAS_CUDA = torch.cuda.is_available()
-if not HAS_CUDA:
-    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 os.environ.pop("UCL_FAST_BACKEND", None)
 
 from ucl_fast.ops.backends import native  # noqa: E402
+
+
+def pytest_addoption(parser):
+    add = parser.getgroup("the PTX executor").addoption
+    add("--ptx-card", type=int, choices=ptx.CARDS, default=80, help="80 for sm_80, and so on")
+    add("--ptx-order", choices=["forward", "reverse", "shuffled"], default="shuffled")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Lets `-k triton` choose every test that runs a Triton kernel."""
+    for item in items:
+        if {"executor", "triton_device"} & {*item.fixturenames}:
+            item.extra_keyword_matches.add("triton")
+
+
+@pytest.fixture(scope="session")
+def installed_executor(pytestconfig):
+    if reason := "Triton runs on the GPU here" if HAS_CUDA else ptx.problem():
+        pytest.skip(reason)
+    order = pytestconfig.getoption("--ptx-order")
+    return ptx.install(pytestconfig.getoption("--ptx-card"), ptx.Settings(order, order))
+
+
+@pytest.fixture
+def executor(installed_executor, monkeypatch):
+    """Makes Triton the default backend, with its compiled kernels running on the CPU."""
+    monkeypatch.setenv("UCL_FAST_BACKEND", "triton")
+    with installed_executor.with_poisoned_memory():
+        yield installed_executor
+
+
+@pytest.fixture
+def triton_device(request, monkeypatch):
+    """Makes Triton the default backend, on the GPU or else on the executor."""
+    if not HAS_CUDA:
+        request.getfixturevalue("executor")
+        return "cpu"
+    pytest.importorskip("triton")
+    monkeypatch.setenv("UCL_FAST_BACKEND", "triton")
+    return "cuda"
 
 
 @dataclass
@@ -21,7 +61,8 @@ class Backend:
     device: str
 
     @property
-    def interpreted(self):
+    def emulated(self):
+        """Whether it runs on the executor, which takes smaller inputs."""
         return self.name == "triton" and not HAS_CUDA
 
     def tensor(self, data, dtype=torch.float32):
@@ -36,14 +77,12 @@ def backend(request, monkeypatch):
     """Makes each backend the default in turn, and the C++ one with each instruction set."""
     name, _, device = request.param.partition("-")
     if name == "triton":
-        pytest.importorskip("triton")
-        device = "cuda" * HAS_CUDA
+        device = request.getfixturevalue("triton_device")
     elif name != "torch":
         native.set_isa(name)
         name = "native"
     monkeypatch.setenv("UCL_FAST_BACKEND", name)
-    with np.errstate(all="ignore"):  # the interpreter computes masked lanes in NumPy
-        yield Backend(name, device or "cpu")
+    yield Backend(name, device or "cpu")
     native.set_isa(native.supported_isas()[0])
 
 
@@ -72,11 +111,8 @@ def python(tmp_path):
     """Runs code in a new interpreter, as a user would, and returns what it printed."""
 
     def run(code, *, prefix=()):
-        environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         command = [*prefix, sys.executable, "-c", code]
-        done = subprocess.run(
-            command, env=environment, cwd=tmp_path, capture_output=True, text=True, timeout=240
-        )
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=240)
         assert done.returncode == 0, done.stderr
         return done.stdout.strip()
 

@@ -49,6 +49,19 @@ def test_equal_distances_go_to_the_lower_index(backend, places, first):
     assert check(backend.column([0]), centres)[0] == [places[0]]
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("copies", [2, 3, 8])
+def test_of_equal_centroids_the_first_wins(backend, dtype, copies):
+    rng = np.random.default_rng(0)
+    points, centre = (backend.tensor(rng.normal(size=(n, 384)), dtype) for n in (70, 1))
+    assert check(points, centre.repeat(copies, 1))[0] == [0] * 70
+
+
+def test_triton_orders_distances_that_float32_sums_cannot(triton_device):
+    centres = torch.tensor([[1, 2e-4], [1, 1e-4], [5, 5]], device=triton_device)
+    assert check(torch.zeros_like(centres[:1]), centres)[0] == [1]
+
+
 def test_a_nan_row_gets_a_nan_distance_and_a_label_in_range(backend):
     points = backend.tensor([[0, 1], [math.nan, 1], [math.inf, 0], [5, 4]])
     labels, distances = uf.assign(points, backend.tensor([[5, 5], [0, 0]]))
@@ -70,7 +83,7 @@ def test_a_nan_centroid_is_never_passed_over(backend):
 @pytest.mark.parametrize("seed", range(4))
 def test_random_shapes_against_float64(backend, kind, seed):
     rng = np.random.default_rng([seed, len(kind)])
-    most = (140 if kind == "plain" and seed < 3 else 8) if backend.interpreted else 700
+    most = 200 if backend.emulated else 700
     n, k, d = (
         rng.integers(1, most),
         int(np.exp(rng.uniform(0, 5.5))),
@@ -82,7 +95,7 @@ def test_random_shapes_against_float64(backend, kind, seed):
 def test_rounding_that_all_points_one_way(backend):
     """Equal features round alike, which is the worst case for the int16 screen's bound."""
     rng = np.random.default_rng(0)
-    for d in range(1, 400, 199 if backend.interpreted else 7):
+    for d in range(1, 400, 57 if backend.emulated else 7):
         centres = backend.column([-50, 1, 1.001, 50]).repeat(1, d)
         check(backend.column(rng.uniform(1.0004, 1.0006, 8)).repeat(1, d), centres)
 

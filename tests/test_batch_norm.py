@@ -33,7 +33,12 @@ def trained_norm(channels):
 
 @pytest.mark.parametrize(
     ("shape", "has_shortcut", "relu"),
-    [((3, 16, 11, 9), False, True), ((2, 32, 1, 2), True, True), ((35, 64, 8, 8), True, False)],
+    [
+        ((3, 16, 11, 9), False, True),
+        ((2, 32, 1, 2), True, True),
+        ((35, 64, 8, 8), True, False),
+        *(((3, channels, 5, 4), True, True) for channels in (3, 24, 144)),
+    ],
 )
 def test_the_kernel_follows_torch(backend, shape, has_shortcut, relu):
     if backend.name == "torch":
@@ -46,9 +51,8 @@ def test_the_kernel_follows_torch(backend, shape, has_shortcut, relu):
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-3)
 
 
-def test_triton_in_evaluation_mode_uses_and_keeps_the_running_statistics():
-    pytest.importorskip("triton")
-    x, norm = draw(5, 64, 3, 3).to(DEVICE), trained_norm(64).to(DEVICE).eval()
+def test_triton_in_evaluation_mode_uses_and_keeps_the_running_statistics(triton_device):
+    x, norm = draw(5, 64, 3, 3).to(triton_device), trained_norm(64).to(triton_device).eval()
     x[1, 2, 0, 0] = torch.nan
     with torch.no_grad():
         expected = batch_norm_torch(x, copy.deepcopy(norm), x, True)

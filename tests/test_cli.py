@@ -1,5 +1,7 @@
 import json
+import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -24,6 +26,26 @@ def test_the_main_job(folder, capsys):
     assert max(metrics["auroc"] for metrics in results["average"]["ood"].values()) >= 0.75
     auroc = results["average"]["ood"]["task_confidence"]["auroc"]
     assert re.search(rf"task_confidence +{auroc:.3f}", capsys.readouterr().out)
+
+
+def test_the_main_jobs_scores_and_kmeans_on_the_compiled_triton_kernels(executor, folder):
+    """The clusters, and so the training, must come out as they do in C++."""
+
+    def results(backend):
+        with mock.patch.dict(os.environ, UCL_FAST_BACKEND=backend):
+            assert main(["run", "--epochs", "2", "--out", backend]) == 0
+        return json.loads((folder / backend / "results.json").read_text())
+
+    with executor.recording() as launches:
+        ours, native = results("triton"), results("native")
+    used = {"scores", "task_confidence", "seed_screen", "assign", "lloyd_means"}
+    assert {f"{name}_kernel" for name in used} <= {each.name for each in launches}
+    assert ours["backends"]["kmeans"] == ours["backends"]["scores"] == "triton"
+    for step, expected in zip(ours["steps"], native["steps"], strict=True):
+        for key in ("pseudo_label_accuracy", "loss", "accuracy"):
+            assert step[key] == expected[key]
+        for name, metrics in (step["ood"] or {}).items():
+            assert metrics == pytest.approx(expected["ood"][name], abs=1e-4)
 
 
 def test_options_change_the_recipe_and_a_second_run_gets_its_own_folder(folder):

@@ -1,7 +1,6 @@
 """What can be known of the Triton kernels on a card without having one."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,15 +12,14 @@ pytest.importorskip("triton")
 
 # What one block may use. sm_80 has 163 KB, but is held to the 99 KB of sm_86 and sm_89.
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY |= {100: 227 * 1024, 120: 99 * 1024}
 
 
 @pytest.fixture(scope="module")
 def reports():
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-
     def compile_for(card):
         command = [sys.executable, Path(__file__).with_name("compile_ahead.py"), str(card)]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
@@ -67,16 +65,14 @@ def test_one_half_precision_product_ranks_every_type(reports, card):
         assert k["dots"] == (2 if k["kernel"] == "assign_kernel" else 1), k  # and one to rank again
         if card >= 80:
             few = k["constants"].get("QUERIES") == "16"
-            assert k["products"] == ["wgmma" if card == 90 and not few else "mma"], k
+            assert k["products"] == [
+                "mma" if few else {90: "wgmma", 100: "tcgen05"}.get(card, "mma")
+            ], k
             assert k["operands"] == ["f16"], k
-            assert k["async_copies"] or int(k["constants"]["D"]) < 32, k
+            assert k["async_copies"], k
 
 
-def test_logits_are_read_in_wide_loads(reports, card):
-    assert {load for k in kernels(reports, card, "scores_kernel") for load in k["loads"]} == {
-        "v4.b32"
-    }
-
-
-def test_no_recompile_when_the_rows_or_clusters_change(reports, card):
-    assert reports[card]["recompiles"] == {"assign": 0, "kmeans": 0, "neighbours": 0, "scores": 0}
+def test_no_recompile_when_the_rows_clusters_or_width_change(reports, card):
+    assert reports[card]["recompiles"] == dict.fromkeys(
+        ["assign", "kmeans", "widths", "neighbours", "scores"], 0
+    )

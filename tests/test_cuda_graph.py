@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 import torch
 from helpers import small_learner, task
+from packaging.version import Version
 
 import ucl_fast as uf
+from ucl_fast.training import cuda_graph
 from ucl_fast.training.schedule import Training
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -27,7 +29,7 @@ def graphs(monkeypatch):
             made.append(self.record)
 
         def register_generator_state(self, generator):
-            pass
+            self.record["generator"] = generator
 
         def replay(self):
             self.record["replays"] += 1
@@ -54,6 +56,14 @@ def test_a_step_is_one_graph_which_is_freed_with_its_task(shapes, graphs):
     assert len(graphs) == 2
     parts = {"aten::randint", "aten::convolution_backward", "aten::_fused_sgd_"}
     assert parts <= graphs[1]["captured"]
+
+
+@pytest.mark.parametrize("is_needed", [False, True])
+def test_the_generator_is_registered_only_where_torch_needs_that(graphs, monkeypatch, is_needed):
+    assert (Version(torch.__version__).release < (2, 14)) == cuda_graph._REGISTERS_GENERATORS
+    monkeypatch.setattr(cuda_graph, "_REGISTERS_GENERATORS", is_needed)
+    cuda_graph.Replayed(torch.Generator())
+    assert ("generator" in graphs[0]) == is_needed
 
 
 def test_a_users_augmentation_stays_outside_the_graph(shapes, graphs):

@@ -30,6 +30,19 @@ def test_random_shapes_against_float64(backend, seed):
         assert_exact(generalised_entropy(view, gamma=gamma, top=top), reference(z, gamma, top))
 
 
+@pytest.mark.parametrize("top", [None, 10, 9000])
+def test_rows_that_are_split_over_programs(backend, top):
+    values = np.random.default_rng(0).normal(size=(4, 20_000)) * 3
+    values[0, 19_999], values[1, [5, 9000]], values[2, :17_000], values[3, 8500] = (
+        35,
+        20,
+        -np.inf,
+        np.nan,
+    )
+    z = backend.tensor(values)
+    assert_exact(generalised_entropy(z, top=top), reference(z, top=top))
+
+
 def test_a_confident_winners_term_does_not_cancel(backend):
     z = backend.tensor([[14, 0], [15.5, 0], [40, 0], [3, -math.inf]])
     assert_exact(generalised_entropy(z), reference(z))

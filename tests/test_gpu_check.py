@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import ucl_fast as uf
+
 
 @pytest.fixture
 def tool(monkeypatch):
@@ -13,24 +15,31 @@ def tool(monkeypatch):
     return importlib.import_module
 
 
-def test_the_sweep_runs_each_tile_that_it_names(tool, monkeypatch):
-    pytest.importorskip("triton")
-    sweep, launched = tool("tile_sweep"), []
-    real = sweep.launch.launch
-
-    def record(*args, **constants):
-        launched.append(constants.get("CENTROIDS") or constants.get("ROWS"))
-        real(*args, **constants)
-
-    monkeypatch.setattr(sweep.launch, "launch", record)
+def test_the_sweep_runs_each_tile_that_it_names(tool, executor, monkeypatch):
+    sweep = tool("tile_sweep")
     monkeypatch.setattr(sweep, "times", lambda call: [0.002])
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    lines = [
-        *sweep.sweep(sweep.Case("energy", 3, 1000, device=device)),
-        *sweep.sweep(sweep.Case("assign", 9, 20, 5, device=device)),
-    ]
-    assert sum("(chosen) | 2 ms" in line for line in lines) == 2
-    assert {1, 2, 4, 64, 128} <= set(launched)
+    with executor.recording() as launches:
+        lines = [*sweep.sweep(sweep.Case("energy", 8, 1000, device="cpu"))]
+    assert sum("(chosen) | 2 ms" in line for line in lines) == 1
+    assert len(launches) == 1 + len(lines)
+    assert {(each.programs, each.warps) for each in launches} == {
+        (2, 4),
+        (4, 2),
+        (4, 4),
+        (4, 8),
+        (8, 4),
+    }
+
+
+def test_the_counts_table_names_what_binds_a_kernel(tool, executor):
+    counts = tool("kernel_counts")
+    (cells,) = counts.table(executor, ["Five scores, 512"])
+    row = dict(zip(counts.HEADER, cells, strict=True))
+    assert (row["Reads"], row["Programs"], row["RTX 4090"]) == ("1.00", "256", "memory, 1.0")
+    job = counts.Job("", torch.randn(64, 100), lambda z: uf.energy(z, dtype=torch.float64))
+    with executor.recording() as launches:
+        job.run(job.values)
+    assert counts.row(job, launches)[-1].startswith("float64")
 
 
 def test_a_failed_or_late_stage_is_reported_and_the_rest_go_on(tool, tmp_path):

@@ -6,10 +6,11 @@ import threading
 import numpy as np
 import pytest
 import torch
-from helpers import FLOATS, all_distances, as_double, layouts, numpy_layouts
+from helpers import FLOATS, all_distances, as_double, hard_data, layouts, numpy_layouts
 from sklearn.cluster import KMeans
 
 import ucl_fast as uf
+from ucl_fast.ops.seeding import seeding_draws
 
 
 def blobs(seed, n, k, d, spread=0.5):
@@ -30,6 +31,28 @@ def test_worked_case(backend):
 def test_an_empty_cluster_is_repaired(backend):
     result = uf.kmeans(backend.column([10, 11, 20, 21]), 3, init=backend.column([10.5, 20.5, 1000]))
     assert sizes(result) == [1, 1, 2] and result.inertia == 0.5
+
+
+def test_many_repairs_take_the_rows_that_the_reference_takes(backend):
+    """The furthest rows lie in many parts; some are tied, have no weight, or end up alone."""
+    rng = np.random.default_rng(0)
+    points = rng.normal(size=(1500, 2))
+    points[[7, 900]], points[[300, 1400]] = [[200, 0], [210, 0]], [[0, -50], [0, 50]]
+    start = np.concatenate([[[0, 0], [150, 0]], 1000 + rng.normal(size=(20, 2))])
+    options = {"init": start, "max_iter": 1, "sample_weight": np.arange(1500) % 5 != 1}
+    expected = uf.kmeans(points, 22, backend="torch", **options).centroids
+    got = uf.kmeans(backend.tensor(points), 22, **options).centroids
+    np.testing.assert_allclose(as_double(got), expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_of_equal_centroids_the_first_gets_the_rows(backend, dtype):
+    points = backend.tensor(blobs(0, 100, 1, 384), dtype)
+    result = uf.kmeans(points, 4, init=(points[:1] * 1.1).expand(4, -1), max_iter=1)
+    expected = uf.kmeans(
+        points.cpu(), 4, init=(points[:1].cpu() * 1.1).expand(4, -1), max_iter=1, backend="torch"
+    )
+    torch.testing.assert_close(result.centroids.cpu(), expected.centroids)
 
 
 def test_repair_is_scikit_learns_where_no_cluster_would_lose_its_last_row():
@@ -55,7 +78,7 @@ def test_repair_never_takes_the_last_row_of_a_cluster(backend):
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_duplicates(backend, init):
     points = backend.tensor([[1, 1]] * 99 + [[2, 2]])
-    for seed in range(1 if backend.interpreted else 20):
+    for seed in range(20):
         assert sizes(uf.kmeans(points, 2, seed=seed, init=init)) == [1, 99]
     with pytest.raises(ValueError, match="n_clusters is 101; expected at most the 100 rows"):
         uf.kmeans(points, 101)
@@ -63,7 +86,7 @@ def test_duplicates(backend, init):
 
 @pytest.mark.parametrize(("value", "dtype"), [(1, torch.float32), (0.1, torch.float64)])
 def test_fewer_distinct_rows_than_clusters(backend, value, dtype):
-    points = backend.tensor([[value, value]] * (9 if backend.interpreted else 99) + [[2, 2]], dtype)
+    points = backend.tensor([[value, value]] * 99 + [[2, 2]], dtype)
     with pytest.warns(uf.EmptyClustersWarning, match="only 2 of its 3"):
         result = uf.kmeans(points, 3, tol=0)
     assert result.centroids.isfinite().all() and result.inertia < 1e-25 and result.n_iter < 5
@@ -73,7 +96,7 @@ def test_fewer_distinct_rows_than_clusters(backend, value, dtype):
 def test_from_the_same_start_it_is_scikit_learns_lloyd(backend, seed):
     rng = np.random.default_rng(seed)
     dtype = FLOATS[seed % 4]
-    most = (25 if dtype == torch.float64 else 150) if backend.interpreted else 3000
+    most = 600 if backend.emulated else 3000
     n, k, d = int(rng.integers(20, most)), int(rng.integers(2, 14)), int(rng.integers(2, 70))
     points = backend.tensor(blobs(seed, n, k, d), dtype)
     weights = rng.uniform(0.1, 3, n) if seed % 3 == 0 else None
@@ -89,8 +112,8 @@ def test_from_the_same_start_it_is_scikit_learns_lloyd(backend, seed):
 @pytest.mark.parametrize("max_iter", [1, 7, 300])
 @pytest.mark.parametrize("offset", [0, 3000])
 def test_labels_are_those_of_assign_whatever_ends_the_fit(backend, max_iter, offset):
-    points = backend.tensor(blobs(0, 12 if backend.interpreted else 4000, 3, 3, spread=1) + offset)
-    result = uf.kmeans(points, 3 if backend.interpreted else 25, max_iter=max_iter, tol=0)
+    points = backend.tensor(blobs(0, 300 if backend.emulated else 4000, 3, 3, spread=1) + offset)
+    result = uf.kmeans(points, 25, max_iter=max_iter, tol=0)
     labels, distances = uf.assign(points, result.centroids)
     assert torch.equal(result.labels, labels)
     np.testing.assert_allclose(float(result.inertia), as_double(distances).sum(), rtol=1e-6)
@@ -99,14 +122,12 @@ def test_labels_are_those_of_assign_whatever_ends_the_fit(backend, max_iter, off
 def test_the_same_bits_for_a_seed_on_any_number_of_threads(backend, set_threads):
     if backend.name == "torch":
         pytest.skip("promised for the C++ and Triton backends")
-    n, fits = (30, 2) if backend.interpreted else (6000, 10)
+    n, fits = (600, 3) if backend.emulated else (6000, 10)
     points = backend.tensor(blobs(0, n, 9, 24, spread=2))
     results = []
     for fit in range(fits):
         set_threads([1, 2, 3][fit % 3])
-        results.append(
-            uf.kmeans(points, 3 if backend.interpreted else 9, n_init=2, seed=5, max_iter=8)
-        )
+        results.append(uf.kmeans(points, 9, n_init=2, seed=5, max_iter=8))
     for result in results[1:]:
         assert all(torch.equal(value, vars(results[0])[key]) for key, value in vars(result).items())
 
@@ -127,7 +148,7 @@ def test_an_outlier_that_passes_through_leaves_no_trace(backend):
 
 
 def test_seeding_follows_the_same_draws_on_every_backend(backend):
-    n, k = (140, 4) if backend.interpreted else (300, 8)
+    n, k = 300, 8
     points = backend.tensor(blobs(1, n, 8, 5))
     weights = np.random.default_rng(0).integers(0, 3, n)
     for seed, weight in enumerate([None, weights]):
@@ -136,12 +157,31 @@ def test_seeding_follows_the_same_draws_on_every_backend(backend):
         assert uf.kmeans(points, k, **options).labels.tolist() == expected.labels.tolist()
 
 
+@pytest.mark.parametrize("kind", ["plain", "offset", "tight", "uneven", "on_centroids"])
+@pytest.mark.parametrize("d", [3, 200])
+def test_screened_seeding_picks_the_centres_that_exact_costs_pick(triton_device, kind, d):
+    """With twice the usual effort, the candidates take two products and share their flags."""
+    points = torch.from_numpy(hard_data(np.random.default_rng(d), kind, 600, 30, d)[0]).float()
+    draws, x = seeding_draws(np.random.default_rng(0), 2, 25, 2), points[None].to(triton_device)
+    from ucl_fast.kernels.codes import frames_of
+    from ucl_fast.kernels.seeding import kmeans_plusplus
+
+    rows = kmeans_plusplus(x, None, torch.from_numpy(draws).to(x.device), frames_of(x, x.dtype))
+    for run, own_draws in zip(rows[0].tolist(), draws, strict=True):
+        costs = all_distances(points, points[run[:1]])[:, 0]
+        for row, uniform in zip(run[1:], own_draws[1:], strict=True):
+            candidates = costs.cumsum().searchsorted(uniform * costs.sum(), side="right")
+            after = np.minimum(all_distances(points, points[candidates]), costs[:, None])
+            assert row in candidates[after.sum(0) <= after.sum(0).min() * (1 + 1e-6)]
+            costs = after[:, candidates.tolist().index(row)]
+
+
 @pytest.mark.parametrize("scale", [1e-25, 1, 1e22])
-def test_seeding_finds_small_far_clusters_at_any_scale(scale):
+def test_seeding_finds_small_far_clusters_at_any_scale(backend, scale):
     points = np.concatenate([blobs(0, 900, 1, 2, 0.01), [[50, 0]], [[0, 50]]]) * scale
     for seed in range(5):
-        labels = uf.kmeans(points.astype(np.float32), 3, seed=seed, max_iter=1).labels
-        assert sorted(np.bincount(labels)) == [1, 1, 900]
+        labels = uf.kmeans(backend.tensor(points), 3, seed=seed, max_iter=1).labels
+        assert sorted(labels.bincount().tolist()) == [1, 1, 900]
 
 
 def test_restarts_keep_the_best():
@@ -153,7 +193,7 @@ def test_restarts_keep_the_best():
 @pytest.mark.parametrize("init", ["k-means++", "random"])
 def test_a_batch_is_its_problems_one_by_one(backend, init):
     points = backend.tensor(np.stack([blobs(seed, 30, 3, 4) for seed in range(4)]))
-    options = {"init": init, "n_init": 1 if backend.interpreted else 3, "max_iter": 3}
+    options = {"init": init, "n_init": 3, "max_iter": 3}
     together = uf.kmeans(points, 3, **options)
     for index, problem in enumerate(points):
         alone = uf.kmeans(problem, 3, **options)
@@ -162,8 +202,8 @@ def test_a_batch_is_its_problems_one_by_one(backend, init):
 
 
 def test_more_problems_than_a_grid_axis_holds(backend):
-    if backend.interpreted or backend.name == "torch":
-        pytest.skip("too slow one program at a time; test_launches checks the grid")
+    if backend.emulated or backend.name == "torch":
+        pytest.skip("too slow one program at a time")
     points = backend.column([0, 2]).expand(65_536, 2, 1)
     assert (uf.kmeans(points, 1).centroids == 1).all()
 

@@ -51,6 +51,17 @@ def test_with_no_bank_a_row_finds_its_copies_and_not_itself(backend):
     assert check(backend.column([7, 7, 0, 7]), 2) == [[1, 3], [0, 3], [0, 1], [0, 1]]
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("copies", [8, 300])
+def test_of_equal_rows_the_first_are_the_nearest(backend, metric, dtype, copies):
+    generator = torch.Generator().manual_seed(0)
+    queries, row = (torch.randn(n, 384, generator=generator, dtype=dtype) for n in (20, 1))
+    queries, bank = queries[: 160 // copies + 1].to(backend.device), row.repeat(copies, 1)
+    indices, distances = uf.neighbours(queries, 2, bank.to(backend.device), metric=metric)
+    assert indices.tolist() == [[0, 1]] * len(queries) and torch.equal(*distances.T)
+
+
 def test_cosine_is_two_minus_twice_the_cosine(backend):
     bank = backend.tensor([[-1, 0], [0, 0], [1e-30, 0], [1e30, 3e30], [-1, 3]])
     indices, distances = uf.neighbours(backend.tensor([[5, 0], [0, 0]]), 5, bank, metric="cosine")
@@ -65,29 +76,28 @@ def test_cosine_is_two_minus_twice_the_cosine(backend):
 def test_random_shapes_against_float64(backend, kind, seed):
     rng = np.random.default_rng([seed, len(kind)])
     n, m, d = rng.integers(1, 70), rng.integers(60, 2600), int(np.exp(rng.uniform(0, 5)))
-    if backend.interpreted:
-        n, m = 2, m // 20 + 8
+    if backend.emulated:
+        n, m = n // 14 + 1, m // 8 + 60
     queries, bank = (backend.tensor(rows, FLOATS[seed]) for rows in hard_data(rng, kind, n, m, d))
-    for k in (3,) if backend.interpreted else (1, 7, 60, m):
+    for k in (1, 7, 60, m):
         check(layouts(queries)[k % 3], k, layouts(bank)[seed % 3])
     check(queries, 2, bank, "cosine")
-    if not backend.interpreted:
-        check(bank[:500], 9, metric="cosine" if seed % 2 else "euclidean")
+    check(bank[: 20 if backend.emulated else 500], 9, metric="cosine" if seed % 2 else "euclidean")
 
 
 def test_a_large_bank_that_is_sorted(backend):
-    bank = clustered(1100 if backend.interpreted else 17_000, 8)
+    bank = clustered(17_000, 8)
     bank = backend.tensor(bank[bank[:, 0].argsort()])
-    check(bank[:: 600 if backend.interpreted else 100] + 0.01, 2, bank)
+    check(bank[:: 1000 if backend.emulated else 100] + 0.01, 2, bank)
 
 
 def test_many_queries(backend):
-    rows = backend.tensor(clustered(70 if backend.interpreted else 5000))
+    rows = backend.tensor(clustered(300 if backend.emulated else 5000))
     check(rows[20:], 1, rows[:20])
 
 
 def test_a_bank_of_duplicates_and_outliers(backend):
-    copies = 9 if backend.interpreted else 900
+    copies = 90 if backend.emulated else 900
     bank = backend.column([5] * copies + [1] * 3 + [2] * copies + [1e30])
     for k in (3, 4, copies + 4):
         found = check(backend.column([0, 4, 1e18]), k, bank)
@@ -109,7 +119,7 @@ def test_mixed_types_compute_in_the_wider(backend):
 def test_a_bank_in_parts_and_progress(backend, monkeypatch):
     monkeypatch.setattr(search, "_PART", {"cpu": 1, "other": 1})
     rows, calls = backend.tensor(clustered(2100, 4)), []
-    queries = rows[: 2 if backend.interpreted else 300] + 0.1
+    queries = rows[: 20 if backend.emulated else 300] + 0.1
     check(queries, 3, rows)
     uf.neighbours(queries, 1, rows, progress=lambda *state: calls.append(state))
     assert len(calls) == 3 and calls == sorted(calls) and calls[-1] == (len(queries) * 2100,) * 2
@@ -218,7 +228,7 @@ def test_the_graph_by_descent(isa, metric, monkeypatch, set_threads, request):
 
 
 def test_approximate_queries_of_another_bank(backend):
-    if backend.interpreted:
+    if backend.emulated:
         pytest.skip("the cells start at thousands of queries")
     queries, bank = backend.tensor(clustered(6000, seed=1)), backend.tensor(clustered(8000))
     queries[5] = math.nan

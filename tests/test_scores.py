@@ -120,6 +120,24 @@ def test_energy_near_zero_at_a_high_temperature(backend):
     check(backend.tensor([[0, -10_000]]), 1000)
 
 
+@pytest.mark.parametrize("classes", [10, 100, 3000, 20_000])
+def test_tritons_energy_at_a_high_temperature_is_as_if_rounded_once(triton_device, classes):
+    z = torch.tensor(np.random.default_rng(0).normal(size=(8, classes)) * 5)
+    z = z.to(triton_device, torch.float32)
+    z[0, 1:4] = -INF
+    error = as_double(uf.energy(z, temperature=1000)) - reference(z, 1000)["energy"]
+    assert np.abs(error[1:]).max() <= 0.55 * np.spacing(np.float32(1000 * math.log(classes)))
+    check(z, 1000)
+
+
+@pytest.mark.parametrize("classes", [100, 20_000])
+@pytest.mark.parametrize("temperature", [5, 1000])
+def test_an_energy_of_zero_at_any_spread(backend, classes, temperature):
+    spreads = temperature * np.array([1e-3, 0.03, 0.3, 1, 30])[:, None]
+    z = np.random.default_rng(0).normal(size=(5, classes)) * spreads
+    check(backend.tensor(z + reference(z, temperature)["energy"][:, None]), temperature)
+
+
 @pytest.mark.parametrize("temperature", [1e-45, 1e35])
 def test_temperatures_beyond_float32(backend, temperature):
     check(backend.tensor([[0, -1e-44, -1e35]]), temperature)
@@ -141,7 +159,7 @@ def test_strides(backend, dtype):
 
 def test_every_float16_value_is_read_rightly(backend):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
-    z = values[:: 97 if backend.interpreted else 1, None].to(backend.device)
+    z = values[::1, None].to(backend.device)
     got = uf.score_logits(z, ["max_logit"])["max_logit"]
     torch.testing.assert_close(got, z[:, 0].float(), rtol=0, atol=0, equal_nan=True)
 
@@ -187,8 +205,8 @@ def test_masked_logits_get_no_gradient(backend):
 
 @pytest.mark.slow
 def test_offsets_past_two_to_the_31(backend):
-    if backend.interpreted:
-        pytest.skip("too large for the interpreter")
+    if backend.emulated:
+        pytest.skip("too large for the executor")
     z = torch.zeros(2**21 + 1, 1024, dtype=torch.float16, device=backend.device)
     z[-1, 5] = 20
     got = uf.energy(z)

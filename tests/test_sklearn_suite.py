@@ -36,7 +36,7 @@ def cases(tmp_path_factory):
     """Those that built a KMeans. The file's others test MiniBatchKMeans and helper functions."""
     folder = tmp_path_factory.mktemp("sklearn")
     (folder / "pytest.ini").touch()
-    ours = ("PYTEST_", "SKLEARN_", "TRITON_INTERPRET")
+    ours = ("PYTEST_", "SKLEARN_")
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
     paths = [str(Path(__file__).parent), *filter(None, [environment.get("PYTHONPATH")])]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", "sklearn_plugin"]

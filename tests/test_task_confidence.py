@@ -7,6 +7,7 @@ from helpers import FLOATS, as_double, assert_exact, layouts
 from scipy import special, stats
 
 import ucl_fast as uf
+from ucl_fast.ops.task_confidence import _on_device
 
 
 def reference(logits, norms, sizes):
@@ -49,10 +50,53 @@ def test_close_winners_at_any_level(backend, level):
     """Float32 alone would take the wrong task here, or lose digits of the sum."""
     rng = np.random.default_rng(0)
     norms = rng.uniform(0.5, 2, 37)
-    corrected = level - rng.exponential(size=(3 if backend.interpreted else 200, 37))
+    corrected = level - rng.exponential(size=(200, 37))
     corrected[::2, [3, 30]] = level
     z = backend.tensor(corrected * norms)
     assert_exact(uf.task_confidence(z, norms, [9, 20, 8]), reference(z, norms, [9, 20, 8]))
+
+
+@pytest.mark.parametrize("level", [0, -40, 3000])
+def test_entropies_around_the_floor(backend, level):
+    """The entropy runs from 1 to 1e-12, where a sum that held the winner would have lost it."""
+    rng = np.random.default_rng(0)
+    norms, corrected = rng.uniform(0.5, 2, 100), level + rng.normal(size=(64, 100))
+    corrected[:, 42] += np.linspace(0, 32, 64)
+    z = backend.tensor(corrected * norms)
+    assert_exact(uf.task_confidence(z, norms, [10] * 10), reference(z, norms, [10] * 10))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rows_that_are_split_over_programs(backend, dtype):
+    rng, sizes = np.random.default_rng(0), [5, 17_000, 1, 2994]
+    norms, values = np.exp2(rng.integers(-1, 2, 20_000)), rng.normal(size=(6, 20_000))
+    values[0, 2], values[1, 9000], values[2, 17_005], values[3, :16_500] = 20, 40, 20, -np.inf
+    values[4, [100, 19_000]] = 10 * norms[[100, 19_000]]  # a tie between two parts, and two tasks
+    z = backend.tensor(values, dtype)
+    assert_exact(uf.task_confidence(z, norms, sizes), reference(z, norms, sizes))
+
+
+@pytest.mark.parametrize("scale", [1e-60, 1e-20, 1e20])
+def test_norms_of_any_size(backend, scale):
+    z = backend.tensor([[3, 1, 3, 2], [0, 0, 0, 0], [1, 4, 2, 2]]) * max(scale, 1e-30)
+    norms = np.array([3, 1, 3, 2]) * scale
+    assert_exact(uf.task_confidence(z, norms, [3, 1]), reference(z, norms, [3, 1]))
+
+
+@pytest.mark.parametrize("bad", [0, -1, math.inf, math.nan])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_bad_norm_on_the_device_makes_every_row_nan(triton_device, bad, dtype):
+    z = torch.tensor([[9.0, 0, 1], [0, 1, -math.inf]], dtype=dtype, device=triton_device)
+    assert uf.task_confidence(z, z.new_tensor([1, 1, bad]), [2, 1]).isnan().all()
+
+
+def test_norms_from_the_host_are_checked_and_uploaded_once():
+    norms, device = torch.tensor([1.0, 2.0]), torch.device("meta")
+    first = _on_device(norms, device)
+    assert first.device == device and _on_device(norms.clone(), device) is first
+    assert _on_device(norms.mul_(2), device) is not first
+    with pytest.raises(ValueError, match=r"weight_norms\[1\] is 0"):
+        _on_device(torch.tensor([1.0, 0.0]), device)
 
 
 def test_masked_and_nan_rows(backend):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ucl_fast.ops.assign import assign
+from ucl_fast.ops.backends import choose_backend
 from ucl_fast.ops.batch_norm import batch_norm
 from ucl_fast.ops.convolution import Conv3x3
 from ucl_fast.ops.descent import RECALL, descend
@@ -19,7 +20,7 @@ from ucl_fast.ops.generalised_entropy import FLOOR, generalised_entropy
 from ucl_fast.ops.herd import herd, herd_torch
 from ucl_fast.ops.kmeans import kmeans
 from ucl_fast.ops.neighbours import neighbours
-from ucl_fast.ops.scores import score_logits
+from ucl_fast.ops.scores import energy, score_logits
 from ucl_fast.ops.search import Search
 from ucl_fast.ops.shaping import quantiles, shape
 from ucl_fast.ops.task_confidence import task_confidence
@@ -154,6 +155,12 @@ def cases(device: torch.device) -> Iterator[Case]:
     yield Case("scores, 10,000 x 100", (z,), _our_four, _four)
     yield Case("scores, 8 x 128,000", (3 * draw(8, 128_000),), _our_four, _four)
     yield Case(
+        "energy, T = 1000",
+        (z,),
+        lambda z: energy(z, temperature=1000),
+        lambda z: -1000 * (z / 1000).logsumexp(1),
+    )
+    yield Case(
         "task confidence", (z, torch.linspace(1, 2, 100)),
         lambda z, norms: task_confidence(z, norms, [10] * 10), _confidence,
     )  # fmt: skip
@@ -161,6 +168,19 @@ def cases(device: torch.device) -> Iterator[Case]:
     steps = (torch.arange(1000)[:, None] + 167 * torch.arange(512)) % 521  # no ties in a row
     activations = (steps / 521) ** torch.linspace(1, 4, 1000)[:, None]
     yield Case("shaping", (activations,), lambda x: shape(x, 100, "sharpen"), _sharpened)
+    long_rows = (torch.arange(4)[:, None] + 167 * torch.arange(20_000)) % 20_011 / 20_011
+    yield Case(
+        "shaping, long rows",
+        (long_rows,),
+        lambda x: shape(x, 7000, "sharpen"),
+        lambda x: _sharpened(x, 7000),
+    )
+    yield Case(
+        "one quantile of all",
+        (z.view(-1, 1),),
+        lambda z: quantiles(z.T, [0.9])[:, 0],
+        _quantile,
+    )
     yield Case("quantiles", (z,), lambda z: quantiles(z.T, [0.9])[:, 0], _quantile)
 
     x, y = draw(10_000, 64) + 100, draw(300, 64) + 100  # the offset shows a product that cancels
@@ -192,7 +212,8 @@ def cases(device: torch.device) -> Iterator[Case]:
         _with_gradient(lambda x, weight: F.conv2d(x, weight, padding=1)), SCORE, _norm_errors,
         on_gpu=False,
     )  # fmt: skip
-    kind, limit = (torch.bfloat16, 2.0**-8) if device.type == "cuda" else (torch.float32, SCORE)
+    is_halved = device.type == "cuda" or choose_backend(None, device) == "triton"
+    kind, limit = (torch.bfloat16, 2.0**-8) if is_halved else (torch.float32, SCORE)
     yield Case(
         "batch norm", (maps.to(kind), draw(16), seed.to(kind)), _with_gradient(_our_norm),
         _with_gradient(_plain_norm), limit, _norm_errors,

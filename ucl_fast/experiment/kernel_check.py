@@ -88,7 +88,7 @@ def _widened(value: Any) -> Any:
 def _time(call: Callable[[], object], device: torch.device) -> float:
     """The median, without the first call."""
     seconds: list[float] = []
-    while len(seconds) < 4 or sum(seconds[1:]) < _SECONDS:
+    while len(seconds) < 2 or sum(seconds[1:]) < _SECONDS:
         start = time.perf_counter()
         call()
         synchronise(device)

@@ -1,5 +1,6 @@
 """Which implementation of an operation runs."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -64,9 +65,10 @@ def _triton_problem(device: torch.device) -> str:
         triton = importlib.import_module("triton")
     except ImportError as error:
         return f"Triton did not load ({error})"
-    if triton.knobs.runtime.interpret:
-        return ""
     if device.type != "cuda":
+        with contextlib.suppress(RuntimeError):  # as where there is no GPU, and so no driver
+            if triton.runtime.driver.active.get_active_torch_device() == device:
+                return ""  # a driver that stands in for a GPU, as in the tests
         return f"Triton needs a CUDA tensor, and the input is on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
         return "the Triton kernels need an NVIDIA GPU of compute capability 7.5 or later"

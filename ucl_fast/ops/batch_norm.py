@@ -47,10 +47,10 @@ def _serving(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | None) -> str | 
         or (shortcut is not None and shortcut.shape != x.shape)
     ):
         return None
-    if not x.is_cuda:
+    if x.dtype != torch.bfloat16:
         return "native" if norm.training and native_serves(x, norm.weight) else None
     # The kernel has no backward pass for evaluation mode, which ODIN would ask for.
-    fits = x.dtype == torch.bfloat16 and (norm.training or not torch.is_grad_enabled())
+    fits = norm.training or not torch.is_grad_enabled()
     return "triton" if fits and backends.choose_backend(None, x.device) == "triton" else None
 
 

@@ -127,7 +127,7 @@ def _ranked(x: Tensor, ranks: list[int], backend: Backend | None) -> Tensor:
             to_dlpack(x), to_dlpack(wanted), to_dlpack(output), torch.get_num_threads()
         )
     else:
-        from ucl_fast.kernels.shaping import ranked as kernel
+        from ucl_fast.kernels.quantiles import ranked as kernel
 
         kernel(x, wanted, output)
     return output

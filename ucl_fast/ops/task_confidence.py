@@ -1,5 +1,6 @@
 """He and Zhu's task confidence."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,8 @@ def task_confidence(
 
     Args:
         weight_norms: The length of each class's weights in the head; None for a cosine head.
+            One that is not a finite number above 0 is an error. If they are on a GPU, which is not
+            made to wait, it makes every confidence NaN.
         task_sizes: The number of classes in each task, in the order of the logits.
     """
     given = as_logits(logits)
@@ -50,7 +53,7 @@ def task_confidence(
     if weight_norms is None:
         norms = z.new_ones(n_classes, dtype=wide)
     else:
-        norms = as_tensor(weight_norms, "weight_norms").to(z.device).to(wide)
+        norms = _on_device(as_tensor(weight_norms, "weight_norms"), z.device)
         if norms.shape != (n_classes,):
             raise ValueError(
                 f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
@@ -63,6 +66,38 @@ def task_confidence(
         run = torch.ops.ucl_fast.task_confidence if is_traced else _run
         confidence = run(z, norms, ends, result_dtype(z.dtype, dtype), backend)
     return like(confidence if z is given else confidence.to(given.device), logits)
+
+
+def _on_device(norms: Tensor, device: torch.device) -> Tensor:
+    """Returns the norms in float64. Those from the host are checked, and uploaded only once."""
+    if device.type == "cpu" or not norms.is_cpu or norms.ndim != 1 or needs_operator(norms):
+        return norms.to(device).double()
+    return _uploaded(norms.double().numpy().tobytes(), device)
+
+
+@functools.lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _uploaded(content: bytes, device: torch.device) -> Tensor:
+    norms = torch.from_numpy(np.frombuffer(content).copy())
+    _check_norms(norms)
+    return norms.to(device)
+
+
+@functools.cache  # for good, since a captured CUDA graph may go on reading it
+@torch.inference_mode(False)
+def _task_of_each_class(task_ends: tuple[int, ...], device: torch.device) -> Tensor:
+    """Returns where each class's task begins and ends, as (classes, 2)."""
+    bounds = torch.tensor([*itertools.pairwise((0, *task_ends))], dtype=torch.int32, device="cpu")
+    return bounds.repeat_interleave(bounds.diff()[:, 0], 0).to(device)
+
+
+def _check_norms(norms: Tensor) -> None:
+    least, most = map(float, norms.aminmax()) if len(norms) else (1, 1)
+    if not 0 < least <= most < torch.inf:
+        index = int((~((norms > 0) & norms.isfinite())).nonzero()[0])
+        raise ValueError(
+            f"weight_norms[{index}] is {float(norms[index])}; expected a finite number above 0"
+        )
 
 
 def task_means(weight_norms: Array, task_sizes: Sequence[int]) -> Tensor:
@@ -95,12 +130,8 @@ def _run(
     logits: Tensor, norms: Tensor, task_ends: list[int], dtype: torch.dtype, backend: str | None
 ) -> Tensor:
     backend = choose_backend(backend, logits.device)
-    least, most = map(float, norms.aminmax())
-    if not 0 < least <= most < torch.inf:
-        index = int((~((norms > 0) & norms.isfinite())).nonzero()[0])
-        raise ValueError(
-            f"weight_norms[{index}] is {float(norms[index])}; expected a finite number above 0"
-        )
+    if backend != "triton":
+        _check_norms(norms)
     if backend == "torch":
         blocks = row_blocks(*logits.shape)
         values = [task_confidence_torch(logits[rows], norms, task_ends) for rows in blocks]
@@ -113,7 +144,9 @@ def _run(
     else:
         from ucl_fast.kernels.task_confidence import task_confidence as kernel
 
-        kernel(logits, norms.contiguous(), torch.tensor(task_ends, device=logits.device), output)
+        kernel(
+            logits, norms.contiguous(), _task_of_each_class(tuple(task_ends), logits.device), output
+        )
     return output
 
 

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 _WARM_UP = 3  # cuDNN, Triton and SGD set themselves up in the first calls, which are not captured
+# From 2.14 on, a graph finds the generators that its capture draws from, and registering one warns.
+_REGISTERS_GENERATORS = torch.__version__ < (2, 14)  # type: ignore[operator]
 
 
 class Replayed:
@@ -20,7 +22,8 @@ class Replayed:
         self._calls = 0
         self._stream = torch.cuda.Stream(generator.device)
         self._graph = torch.cuda.CUDAGraph()
-        self._graph.register_generator_state(generator)
+        if _REGISTERS_GENERATORS:
+            self._graph.register_generator_state(generator)
 
     def __call__(self, step: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         self._calls += 1
