@@ -15,6 +15,7 @@ from helpers import blobs, same_state, small_backbone, small_learner, snapshot
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.experiment import checkpoint
+from ucl_fast.experiment.run_folder import RunFolder
 
 ROOT = Path(__file__).parents[1]
 DETECTORS = ["odin", "task_confidence", "knn"]
@@ -217,3 +218,23 @@ def test_a_shipped_copy_has_halved_weights_and_their_figures(kept, shapes, tmp_p
     assert figures(run(resnet_learner(), shapes, start_from=tmp_path)) == figures(shipped)
     with pytest.raises(ValueError, match="without their outputs; give evaluate the run's data"):
         uf.evaluate(tmp_path)
+
+
+def test_the_example_detector_is_max_softmax_for_two_classes(shapes, tmp_path, capsys):
+    results = run(resnet_learner(), shapes, tasks=2, detectors=["max_softmax"], out=tmp_path)
+    example = f"{ROOT / 'examples/own_detector.py'}:Margin"
+    assert main(["evaluate", str(tmp_path), "--detector", example]) == 0
+    assert re.search(rf"Margin +{aurocs(results, 'max_softmax')[0]:.3f}", capsys.readouterr().out)
+
+
+def test_the_reference_runs_are_whole_and_have_the_papers_settings():
+    folders = [*ROOT.glob("benchmarks/reference_runs/*/")]
+    assert folders
+    for folder in map(RunFolder, folders):
+        results = folder.read_results()
+        config = results["config"]
+        assert (config["epochs"], config["schedule"], config["order_seed"]) == (120, "step", 1993)
+        for step in range(len(results["steps"])):
+            model = folder.read_model(step)
+            assert model["head.blocks.0"].dtype == torch.float16
+            assert len(model["stored.images"]) > 0.97 * config["memory"]
