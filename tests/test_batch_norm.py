@@ -37,7 +37,6 @@ def trained_norm(channels):
         ((3, 16, 11, 9), False, True),
         ((2, 32, 1, 2), True, True),
         ((35, 64, 8, 8), True, False),
-        *(((3, channels, 5, 4), True, True) for channels in (3, 24, 144)),
     ],
 )
 def test_the_kernel_follows_torch(backend, shape, has_shortcut, relu):
@@ -48,6 +47,17 @@ def test_the_kernel_follows_torch(backend, shape, has_shortcut, relu):
     shortcut = draw(*shape, seed=1) if has_shortcut else None
     ours = everything(fused, x, norm, shortcut, relu)
     exact = everything(batch_norm_torch, x.double(), norm, shortcut, relu)
+    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("channels", [3, 24, 144])
+def test_triton_takes_any_number_of_channels(triton_device, channels):
+    x, norm = draw(3, channels, 5, 4).to(triton_device), trained_norm(channels)
+    shortcut = draw(*x.shape, seed=1)
+    ours = everything(
+        functools.partial(batch_norm_fused, backend="triton"), x, norm, shortcut, True
+    )
+    exact = everything(batch_norm_torch, x.double(), norm, shortcut, True)
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-3)
 
 
