@@ -31,7 +31,8 @@ if(UCL_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native NOMINSIZE csrc/bindings.cpp csrc/neighbour_bindings.cpp csrc/dispatch.cpp)
+nanobind_add_module(_native NOMINSIZE
+  csrc/bindings.cpp csrc/neighbour_bindings.cpp csrc/dispatch.cpp csrc/interruption.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One build of the kernels for each instruction set; csrc/dispatch.cpp chooses at run time.

@@ -121,7 +121,6 @@ struct KMeansJob {
   const void* starts;   // (batch, n_runs, n_clusters, n_features), or null to seed from `draws`
   const double* draws;  // (n_runs, n_clusters, n_trials), uniform in [0, 1)
   int64_t n_trials;
-  bool (*interrupted)();  // asked now and then, on the calling thread only
   // The best run of each problem. Centroids are float64 for float64 points, else float32.
   void* centroids;
   int64_t* labels;

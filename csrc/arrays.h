@@ -14,6 +14,7 @@
 #include <cstring>
 
 #include "dispatch.h"
+#include "interruption.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -89,10 +90,27 @@ inline const int64_t* ends_of(const ArrayOf<const int64_t>& ends, int64_t total)
   return begin;
 }
 
+inline bool signal_handler_raised() {
+  const nb::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() != 0;
+}
+
+// Calls `work` without Python's lock. What a signal's handler raises meanwhile ends it.
+template <class Work>
+auto interruptibly(Work work) {
+  Interruption interruption(signal_handler_raised);
+  try {
+    const InterruptibleScope scope(&interruption);
+    const nb::gil_scoped_release release;
+    return work();
+  } catch (const Interrupted&) {
+    throw nb::python_error();
+  }
+}
+
 template <class Kernel, class Job>
 auto run(Kernel Kernels::*kernel, const Job& job, int threads) {
-  const nb::gil_scoped_release release;
-  return (active_kernels().*kernel)(job, usable_threads(threads));
+  return interruptibly([&] { return (active_kernels().*kernel)(job, usable_threads(threads)); });
 }
 
 inline const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const Matrix& rows) {

@@ -79,11 +79,6 @@ void ranked(const Input& rows, const ArrayOf<const int64_t>& ranks, const Output
   run(&Kernels::ranked, RanksJob{x, ranks_in(ranks, x), count, reals_of(out, x.rows * count)}, threads);
 }
 
-bool interrupted() {
-  const nb::gil_scoped_acquire acquire;
-  return PyErr_CheckSignals() != 0;
-}
-
 std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<ArrayOf<const double>>& weights,
                                    const std::optional<Packed>& starts,
                                    const std::optional<ArrayOf<const double>>& draws, int64_t n_clusters,
@@ -96,7 +91,6 @@ std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<Arra
   const bool in_double = x.first.dtype == Dtype::f64;
   require(x.first.rows >= k && n_runs > 0, "expected a run, and a point for each cluster");
   job.n_runs = n_runs, job.max_iter = max_iter, job.tol = tol, job.spherical = spherical;
-  job.interrupted = interrupted;
   job.weights = sized(weights, x.size * x.first.rows);
   if (starts) {
     job.starts = reals(*starts, size * n_runs, in_double);
@@ -110,7 +104,6 @@ std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<Arra
   job.inertia = sized(inertia, x.size);
   job.n_iter = sized(n_iter, x.size);
   const KMeansReport report = run(&Kernels::kmeans, job, threads);
-  if (PyErr_Occurred()) throw nb::python_error();
   return {report.bad_row, report.fewest_clusters};
 }
 

@@ -177,6 +177,7 @@ constexpr int64_t kLeaf = 256;
 
 // Splits `rows` among a few random pivots until the parts are leaves, and joins those.
 void grow(Joiner& joiner, int32_t* rows, int32_t* spare, uint8_t* sides, int64_t count, uint64_t seed) {
+  stop_if_interrupted();
   if (count <= kLeaf) return joiner.join(rows, count, count);
   const int n_pivots = int(min<int64_t>(Joiner::kColumns, ceil_div(count, kLeaf / 2)));
   int32_t pivots[Joiner::kColumns];

@@ -66,6 +66,7 @@ class Herder {
     const int64_t d = shape_.features;
     fill<double>(residual_, d, 0);
     for (int64_t k = 0; k < count; ++k) {
+      if (k % 16 == 0 || n_ > 4096) stop_if_interrupted();
       add_scaled<double>(residual_, mean_, 1, d);
       const int64_t pick = choose();
       picks[k] = rows[pick];
@@ -87,6 +88,7 @@ class Herder {
     const int64_t d = shape_.features, width = shape_.width;
     fill<double>(mean_, d, 0);
     for (int64_t first = 0; first < round_up(n_, kBlock); first += kLanes) {
+      if (first % 1024 == 0) stop_if_interrupted();
       const int count = int(max<int64_t>(0, min<int64_t>(kLanes, n_ - first)));
       for (int r = 0; r < count; ++r) {
         read_.will_read(rows_[min(n_ - 1, first + r + kLanes)]);

@@ -1,7 +1,4 @@
 // K-means: seeds and runs each restart of each problem, and keeps the best.
-#include <pthread.h>
-#include <time.h>
-
 #include "isa.h"
 #include "lloyd.h"
 #include "seeding.h"
@@ -9,35 +6,9 @@
 namespace ucl::UCL_ISA {
 namespace {
 
-// Asks ten times a second whether the user pressed Ctrl-C, and tells every thread.
-class Interruption {
- public:
-  explicit Interruption(bool (*ask)()) : ask_(ask), caller_(pthread_self()), asked_(now()) {}
-
-  bool operator()() {
-    if (pthread_equal(pthread_self(), caller_) && !seen_ && now() > asked_ + 0.1) {
-      __atomic_store_n(&seen_, ask_(), __ATOMIC_RELAXED);
-      asked_ = now();
-    }
-    return __atomic_load_n(&seen_, __ATOMIC_RELAXED);
-  }
-
- private:
-  static double now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
-  }
-
-  bool (*ask_)();
-  const pthread_t caller_;
-  double asked_;
-  bool seen_ = false;
-};
-
-template <class T, class Stop>
+template <class T>
 void place_start(const KMeansJob& job, const Problem<T>& problem, int64_t index, int64_t run, T* centroids,
-                 int threads, Stop stop) {
+                 int threads) {
   const int64_t k = job.n_clusters, size = k * problem.points.cols;
   if (job.starts) {
     memcpy(centroids, (const T*)job.starts + (index * job.n_runs + run) * size, size * sizeof(T));
@@ -46,9 +17,9 @@ void place_start(const KMeansJob& job, const Problem<T>& problem, int64_t index,
   const double* draws = job.draws + run * k * job.n_trials;
   const double variance = problem.moments.variance;
   if (sizeof(T) == 4 && variance > 1e-20 && variance < 1e20)  // squares fit float
-    Seeder<float>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids, stop);
+    Seeder<float>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids);
   else
-    Seeder<double>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids, stop);
+    Seeder<double>(problem.points, problem.weights, job.n_trials, threads).seed(draws, k, centroids);
 }
 
 inline int64_t count_clusters(const int64_t* labels, int64_t n, int64_t k) {
@@ -61,12 +32,11 @@ inline int64_t count_clusters(const int64_t* labels, int64_t n, int64_t k) {
 }
 
 template <class T>
-KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads, Interruption& interruption) {
+KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads) {
   const int64_t n = job.points.first.rows, d = job.points.first.cols, k = job.n_clusters;
   const Problem<T> problem(matrix_of(job.points, index), job.weights ? job.weights + index * n : nullptr, threads);
   if (problem.moments.bad_row >= 0) return {index * n + problem.moments.bad_row, k};
   const double tolerance = job.tol > 0 ? job.tol * problem.moments.variance / d : 0;
-  const auto stop = [&] { return interruption(); };
 
   // Short iterations are better spread run by run, where threads never wait for one another.
   const bool across = job.n_runs >= threads && search_work(k, d) * n < 2e6 * threads;
@@ -77,9 +47,8 @@ KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads, Inter
   parallel(across ? threads : 1, job.n_runs, [&](Items items) {
     Lloyd<T> lloyd(problem, k, job.spherical, inner);
     for (int64_t run; items.next(run);) {
-      place_start(job, problem, index, run, lloyd.centroids.get(), inner, stop);
-      if (stop()) return;
-      const int64_t n_iter = lloyd.run(job.max_iter, tolerance, stop);
+      place_start(job, problem, index, run, lloyd.centroids.get(), inner);
+      const int64_t n_iter = lloyd.run(job.max_iter, tolerance);
       const double inertia = lloyd.inertia();
       const SpinLock guard(lock);
       const double best = job.inertia[index];
@@ -89,18 +58,17 @@ KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads, Inter
       for (int64_t i = 0; i < n; ++i) labels[i] = lloyd.labels[i];
     }
   });
-  return {-1, best_run < 0 ? k : count_clusters(labels, n, k)};
+  return {-1, count_clusters(labels, n, k)};
 }
 
 template <class T>
 KMeansReport fit_batch(const KMeansJob& job, int threads) {
-  Interruption interruption(job.interrupted);
   const bool across = job.points.size >= 2 * threads;
   KMeansReport all = {-1, job.n_clusters};
   bool lock = false;
   parallel(across ? threads : 1, job.points.size, [&](Items items) {
-    for (int64_t i; items.next(i) && !interruption();) {
-      const KMeansReport one = fit_problem<T>(job, i, across ? 1 : threads, interruption);
+    for (int64_t i; items.next(i);) {
+      const KMeansReport one = fit_problem<T>(job, i, across ? 1 : threads);
       const SpinLock guard(lock);
       all.fewest_clusters = min(all.fewest_clusters, one.fewest_clusters);
       if (one.bad_row >= 0 && (all.bad_row < 0 || one.bad_row < all.bad_row)) all.bad_row = one.bad_row;

@@ -80,8 +80,7 @@ class Lloyd {
 
   // Runs from `centroids`, and returns the number of iterations. The labels are then the nearest
   // centroids, whatever ended the run.
-  template <class Stop>
-  int64_t run(int64_t max_iter, double tolerance, Stop should_stop) {
+  int64_t run(int64_t max_iter, double tolerance) {
     fill<int32_t>(labels, n_, -1);
     fill<float>(margins_, n_, 0);
     fill<float>(erosion_, k_ + 1, 0);
@@ -93,7 +92,7 @@ class Lloyd {
       const int64_t moved = assign();
       apply_moves(moved);
       const bool repaired = fill_empty_clusters();
-      if ((moved == 0 && !repaired) || should_stop()) return iteration;
+      if (moved == 0 && !repaired) return iteration;
       if (move_centroids() <= tolerance && !repaired) break;
     }
     assign();
@@ -185,6 +184,7 @@ class Lloyd {
     Move* const moves = moves_ + begin;
     int32_t moved = 0;
     for (int64_t at = 0; at < n_open; at += kTile) {
+      if (at % (32 * kTile) == 31 * kTile) stop_if_interrupted();
       const int64_t* index = open + at;
       const int count = int(min<int64_t>(kTile, n_open - at));
       const auto row = [&](int r) { return read(index[r], r); };
@@ -259,6 +259,7 @@ class Lloyd {
     bool repaired = false;
     for (; empty < k_; ++empty) {
       if (sums_.members(empty)) continue;
+      stop_if_interrupted();
       int64_t row = -1;
       double furthest = 0;
       for (int64_t i = 0; i < n_; ++i)

@@ -49,8 +49,7 @@ class Descent {
     std::iota(ids_.begin(), ids_.end(), 0);
     job_.bank = {x, ids_.data(), x.rows, cosine, true, memory_.get()};
     widen(16);
-    const nb::gil_scoped_release release;
-    kernels_.encode_graph(job_.bank, threads_);
+    interruptibly([&] { kernels_.encode_graph(job_.bank, threads_); });
   }
 
   void widen(int64_t width) {
@@ -65,23 +64,20 @@ class Descent {
   }
 
   void plant(int64_t n_trees) {
-    const nb::gil_scoped_release release;
     ++job_.round;
-    kernels_.plant(job_, std::max<int64_t>(n_trees, 0), threads_);
+    interruptibly([&] { kernels_.plant(job_, std::max<int64_t>(n_trees, 0), threads_); });
   }
 
   void descend() {
-    const nb::gil_scoped_release release;
     ++job_.round;
-    kernels_.descend(job_, threads_);
+    interruptibly([&] { kernels_.descend(job_, threads_); });
   }
 
   void measure(const ArrayOf<const int64_t>& at, const ArrayOf<int64_t>& indices, const ArrayOf<double>& distances) {
     require(indices.ndim() == 2 && indices.shape(1) > 0, "expected lists of k >= 1");
     const int64_t k = indices.shape(1), *rows = row_numbers(at, job_.bank.rows);
     sized(indices, job_.bank.count * k), sized(distances, job_.bank.count * k);
-    const nb::gil_scoped_release release;
-    kernels_.measure_links(job_, rows, at.size(), k, indices.data(), distances.data(), threads_);
+    interruptibly([&] { kernels_.measure_links(job_, rows, at.size(), k, indices.data(), distances.data(), threads_); });
   }
 
  private:

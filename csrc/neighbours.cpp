@@ -44,6 +44,7 @@ class Search {
       begin(q, job_.at[first + q]);
     }
     for (int64_t panel = first_panel; panel < end_panel; ++panel) {
+      if (panel % 64 == 0) stop_if_interrupted();
       int64_t q = 0;
       for (; q + kQueriesAtOnce <= count; q += kQueriesAtOnce) compare<kQueriesAtOnce>(q, panel);
       for (; q + 2 <= count; q += 2) compare<2>(q, panel);

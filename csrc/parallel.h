@@ -8,6 +8,7 @@
 #endif
 
 #include "api.h"
+#include "interruption.h"
 #include "simd.h"
 
 namespace ucl {
@@ -53,6 +54,7 @@ class Items {
   Items(Share* shares, int count, int thread) : shares_(shares), count_(count), at_(thread % count) {}
 
   bool next(int64_t& item) {
+    stop_if_interrupted();
     for (; emptied_ < count_; ++emptied_, at_ = (at_ + 1) % count_) {
       item = __atomic_fetch_add(&shares_[at_].next, 1, __ATOMIC_RELAXED);
       if (item < shares_[at_].end) return true;
@@ -75,16 +77,23 @@ void parallel(int threads, int64_t count, Work work) {
   for (int s = 0; s < n_shares; ++s) shares[s] = {count * s / n_shares, count * (s + 1) / n_shares};
 #ifdef _OPENMP
   if (threads > 1) {
+    Interruption* const interruption = current_interruption();
     bool failed = false;
+    int busy = 0;
 #pragma omp parallel num_threads(threads)
     {
+      const InterruptibleScope scope(interruption);
+      __atomic_fetch_add(&busy, 1, __ATOMIC_RELAXED);
       try {
         work(Items(shares, n_shares, omp_get_thread_num()));
-      } catch (...) {  // only allocation throws, and no exception may leave the region
+      } catch (...) {  // no exception may leave the region
         __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
       }
+      __atomic_fetch_sub(&busy, 1, __ATOMIC_RELAXED);
+      if (omp_get_thread_num() == 0) watch_until_zero(busy);
     }
-    if (failed) throw_out_of_memory();
+    stop_if_interrupted();
+    if (failed) throw_out_of_memory();  // nothing else throws
     return;
   }
 #endif

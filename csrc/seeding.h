@@ -27,15 +27,15 @@ class Seeder {
         totals_((trials_ + 1) * parts_) {}
 
   // `draws` is (n_clusters, n_trials).
-  template <class Out, class Stop>
-  void seed(const double* draws, int64_t n_clusters, Out* centroids, Stop should_stop) {
+  template <class Out>
+  void seed(const double* draws, int64_t n_clusters, Out* centroids) {
     Buffer<int64_t> rows(trials_);
     current_ = 0;
     for (int64_t p = 0; p < parts_; ++p) {
       for (int64_t i = p * kPart; i < (p + 1) * kPart; ++i) costs(0)[i] = i < n_;
       totals(0)[p] = total_of_part(costs(0), p);
     }
-    for (int64_t c = 0; c < n_clusters && !should_stop(); ++c) {
+    for (int64_t c = 0; c < n_clusters; ++c) {
       const int64_t trials = c == 0 ? 1 : trials_;
       for (int64_t t = 0; t < trials; ++t) {
         rows[t] = draw_row(draws[c * trials_ + t]);

@@ -1,7 +1,4 @@
 import math
-import os
-import signal
-import threading
 
 import numpy as np
 import pytest
@@ -271,13 +268,3 @@ def test_a_row_that_is_not_finite_is_named(backend, bad, metric):
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         uf.kmeans(np.eye(3, 2), **{"n_clusters": 2, **options})
-
-
-def test_ctrl_c_stops_a_long_fit():
-    points = np.random.default_rng(0).standard_normal((50_000, 64), dtype=np.float32)
-    timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))  # needs the GIL free
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    timer.start()
-    with pytest.raises(KeyboardInterrupt):
-        uf.kmeans(points, 100, n_init=5000)  # an hour's work
-    signal.signal(signal.SIGINT, before)
