@@ -1,6 +1,7 @@
 """Files that a kill, a full disk or a second process cannot spoil."""
 
 import contextlib
+import errno
 import fcntl
 import hashlib
 import json
@@ -11,7 +12,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TextIO
+from typing import Any, BinaryIO, ClassVar, TextIO
 
 import filelock
 import safetensors
@@ -78,17 +79,20 @@ def _in_use(file: TextIO, folder: Path, remedy: str) -> BlockingIOError:
     return BlockingIOError(f"{folder} is in use by {holder}; wait for it to end{remedy}")
 
 
-def write_whole(path: Path, content: bytes, *, unlocked: bool = False) -> None:
+def write_whole(
+    path: Path, content: bytes, *, unlocked: bool = False, like: Path | None = None
+) -> None:
     """A reader, a kill or a power cut sees the whole old file or the whole new one.
 
     Args:
         unlocked: Others may write it at the same time. The last to end wins.
+        like: The file whose permissions it takes, if that exists. The default is the one replaced.
     """
     own = f".{secrets.token_hex(4)}" if unlocked else ""
     partial = path.with_name(f".{path.name}{own}.partial")
     try:
         partial.unlink(missing_ok=True)
-        with partial.open("xb") as file:
+        with _created(partial, like or path) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -101,8 +105,25 @@ def write_whole(path: Path, content: bytes, *, unlocked: bool = False) -> None:
     directory = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(directory)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some shares cannot sync a folder
+            raise
     finally:
         os.close(directory)
+
+
+def _created(path: Path, like: Path) -> BinaryIO:
+    """Opens a new file, which at no moment lets in more people than `like` does.
+
+    A link's target is not ours, and says nothing about who may read what replaces the link.
+    """
+    if like.is_symlink() or not like.is_file():
+        return path.open("xb")
+    mode = like.stat().st_mode & 0o777
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    with contextlib.suppress(OSError):  # some shares have no permissions
+        os.fchmod(descriptor, mode)  # which gives back what the umask took
+    return os.fdopen(descriptor, "wb")
 
 
 def check_regular(path: Path) -> None:
@@ -195,7 +216,7 @@ class Bundle:
     def write(self, values: Mapping[str, Any], content: bytes) -> None:
         """Takes what `prepare` gave. The caller holds the folder's lock."""
         current = self._tensors_path(values["tensors"])
-        write_whole(current, content)
+        write_whole(current, content, like=self.path)
         write_whole(self.path, (json.dumps(values, indent=2) + "\n").encode())
         self.remove_tensors(but=current)
 

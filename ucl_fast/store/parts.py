@@ -107,10 +107,11 @@ class Part:
     def _damaged(self) -> ValueError:
         return ValueError(f"{self._path} was altered or is damaged: its checksum is wrong")
 
-    def write(self, folder: Path, *, again: bool) -> None:
-        path = _path_of(folder, self.name)
+    def write(self, listing: Path, *, again: bool) -> None:
+        """Writes it beside the JSON file that will list it, with that file's permissions."""
+        path = _path_of(listing.parent, self.name)
         if again or not path.is_file():
-            write_whole(path, safetensors.torch.save(self._tensors))
+            write_whole(path, safetensors.torch.save(self._tensors), like=listing)
 
 
 def _path_of(folder: Path, name: str) -> Path:
@@ -126,7 +127,7 @@ def commit(path: Path, values: Mapping[str, Any], parts: Iterable[Part], *, agai
     (folder := path.parent / _FOLDER).mkdir(exist_ok=True)
     named = {part.name: part for part in parts}
     for part in named.values():
-        part.write(path.parent, again=again)
+        part.write(path, again=again)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
     write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     ours = re.compile(rf"\.?({_NAME.pattern})\.safetensors(\.partial)?")
