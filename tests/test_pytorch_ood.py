@@ -142,3 +142,25 @@ from pytorch_ood.api import Detector, FeaturesDetector, LogitsDetector
 print([isinstance(detector, base) for base in (Detector, FeaturesDetector, LogitsDetector)])
 """)
     assert printed.split("\n") == ["False", "[True, True, False]"]
+
+
+@pytest.mark.parametrize("name", SHARED)
+def test_their_keyword_for_the_first_argument_works_too(shapes, name):
+    model, (x, y) = Classifier().eval(), tensors(shapes, "train")
+    features = model.encoder(x).detach()
+    maps = features.view(-1, 4, 2, 2) if name == "RankFeat" else features
+    given = {"logits": model.head(features).detach(), "features": features, "feature_maps": maps}
+    detector, checked = make_detector(name, model, shapes), 0
+    for verb, labels in (("predict", ()), ("fit", (y,))):
+        for kind, values in given.items():
+            their_call = getattr(getattr(theirs, name), f"{verb}_{kind}", None)
+            call = getattr(detector, f"{verb}_{kind}", None)
+            if their_call is None or call is None or (name, verb) == ("SHE", "fit"):
+                continue
+            _, first, *others = inspect.signature(their_call).parameters
+            if labels and others[0] in ("args", "kwargs"):
+                labels = ()
+            got = call(**dict(zip([first, *others], [values, *labels], strict=False)))
+            assert got is detector if verb == "fit" else torch.equal(got, call(values))
+            checked += 1
+    assert checked or name == "ODIN"

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
+from ucl_fast.detectors.pytorch_ood import with_their_keyword
 from ucl_fast.detectors.shaped import FeatureMapsDetector, Scorer
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import moved
@@ -106,6 +107,8 @@ class VRA(FeatureMapsDetector):
         if low > high:
             raise ValueError(f"lower_percentile is {low}; expected at most the upper one, {high}")
         return low, high
+
+    fit_feature_maps = with_their_keyword("z", FeatureMapsDetector.fit_feature_maps)
 
     def fit_maps(self, maps: Tensor) -> None:
         bounds = quantiles(maps.flatten(1).T, self._fractions(), backend=self.backend)

@@ -9,6 +9,7 @@ from ucl_fast.detectors.last_layer import HeadDetector, kept_layer, linear_parts
 from ucl_fast.detectors.linear import linear_layer
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
+from ucl_fast.detectors.pytorch_ood import with_their_keyword
 from ucl_fast.detectors.shaped import Scorer, scored
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, as_rows, as_tensor, result_dtype
@@ -67,6 +68,8 @@ class DICE(HeadDetector):
         shares, fraction = weight * mean, check_fraction(self.p, "p")
         self.cutoff = quantiles(shares.reshape(1, -1), [fraction], backend=self.backend)[0, 0]
         self.masked_w, self.mean_activation = weight * (shares > self.cutoff), mean
+
+    predict_features = with_their_keyword("x", HeadDetector.predict_features)
 
     def score_rows(self, features: Tensor) -> Tensor:
         logits = F.linear(features.to(self.masked_w.dtype), self.masked_w, self.fitted_bias)

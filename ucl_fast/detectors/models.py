@@ -37,21 +37,51 @@ def _named_modules(function: object) -> list[nn.Module]:
     return [owner for owner in map(owner_of, values) if owner is not None]
 
 
+class _Switches:
+    """Counts the calls that hold each module in evaluation mode. The last to end gives it back."""
+
+    def __init__(self, lock: Any) -> None:
+        self._lock = lock
+        self._holders: dict[int, int] = {}
+
+    def hold(self, modules: Iterable[nn.Module], held: list[nn.Module]) -> None:
+        with self._lock:
+            for module in modules:
+                if getattr(module, "training", False) or id(module) in self._holders:
+                    self._holders[id(module)] = self._holders.get(id(module), 0) + 1
+                    held.append(module)
+                    module.training = False
+
+    def release(self, held: list[nn.Module]) -> None:
+        with self._lock:
+            for module in held:
+                self._holders[id(module)] -= 1
+                if not self._holders[id(module)]:
+                    del self._holders[id(module)]
+                    module.training = True
+
+
+_OF_ALL_THREADS = _Switches(threading.Lock())
+
+
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
-    """Runs the model's modules in evaluation mode, and then gives each its own mode back."""
+    """Runs the model's modules in evaluation mode, and then gives each its own mode back.
+
+    Several threads may do so with one model at once.
+    """
+    # A compiled graph has the mode built in, and torch.compile cannot trace a lock.
+    is_compiling = torch.compiler.is_compiling()
+    switches = _Switches(contextlib.nullcontext()) if is_compiling else _OF_ALL_THREADS
     switched: list[nn.Module] = []
     hook = None
 
     def switch(modules: Iterable[nn.Module]) -> None:
-        for module in modules:
-            if getattr(module, "training", False):
-                module.training = False
-                switched.append(module)
+        switches.hold(modules, switched)
 
     if (owner := owner_of(model)) is not None:
         switch(owner.modules())
-    elif not torch.compiler.is_compiling():
+    elif not is_compiling:
         # A plain function: switch the modules that it names, and others as this thread calls them.
         for named in _named_modules(model):
             switch(named.modules())
@@ -67,16 +97,20 @@ def evaluating(model: object) -> Iterator[None]:
     finally:
         if hook is not None:
             hook.remove()
-        for module in switched:
-            module.training = True
+        switches.release(switched)
+
+
+def logits_in(output: Any) -> Any:
+    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
 
 
 def call_model(model: Model, x: Tensor) -> Tensor:
+    """Returns the model's output, or the `logits` of an object such as Hugging Face's give."""
     with evaluating(model):
-        output = model(x)
+        output = logits_in(model(x))
     if not isinstance(output, Tensor):
         raise TypeError(
-            f"the model returned a {type(output).__name__}; expected a tensor, so wrap it in a "
-            "function that picks the logits or the features"
+            f"the model returned a {type(output).__name__}; expected a tensor, or an object with "
+            "logits, so wrap it in a function that picks the logits or the features"
         )
     return output

@@ -2,9 +2,11 @@
 
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 _API = "pytorch_ood.api"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class NotFittedError(RuntimeError):
@@ -48,3 +50,14 @@ def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
         return ours, error.args
 
     return type(ours.__name__, (ours, theirs), {"__reduce__": reduce, "__module__": __name__})
+
+
+def with_their_keyword(name: str, method: _Method) -> _Method:
+    """Lets a method's first argument also come under the name that pytorch-ood's class gives it."""
+
+    @functools.wraps(method)
+    def either(self: Any, *arguments: Any, **options: Any) -> Any:
+        first = (options.pop(name),) if name in options else ()
+        return method(self, *first, *arguments, **options)
+
+    return cast(_Method, either)

@@ -9,6 +9,7 @@ from torch import Tensor
 from ucl_fast.detectors.last_layer import HeadDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
+from ucl_fast.detectors.pytorch_ood import with_their_keyword
 from ucl_fast.detectors.shaped import FeatureMapsDetector, Scorer, head_of, pools, scored
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, as_rows, like
@@ -126,6 +127,8 @@ class LTS(HeadDetector):
 
     def fit_features(self, z: Array, y: Array = None) -> Self:
         return self
+
+    fit_features = with_their_keyword("x", fit_features)
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         pass

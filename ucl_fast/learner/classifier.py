@@ -14,7 +14,7 @@ from torch import Tensor
 from ucl_fast.data.framing import Framing
 from ucl_fast.data.images import to_float
 from ucl_fast.data.source import Source, some
-from ucl_fast.detectors.models import evaluating, owner_of
+from ucl_fast.detectors.models import evaluating, logits_in, owner_of
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ops.inputs import as_tensor
 
@@ -111,8 +111,7 @@ class OwnClassifier:
             own = itertools.chain(module.parameters(), module.buffers())
             like = next((tensor for tensor in own if tensor.is_floating_point()), like)
         dtype = like.dtype if batch.is_floating_point() else batch.dtype
-        returned = self.function(batch.to(like.device, dtype).contiguous())
-        logits = getattr(returned, "logits", returned)
+        logits = logits_in(self.function(batch.to(like.device, dtype).contiguous()))
         expected = len(batch), self.n_classes
         if not isinstance(logits, Tensor | np.ndarray) or logits.shape != expected:
             came = tuple(logits.shape) if hasattr(logits, "shape") else f"a {type(logits).__name__}"
