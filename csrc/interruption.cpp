@@ -10,9 +10,16 @@ constexpr double kSecondsBetweenQuestions = 0.1;
 
 thread_local Interruption* current = nullptr;
 
-double now() {
+// This one is read for every item of a loop, and need only be right to a few milliseconds.
+#ifdef CLOCK_MONOTONIC_COARSE
+constexpr clockid_t kCheapClock = CLOCK_MONOTONIC_COARSE;
+#else
+constexpr clockid_t kCheapClock = CLOCK_MONOTONIC;
+#endif
+
+double now(clockid_t clock = kCheapClock) {
   timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+  clock_gettime(clock, &time);
   return double(time.tv_sec) + 1e-9 * double(time.tv_nsec);
 }
 
@@ -39,11 +46,12 @@ void stop_if_interrupted() {
 }
 
 void watch_until_zero(const int& busy_threads) {
-  const double start = now();
+  const double start = now(CLOCK_MONOTONIC);
   while (__atomic_load_n(&busy_threads, __ATOMIC_RELAXED) > 0 && current && !current->has_come()) {
+    const double waited = now(CLOCK_MONOTONIC) - start;
     const timespec pause = {0, 200'000};
-    if (now() > start + 0.01) nanosleep(&pause, nullptr);
-    else if (now() > start + 1e-4) sched_yield();
+    if (waited > 0.01) nanosleep(&pause, nullptr);
+    else if (waited > 1e-4) sched_yield();
   }
 }
 
