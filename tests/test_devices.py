@@ -34,7 +34,7 @@ def test_check_passes_and_calls_every_kernel(capsys, monkeypatch):
         real = getattr(native, name)
         monkeypatch.setattr(native, name, lambda *a, f=real, n=name: called.add(n) or f(*a))
     assert main(["check"]) == 0
-    assert set(results(capsys).values()) == {"ok"} and kernels - called == {"scores"}
+    assert set(results(capsys).values()) == {"ok"} and kernels == called
 
 
 def test_check_catches_a_wrong_kernel_and_a_failing_one(capsys, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from helpers import blobs, same_state, small_backbone, small_learner, snapshot
+from sklearn.metrics import roc_auc_score
 
 import ucl_fast as uf
 from ucl_fast.cli import main
@@ -202,7 +203,7 @@ def test_the_command_scores_detectors_from_a_file(kept, shapes, tmp_path, monkey
         assert re.search(rf"{name} +{metrics['auroc']:.3f}", printed)
     assert re.search(r"theirs +[01]\.\d{3}", printed)
     assert main([*command, "--detector=mine.py:absent"]) == 1
-    assert "mine.py has no class, function or callable object" in capsys.readouterr().err
+    assert "mine.py has no detector or function called absent" in capsys.readouterr().err
 
 
 def test_a_shipped_copy_has_halved_weights_and_their_figures(kept, shapes, tmp_path):
@@ -220,11 +221,14 @@ def test_a_shipped_copy_has_halved_weights_and_their_figures(kept, shapes, tmp_p
         uf.evaluate(tmp_path)
 
 
-def test_the_example_detector_is_max_softmax_for_two_classes(shapes, tmp_path, capsys):
-    results = run(resnet_learner(), shapes, tasks=2, detectors=["max_softmax"], out=tmp_path)
+def test_the_example_detector(kept, capsys):
+    expected = []
+    for record in map(RunFolder(kept[0]).read_step, range(2)):
+        ordered = record.outputs.logits.sort(1).values
+        expected.append(roc_auc_score(record.is_novel, ordered[:, -2] - ordered[:, -1]))
     example = f"{ROOT / 'examples/own_detector.py'}:Margin"
-    assert main(["evaluate", str(tmp_path), "--detector", example]) == 0
-    assert re.search(rf"Margin +{aurocs(results, 'max_softmax')[0]:.3f}", capsys.readouterr().out)
+    assert main(["evaluate", str(kept[0]), "--detector", example]) == 0
+    assert re.search(rf"Margin +{np.mean(expected):.3f}", capsys.readouterr().out)
 
 
 def test_the_reference_runs_are_whole_and_have_the_papers_settings():

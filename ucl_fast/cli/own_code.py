@@ -16,14 +16,14 @@ def is_reference(text: str) -> bool:
 
 
 @contextlib.contextmanager
-def running(reference: str) -> Iterator[Any]:
+def running(reference: str, kind: str) -> Iterator[Any]:
     """Runs the file, and yields the object that it names. Meanwhile it can import its siblings."""
     file, name = reference.rsplit(":", 1)
     path = Path(file).expanduser()
     sys.path.insert(0, folder := str(path.resolve().parent))
     try:
         if not callable(found := runpy.run_path(str(path)).get(name)):
-            raise ValueError(f"{file} has no class, function or callable object called {name}")
+            raise ValueError(f"{file} has no {kind} or function called {name}")
         yield found
     finally:
         sys.path.remove(folder)
@@ -42,7 +42,7 @@ def load_detectors(given: list[str]) -> dict[str, Any]:
 
 def _own_detector(reference: str) -> Any:
     """A class that reads logits or features needs no model. Other makers are given each step's."""
-    with running(reference) as found:
+    with running(reference, "detector") as found:
         makes_one: bool = inspect.isclass(found) or inspect.isfunction(found)
         if not makes_one:
             return found

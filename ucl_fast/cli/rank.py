@@ -91,7 +91,7 @@ def _classifier(reference: str, device: str | None) -> Any:
 
     from ucl_fast.training.context import check_device
 
-    with own_code.running(reference) as found:
+    with own_code.running(reference, "classifier") as found:
         made = found if isinstance(found, torch.nn.Module) else found()
     if not isinstance(made, torch.nn.Module):
         name = reference.rpartition(":")[2]
