@@ -76,12 +76,6 @@ def test_a_csv_that_cannot_be_read_says_why(tmp_path, content, message):
         contents(tmp_path / "a.csv")
 
 
-def test_labels_that_look_alike_are_named(tmp_path):
-    (tmp_path / "a.csv").write_text(CLEAN.replace("007", "Cat."))
-    with pytest.warns(uf.InputWarning, match=r"look alike.*'Cat\.' and 'cat'"):
-        contents(tmp_path / "a.csv")
-
-
 def test_an_index_column_is_no_feature_and_is_named(tmp_path):
     pd.DataFrame(X).assign(y=Y).to_csv(tmp_path / "a.csv")
     with pytest.warns(uf.InputWarning, match="unnamed 0 are not read"):

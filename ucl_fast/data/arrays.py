@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from ucl_fast.data.label_text import no_label
 from ucl_fast.ops.inputs import Array
 
 MAX_UNPACKED = 64 << 30  # CIFAR-100 takes 0.2 GB. An .npy file is mapped, and has no limit.
@@ -80,10 +81,7 @@ def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
     if labels.dtype.kind not in "iub":
         values = labels.tolist()
         if missing := [row for row, label in enumerate(values) if _is_missing(label)]:
-            raise ValueError(
-                f"{name} has no label in row {missing[0]}, counted from 0 ({values[missing[0]]!r}; "
-                f"{len(missing)} such in all); give those rows a label, or leave them out"
-            )
+            raise no_label(name, missing, values[missing[0]])
         labels = np.array(values)
     if labels.dtype.kind in "US":
         return np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels

@@ -144,6 +144,8 @@ class ItemsSource(Source):
 
 
 class FolderSource(ItemsSource):
+    label_origin = "file"
+
     def __init__(self, folder: ImageFolder) -> None:
         super().__init__(folder.files, root=folder.root)
         self.folder = folder

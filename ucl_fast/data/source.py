@@ -28,6 +28,8 @@ class Source:
     """The name of each whole-number label, where the input says."""
     has_labels = True
     """False where `labels` would raise for want of a column."""
+    label_origin: Literal["code", "file", "csv"] = "code"
+    """Where its own labels come from: a program, a folder or a table with types, or a CSV file."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -41,6 +43,10 @@ class Source:
 
     def labels(self) -> np.ndarray | None:
         """The input's own labels: whole numbers or names."""
+        raise NotImplementedError
+
+    def label_cells(self) -> list[str]:
+        """Returns a CSV file's labels as they are written, for a learner to resolve."""
         raise NotImplementedError
 
     def image_shape(self) -> tuple[int, ...]:

@@ -144,6 +144,7 @@ def _open_npz(path: Path, key: str | None, for_learning: bool) -> Source:
         names = ["y" + key[1:]] if key.startswith("x_") else _LABEL_KEYS
         labels = next((archive[name] for name in names if name in archive.keys), None)
         source = ArraySource(archive[key], f"{path.name}:{key}", labels)
+        source.label_origin = "file"
         if "class_names" in archive.keys:
             source.class_names = archive["class_names"].astype(str).ravel().tolist()
         return source

@@ -4,7 +4,6 @@ import csv
 import io
 import os
 import re
-import unicodedata
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from ucl_fast.data.arrays import label_vector
 from ucl_fast.data.fields import INPUTS, LABELS, usual
 from ucl_fast.data.items import ItemsSource
+from ucl_fast.data.label_text import plain_labels
 from ucl_fast.data.source import ArraySource, Source, some
 from ucl_fast.ops.inputs import InputWarning
 
@@ -101,28 +101,20 @@ class Table:
         values = split.with_format("numpy", columns=[name])[:][name]
         return list(values) if values.ndim > 1 else values.tolist()
 
-    def _labels(self) -> np.ndarray:
+    def _label_cells(self) -> Any:
         if len(self._label_columns) != 1:
             raise ValueError(
                 f"{self._has()}; expected one of labels, such as 'label'. Or "
                 + _STATE_IT.format("labels", "label")
             )
-        labels = self._column(column := self._label_columns[0])
-        if self._is_text:
-            labels = [unicodedata.normalize("NFC", label.strip()) for label in labels]
-            if all(re.fullmatch(r"(0|-?[1-9]\d{0,17})([.,]0*)?", label) for label in labels):
-                labels = [int(re.split("[.,]", label)[0]) for label in labels]
-            else:
-                self._doubt_spellings(labels)
-        return label_vector(labels, f"column {column!r} of {self._name}", len(labels))
+        return self._column(self._label_columns[0])
 
-    def _doubt_spellings(self, labels: list[str]) -> None:
-        spellings = defaultdict(list)
-        for label in sorted(set(labels)):
-            spellings[unicodedata.normalize("NFKC", label).casefold().rstrip(".")].append(label)
-        if alike := [" and ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]:
-            message = f"{self._name} has labels that look alike, and are taken as different classes"
-            warnings.warn(f"{message}: {some(alike)}", InputWarning, stacklevel=2)
+    def _labels(self) -> np.ndarray:
+        """Returns the labels with no learner to resolve them against, as a detector needs them."""
+        labels, name = self._label_cells(), f"column {self._label_columns[0]!r} of {self._name}"
+        return label_vector(
+            plain_labels(labels, name) if self._is_text else labels, name, len(labels)
+        )
 
     def _numbers(self, cells: Any, row: int) -> np.ndarray:
         """One row's embedding, from its columns or from one cell such as "[0.5, 1]"."""
@@ -163,6 +155,8 @@ class Table:
     def _source(self) -> Source:
         source = self._rows()
         source.labels = self._labels  # type: ignore[method-assign]
+        source.label_cells = self._label_cells  # type: ignore[method-assign]
+        source.label_origin = "csv" if self._is_text else "file"
         source.has_labels = bool(self._label_columns)
         if self._is_split and len(self._label_columns) == 1:
             feature = self._table.features[self._label_columns[0]]
