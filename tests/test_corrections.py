@@ -54,13 +54,6 @@ def test_rows_of_a_merged_class_go_to_the_nearer_logit(learner):
     assert (learner.head.weight != before).any(1).tolist() == [False, True, False, False, False]
 
 
-def test_a_class_that_comes_again_under_another_name_stays(learner):
-    x, y = blobs(range(5), 80)
-    with pytest.warns(uf.InputWarning, match=r"classes \[0\] came again"):
-        learner.learn(x[y == 0], ["again"] * 80)
-    assert sizes(learner)[0] == sizes(learner)[5] == 80
-
-
 def test_one_class_after_another_from_one_discovery(learner, found, tmp_path):
     assert learner.accept(found, classes=[6], names={6: "b"}).classes == [6]
     learner.save(tmp_path)

@@ -170,7 +170,7 @@ def test_global_state_and_inputs_are_left_alone(shapes):
     weights, pixels, before = backbone[0].weight.clone(), images.copy(), state()
     learner = small_learner(backbone=backbone, epochs=1)
     learner.learn(images, labels)
-    learner.learn(images, n_classes=2)
+    learner.learn(images[:, ::-1], n_classes=2)
     uf.resnet32()
     assert (
         state() == before and torch.equal(backbone[0].weight, weights) and (images == pixels).all()

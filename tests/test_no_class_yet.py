@@ -87,10 +87,12 @@ def test_each_command_works_or_says_why_not(start, capsys):
     assert len(uf.Learner.load("new").classes) == 3
 
 
-def test_a_learner_that_holds_nothing_takes_another_kind_of_batch():
+def test_a_batch_of_another_kind_does_not_replace_the_one_that_waits(capsys):
     np.save("narrow.npy", blobs(range(4), 30)[0][:, :24])
     run("discover new batch.npy")
-    run("discover new narrow.npy", "accept new", "predict new narrow.npy")
+    assert main(["discover", "new", "narrow.npy"]) == 1
+    assert "have 24 values; expected 32" in capsys.readouterr().err
+    run("accept new", "predict new batch.npy")
     assert pandas.read_csv("predictions.csv")["class"].nunique() == 4
 
 

@@ -271,7 +271,11 @@ def test_bad_settings(settings, error, message):
         (lambda x: x[:, :5], TRUTH, r"returned \(1, 5\); expected \(1, 6\)"),
         (lambda x: (x, x), None, "returned a tuple"),
         (lambda x: x[:, :6] * torch.nan, None, "NaN.*row 0"),
-        (Swapping(), np.char.upper(NAMES)[TRUTH], "no row is of one of the classifier's classes"),
+        (
+            Swapping(),
+            [f"kind {c}" for c in TRUTH],
+            "no row is of one of the classifier's classes",
+        ),
     ],
 )
 def test_a_bad_first_task_leaves_nothing(classifier, labels, message):

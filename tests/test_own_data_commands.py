@@ -78,7 +78,7 @@ def test_a_class_that_trickles_in_is_watched_and_then_proposed(capsys):
         )
     assert main(["learn", "model", "known.npz"]) == main(["discover", "model", "1.npy"]) == 0
     said = capsys.readouterr().out
-    assert "Watch list" in said and "To remember this batch for later discoveries" in said
+    assert "Watch list" in said and "The batch is searched again with the next one" in said
     assert "Watch list" in Path("model/discovery.html").read_text(encoding="utf-8")
     assert main(["accept", "model"]) == main(["discover", "model", "2.npy"]) == 0
     assert "warning" not in capsys.readouterr().err
@@ -195,14 +195,6 @@ def test_a_number_that_is_both_an_id_and_a_name(capsys):
         ("one", ""),
         ("10", ""),
     ]
-
-
-def test_a_stopped_discovery_leaves_no_table_of_the_one_before(monkeypatch):
-    assert main(["learn", "model", "known.npz"]) == main(["discover", "model", "mixed.npy"]) == 0
-    monkeypatch.setattr("ucl_fast.review.discovery_files.write_csv", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        main(["discover", "model", "known.npz"])
-    assert not Path("model/discovery.csv").exists()
 
 
 def test_two_predictions_to_one_file_both_end_well(monkeypatch):

@@ -11,8 +11,8 @@ from helpers import blobs, small_backbone
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.experiment import figures
-from ucl_fast.experiment.identity import fingerprint
 from ucl_fast.store.files import sealed
+from ucl_fast.store.identity import fingerprint
 
 DATA = dict(
     zip(

@@ -45,9 +45,8 @@ def made(shapes, tmp_path_factory):
 
 @pytest.fixture
 def root(made, tmp_path, monkeypatch):
-    shutil.copytree(made[0] / "model", tmp_path / "model")
-    monkeypatch.chdir(tmp_path)
-    return made[0]
+    monkeypatch.chdir(shutil.copytree(made[0], tmp_path / "moved"))
+    return Path.cwd()
 
 
 def copy_of(original, out="out"):
@@ -193,5 +192,5 @@ def test_the_page_shows_drift_and_the_pool_though_its_files_have_gone(root, monk
     assert "Class 4: As under <blur>." in capsys.readouterr().out
     assert uf.Workspace("model").drift_marks() == {4: "As under <blur>."}
     page = Path("model/discovery.html").read_text(encoding="utf-8")
-    assert "As under &lt;blur&gt;." in page and "ucl-fast review model" in page
-    assert page.partition("From the pool")[2].count(str(Path("first").absolute())) >= 2 * 8
+    assert "As under &lt;blur&gt;." in page and "ucl-fast review ." in page
+    assert page.partition("From the pool")[2].count("first/") >= 2 * 8

@@ -41,7 +41,7 @@ def test_resnet32_with_the_wide_descriptor(shapes, tmp_path):
     learner = uf.Learner(method=uf.Refine(turned=0.75), epochs=1, memory=0)
     images = shapes["x_train"][:12, :, :6]  # oblong, so a quarter turn changes the shape
     learner.learn(images, np.arange(12) % 2)
-    learner.learn(images[::-1], n_classes=2)
+    learner.learn(images[:, ::-1], n_classes=2)
     learner.save(tmp_path)
     loaded = uf.Learner.load(tmp_path)
     assert loaded.head.weight.shape == (4, 1280) and "turned=0.75" in loaded.config["method"]
@@ -81,7 +81,7 @@ def test_a_second_writer_is_told_who_holds_the_folder(tmp_path):
     blob_learner().save(tmp_path)
 
 
-@pytest.mark.parametrize("failing", range(8))  # two for each of three parts and the JSON
+@pytest.mark.parametrize("failing", range(10))  # two for each of four parts and the JSON
 def test_a_full_disk_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, failing):
     learner, calls = blob_learner(), iter(range(99))
 
@@ -94,7 +94,7 @@ def test_a_full_disk_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, fail
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(OSError, match="No space"):
         learner.save(tmp_path)
-    assert len(uf.Learner.load(tmp_path).classes) == (4 if failing == 7 else 5)
+    assert len(uf.Learner.load(tmp_path).classes) == (4 if failing == 9 else 5)
     assert not list(tmp_path.rglob(".*.partial"))
     learner.save(tmp_path)
     assert len(uf.Learner.load(tmp_path).classes) == 4
@@ -144,7 +144,7 @@ def test_where_there_is_no_flock_a_lock_file_serves(tmp_path, monkeypatch, numbe
         ("json", lambda p: p.write_bytes(p.read_bytes()[:99]), r"learner\.json is cut short"),
         ("json", lambda p: p.write_text("[]"), "was not written by ucl_fast"),
         ("json", lambda p: edit(p, lambda v: v | {"task_sizes": [4]}), r"json was altered"),
-        ("json", lambda p: edit(p, lambda v: v | {"format": 4}), r"json has format 4.*upgrade"),
+        ("json", lambda p: edit(p, lambda v: v | {"format": 5}), r"json has format 5.*upgrade"),
         ("json", lambda p: edit(p, lambda v: sealed(v | {"blocks": ["../x"]})), "names no part"),
         ("json", lambda p: edit(p, lambda v: sealed(v | {"catalogue": 1})), "json is damaged"),
         ("json", Path.unlink, "holds no saved learner"),
@@ -192,12 +192,12 @@ def test_a_learner_of_format_2_opens_whole():
         np.testing.assert_allclose(scores, expected["scores"], rtol=1e-3)
 
 
-def test_a_format_1_learner_keeps_its_own_resizing_and_is_saved_in_format_3(tmp_path):
+def test_a_format_1_learner_keeps_its_own_resizing_and_is_saved_in_format_4(tmp_path):
     folder = shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
     before = uf.Learner.load(folder, backbone=small_backbone())
     before.save(folder)
     after = uf.Learner.load(folder, backbone=small_backbone())
-    assert json.loads((folder / "learner.json").read_text())["format"] == 3
+    assert json.loads((folder / "learner.json").read_text())["format"] == 4
     assert same_state(snapshot(before), snapshot(after)) and before.config == after.config
     assert after._state.framing.transform is None and after._state.framing.value_range is None
 

@@ -11,7 +11,7 @@ from helpers import blobs
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.review.spelling import Spelling
+from ucl_fast.learner.spelling import Spelling
 
 NAMES = ["apple", "007", "=sum", "1-2", "Öl, kalt"]
 TABLE = Path("model/discovery.csv")
@@ -205,7 +205,7 @@ def test_discover_keeps_edits_that_wait(ids, capsys):
         assert "edits that were never applied" in capsys.readouterr().err
     assert main(["predict", "model", "mixed.npy", "--out", str(TABLE)]) == 1
     assert main(["discover", "model", "known.npz", "--discard-edits"]) == 0
-    assert "replaces a discovery that was never accepted" in capsys.readouterr().err
+    assert uf.Learner.load("model").history[-1].what == "remember 85 rows"
     assert Path("model/discovery.discarded.csv").read_bytes() == edited and corrections() == {}
     TABLE.write_bytes(edited)  # as by a spreadsheet that was still open
     assert main(["accept", "model"]) == 1 and "another discovery" in capsys.readouterr().err
@@ -237,10 +237,12 @@ def test_every_class_is_read_as_it_was_written():
         "$a",
     ]
     spelling = Spelling(range(len(odd) + 1), dict(enumerate(odd)))
-    assert [spelling.read(spelling.write(i)) for i in range(len(odd) + 1)] == [*range(len(odd) + 1)]
+    assert [spelling.read_edit(spelling.write_edit(i)) for i in range(len(odd) + 1)] == [
+        *range(len(odd) + 1)
+    ]
     for doubtful in ("1", "12", "junk"):
         with pytest.raises(ValueError, match=r"write (id|name):"):
-            spelling.read(doubtful)
+            spelling.read_edit(doubtful)
 
 
 def test_edits_to_a_discovery_that_has_become_too_old(ids, capsys):
@@ -249,7 +251,7 @@ def test_edits_to_a_discovery_that_has_become_too_old(ids, capsys):
     assert main(["accept", "model"]) == main(["discover", "model", "mixed.npy"]) == 1
     assert "to set them aside in a copy" in capsys.readouterr().err
     assert main(["discover", "model", "mixed.npy", "--discard-edits"]) == 0
-    assert "never accepted" in capsys.readouterr().err
+    assert corrections() == {}
 
 
 def test_a_learner_that_keeps_no_history(ids):

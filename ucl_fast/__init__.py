@@ -28,8 +28,8 @@ if TYPE_CHECKING:
     from ucl_fast.experiment.protocol import run
     from ucl_fast.experiment.ranking import Ranking, rank_detectors
     from ucl_fast.learner.discovering import Discovery, Group
-    from ucl_fast.learner.engine import Change
     from ucl_fast.learner.evaluating import Evaluation
+    from ucl_fast.learner.history import Change
     from ucl_fast.learner.learner import LearnedTask, Learner
     from ucl_fast.learner.ledger import JUNK
     from ucl_fast.learner.memory import ExemplarMemory
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 # All but the operations loads on first use.
 _LAZY = {
     "Calibrated": "detectors.calibration",
-    "Change": "learner.engine",
+    "Change": "learner.history",
     "CosineHead": "models.heads",
     "CropFlip": "data.augment",
     "Decisions": "learner.scoring",

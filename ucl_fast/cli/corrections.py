@@ -101,6 +101,12 @@ def undo(folder: Folder, device: Device = None) -> None:
     print(f"Undid the change of {change.time}: {change.what}")
 
 
+def clear_history(folder: Folder) -> None:
+    """Forget the changes that can be undone, and erase all removed rows from the folder now."""
+    count = uf.Workspace(folder, device="cpu").clear_history()
+    print(f"Changes that can no longer be undone: {count}. Removed rows are erased.")
+
+
 def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
     from ucl_fast.data.sources import open_source
 
@@ -112,14 +118,14 @@ def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
 
 
 def _class(learner: "Learner", text: str) -> int | str:
-    from ucl_fast.review.spelling import find_class
+    from ucl_fast.learner.spelling import Spelling
 
     if not learner.classes:
         raise ValueError(
             "the learner knows no class yet; accept a discovery's proposals, or learn labelled "
             "images"
         )
-    return find_class(learner.classes, learner.names, text)
+    return Spelling(learner.classes, learner.names).read_argument(text)
 
 
-COMMANDS = (classes, move, remove, history, undo)
+COMMANDS = (classes, move, remove, history, undo, clear_history)

@@ -38,7 +38,7 @@ def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery
 def show_corrections(learner: "Learner", labels: Iterable[int | str]) -> None:
     """A mistyped name makes a class, which this table shows at once."""
     from ucl_fast.learner.ledger import JUNK
-    from ucl_fast.review.spelling import class_name
+    from ucl_fast.learner.spelling import class_name
 
     names = learner.names | {-1: "(not learned)", JUNK: "(junk)"}
     rows = [

@@ -113,9 +113,9 @@ def _show_for_review(workspace: "Workspace", learner: "Learner", found: "Discove
     show_discovery(workspace, learner, found)
     command = shlex.join(["ucl-fast", "accept", str(workspace.folder)])
     if found.new_classes:
-        print(f"To learn them, and remember the rest: {command}")
+        print(f"To learn them: {command}")
     else:
-        print(f"No class is proposed. To remember this batch for later discoveries: {command}")
+        print("No class is proposed. The batch is searched again with the next one.")
 
 
 def accept(

@@ -70,11 +70,23 @@ def originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Ten
     return own
 
 
-def originals_by_class(rows: Tensor, labels: Tensor) -> Tensor:
-    own = torch.arange(len(rows))
-    for members in labels.argsort(stable=True).split(labels.unique(return_counts=True)[1].tolist()):
-        own[members] = members[originals(rows[members], copy_radius(rows[members], len(members)))]
-    return own
+def are_copies(rows: Tensor, earlier: Tensor) -> Tensor:
+    """Returns whether each new row of a class is a copy of an `earlier` row, or of one before it.
+
+    The earlier rows are not compared with each other, so the cost is linear in their number.
+    """
+    sample = max(rows, earlier, key=len)
+    if len(earlier) and len(sample) < _PAIRS:
+        sample = torch.cat([earlier, rows])
+    radius = copy_radius(sample, len(earlier) + len(rows))
+    is_copy = torch.zeros(len(rows), dtype=torch.bool)
+    if len(earlier):
+        nearest = neighbours(rows, 1, bank=earlier, backend="auto")[0][:, 0]
+        gaps = (rows[block].double() - earlier[nearest[block]] for block in row_blocks(*rows.shape))
+        is_copy = torch.cat([gap.square_().sum(1) for gap in gaps]) <= radius
+    left = rows[~is_copy] if is_copy.any() else rows
+    is_copy[~is_copy] = originals(left, radius) != torch.arange(len(left))
+    return is_copy
 
 
 def usual_radius(rows: Tensor, labels: Tensor, n_rows: int) -> float:

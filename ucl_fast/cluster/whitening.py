@@ -45,10 +45,10 @@ def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     means, index = class_means(units, labels)
     means = means.float().to(units.device)
     residuals = units - means[index]
-    return means, _scatter_of(residuals)
+    return means, scatter_of(residuals)
 
 
-def _scatter_of(residuals: Tensor) -> Tensor:
+def scatter_of(residuals: Tensor) -> Tensor:
     n_rows, n_features = residuals.shape
     return residuals if n_features > max(_NARROW, 2 * n_rows) else residuals.T @ residuals
 
@@ -59,7 +59,7 @@ def _is_factor(matrix: Tensor) -> bool:
 
 def joined_scatter(first: Tensor, second: Tensor) -> Tensor:
     if _is_factor(first) and _is_factor(second):
-        return _scatter_of(torch.cat([first, second]))
+        return scatter_of(torch.cat([first, second]))
     first, second = (part.T @ part if _is_factor(part) else part for part in (first, second))
     return first + second
 

@@ -60,7 +60,7 @@ class Checkpoint:
             if values.get("is_saved"):
                 storage.Saved.read(self.folder.path).restore(engine)
             elif "catalogue" in values:
-                engine.become(storage.rebuild(engine.settings, values, tensors, engine.device))
+                storage.unflatten(engine, values, tensors)
             yield self
 
     def _claim(self, stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
@@ -135,7 +135,7 @@ class Checkpoint:
         self._on_first(self._bundle.remove)
 
     def _write(self, training: dict[str, Tensor], seconds: float = 0.0) -> None:
-        values, tensors = storage.flatten(engine_of(self.learner).state) if self.steps else ({}, {})
+        values, tensors = storage.flatten(engine_of(self.learner)) if self.steps else ({}, {})
         values |= {key: self.header[key] for key in ("config", "machine")}
         values |= {"steps": self.steps, "seconds": seconds}
         tensors |= {f"training.{name}": tensor for name, tensor in training.items()}

@@ -16,7 +16,6 @@ from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
 from ucl_fast.data.source import ArraySource
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS, Checkpoint, stored_config
 from ucl_fast.experiment.class_order import split_classes
-from ucl_fast.experiment.identity import fingerprint
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
     Detectors,
@@ -28,10 +27,13 @@ from ucl_fast.experiment.results import (
 from ucl_fast.experiment.run_folder import FORMAT, TRUE_LABELS, RunFolder, StepRecord
 from ucl_fast.experiment.step_models import StepModels, step_model
 from ucl_fast.experiment.testing import StepTest
+from ucl_fast.learner import teaching
+from ucl_fast.learner.engine import Snapshot
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
 from ucl_fast.store.files import sealed
+from ucl_fast.store.identity import fingerprint
 from ucl_fast.training.context import Clock, training_context
 
 _RESTORED = "restored_from"  # in a step that was not trained here: the checksum of its model
@@ -130,7 +132,7 @@ def run(
             return checkpoint.finished
         while len(checkpoint.steps) < len(plan):
             step, record = next_step(checkpoint.steps, checkpoint)
-            checkpoint.add_step(step, record, step_model(engine.state, engine.settings, dataset))
+            checkpoint.add_step(step, record, step_model(engine, dataset))
             checkpoint.write_results(results(checkpoint.steps))
         checkpoint.finish(results(checkpoint.steps))
         return results(checkpoint.steps)
@@ -198,7 +200,8 @@ class _Steps:
         assert self.start is not None
         engine, step = engine_of(self.learner), self.start.steps[index]
         with training_context(0, engine.device):
-            engine.become(self.start.state(index, engine.settings, engine.device))
+            state = self.start.state(index, engine.settings, engine.device)
+            engine.start_from(Snapshot(state), self.start.method_state(index))
         figures = {key: step[key] for key in ("pseudo_label_accuracy", "loss", "seconds")}
         return figures | {_RESTORED: self.shared[index]}
 
@@ -208,7 +211,9 @@ class _Steps:
         report = functools.partial(self.progress, index + 1) if self.progress else None
         is_labelled = self.true_labels or index == 0
         labels, n_classes = (truth, None) if is_labelled else (None, len(self.plan[index]))
-        learned = engine_of(self.learner).learn(source, labels, n_classes, report, checkpoint)
+        engine, given = engine_of(self.learner), (source, labels, n_classes, report, checkpoint)
+        learned = engine.change(lambda: teaching.learn(engine, *given)._replace(what=None)).task
+        assert learned is not None
         seconds = dict(learned.clock.seconds)
         if checkpoint and checkpoint.earlier_seconds:
             seconds["training"] += checkpoint.earlier_seconds

@@ -13,6 +13,7 @@ from ucl_fast.data.source import ArraySource
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS
 from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, TRUE_LABELS, RunFolder
+from ucl_fast.learner.engine import Engine
 from ucl_fast.learner.imageless import with_images, without_images
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import State
@@ -28,12 +29,13 @@ _NOT_OF_LEARNING = {
 _OWN_PARTS = {f"{part}_checksum" for part in ("backbone", "method", "clusterer", "augment")}
 
 
-def step_model(state: State, settings: Settings, dataset: Dataset) -> dict[str, Tensor]:
+def step_model(engine: Engine, dataset: Dataset) -> dict[str, Tensor]:
     """Returns the tensors of a step's model file. A frozen backbone is only in the first step's."""
-    tensors = without_images(state)
+    state, method = engine.state, engine.captured_method()
+    tensors = without_images(state) | {f"method.{name}": t for name, t in method.items()}
     if state.keeps_features and state.catalogue.n_tasks > 1:
         tensors = {name: t for name, t in tensors.items() if not name.startswith("encoder.")}
-    run = {"settings": settings.stored(), "data": dataset.unordered_checksum}
+    run = {"settings": engine.settings.stored(), "data": dataset.unordered_checksum}
     return tensors | {"run": as_bytes(run)}
 
 
@@ -61,6 +63,10 @@ class StepModels:
         tensors = encoder | self.folder.read_model(step)
         rows = np.isin(self.dataset.y_train, np.concatenate(self.plan[: step + 1]))
         return with_images(tensors, ArraySource(self.dataset.x_train[rows]), settings, device)
+
+    def method_state(self, step: int) -> dict[str, Tensor]:
+        """Returns what the method had kept after this step, for `MethodState.restore`."""
+        return section(self.folder.read_model(step), "method")
 
     def shared_with(self, config: Mapping[str, Any], plan: list[np.ndarray]) -> list[str]:
         """Returns the checksums of the first models that another run would train in the same way.

@@ -5,16 +5,23 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from ucl_fast.data.rows import Progress
+from ucl_fast.data.source import Source
 from ucl_fast.learner import corrections, discovering
-from ucl_fast.learner.discovering import Discovery
-from ucl_fast.learner.labels import distinct_labels, verdict_ids
-from ucl_fast.learner.ledger import POOL, REJECTED, Index
+from ucl_fast.learner.discovering import Discovery, Options
+from ucl_fast.learner.editing import classes_text
+from ucl_fast.learner.engine import Engine, Outcome
+from ucl_fast.learner.labels import verdict_ids
+from ucl_fast.learner.ledger import JUNK, POOL, REJECTED, Index
 from ucl_fast.learner.pool import pooled
 from ucl_fast.learner.state import State
-from ucl_fast.learner.tasks import Task
+from ucl_fast.learner.tasks import Task, blank_state
+from ucl_fast.learner.teaching import check_start_without_labels
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.inputs import Array, as_tensor, check_count
+from ucl_fast.training.ranks import Ranks
 
 
 @dataclass
@@ -34,6 +41,62 @@ class Verdict:
     def of(self, keys: Any, default: Any) -> np.ndarray:
         places = Index(self.keys)(np.asarray(keys, np.int64))
         return np.where(places >= 0, np.append(self.ids, 0)[places], default)
+
+
+def discover(
+    engine: Engine, source: Source, options: Options, progress: Progress | None, ranks: Ranks
+) -> Discovery:
+    """Discovers in a batch. A new learner gets its network here, which the features come from."""
+    if (state := engine.learned) and state.catalogue.learned:
+        scorer = engine.scorer()
+        return discovering.discover(scorer.state, scorer, source, options, progress, ranks)
+    check_start_without_labels(engine.settings)
+    if state:
+        return discovering.discover(state, None, source, options, progress, ranks)
+    if len(source) == 0:
+        raise ValueError("batch is empty; a new learner expects at least one image")
+    with engine.turn:
+        if engine.learned:  # another thread came first
+            return discover(engine, source, options, progress, ranks)
+        blank = blank_state(engine.settings, source, engine.device)
+        found = discovering.discover(blank, None, source, options, progress, ranks)
+        engine.change(lambda: Outcome(blank, None))
+    return found
+
+
+def accept(
+    engine: Engine,
+    found: Discovery,
+    classes: Iterable[int] | None,
+    labels: Array | None,
+    corrected: Mapping[int, int | str],
+    names: Mapping[int, str],
+    progress: Progress | None,
+) -> Outcome:
+    """Returns the next state, and a task whose `ids` are the classes of the batch's rows."""
+    check_discovery(found, state := engine.begun)
+    verdict = verdict_on(found, state, classes, labels, corrected, names)
+    engine.check_room(len({*verdict.ids[verdict.ids >= 0]} - state.catalogue.taken))
+    after = applied(task := engine.task(progress), found, verdict)
+    task.ids = torch.from_numpy(given_labels(found, after))
+    what = f"accept {len(task.ids)} rows: {classes_text(task, after)}"
+    return Outcome(after, what, task, remembered=(found.token,))
+
+
+def reject(engine: Engine, found: Discovery, classes: Iterable[int], junk: bool) -> Outcome:
+    check_discovery(found, state := engine.begun)
+    chosen, verdict = chosen_classes(found, classes), verdict_on(found, state, [], None, {}, {})
+    keys = np.array([key for c in chosen for key in found.groups[c].rows], np.int64)
+    verdict.set(np.setdiff1d(keys, verdict.keys), JUNK if junk else REJECTED)
+    what = f"reject the proposed {chosen}" + " as junk" * junk
+    return Outcome(applied(engine.task(None), found, verdict), what, remembered=(found.token,))
+
+
+def remember(engine: Engine, found: Discovery) -> Outcome:
+    """Puts a discovery's batch in the pool and learns nothing, however old the discovery is."""
+    rows = discovering.batch_rows(found)
+    after = pooled(engine.task(None), engine.begun, rows)
+    return Outcome(after, f"remember {len(rows)} rows", remembered=(found.token,))
 
 
 def check_discovery(found: Discovery, state: State) -> None:
@@ -73,18 +136,14 @@ def verdict_on(
     """The chosen proposals, under the edits to the batch's rows, under the corrections `own`."""
     chosen, proposed = chosen_classes(found, classes), np.asarray(found._labels)
     n, ledger = len(proposed), state.ledger
-    listed = [distinct_labels(found.labels, n, "the discovery's labels")]
-    listed += [([], np.empty(0, np.int64)) if labels is None else distinct_labels(labels, n)]
-    listed += [
-        distinct_labels([*d.values()], len(d), "corrections") for d in (found.corrections, own)
-    ]
-    texts = list(dict.fromkeys(label for distinct, _ in listed for label in distinct))
-    ids, new_names = verdict_ids(texts, state.catalogue, found.new_classes, names)
-    id_of = dict(zip(texts, ids.tolist(), strict=True))
-    edited, given, noted, corrected = (
-        np.array([id_of[label] for label in distinct], np.int64)[index]
-        for distinct, index in listed
-    )
+    columns = {
+        "the discovery's labels": (found.labels, n),
+        "labels": ([], 0) if labels is None else (labels, n),
+        "the discovery's corrections": ([*found.corrections.values()], len(found.corrections)),
+        "corrections": ([*own.values()], len(own)),
+    }
+    ids, new_names = verdict_ids(columns, state.catalogue, found.new_classes, names)
+    edited, given, noted, corrected = ids
     verdict, is_edit = Verdict(names=new_names | dict(names)), edited != proposed
     if labels is not None and (is_edit & (edited != given)).any():
         raise ValueError("the discovery's labels were edited, and labels differs; give one of them")
@@ -139,7 +198,8 @@ def _follow_the_batch(found: Discovery, state: State, verdict: Verdict) -> None:
 
 def applied(task: Task, found: Discovery, verdict: Verdict) -> State:
     """The batch's other rows go to the pool."""
-    state, keys, ids = task.before, verdict.keys, verdict.ids
+    is_left = ~np.isin(verdict.keys, found._erased)
+    state, keys, ids = task.before, verdict.keys[is_left], verdict.ids[is_left]
     if unused := sorted({*verdict.names} - {*ids.tolist(), *state.catalogue.answers}):
         raise ValueError(f"names has {unused}, which no row is learned as")
     is_change = (ids >= 0) | (state.ledger.labels_of(keys) != ids)
@@ -154,7 +214,7 @@ def applied(task: Task, found: Discovery, verdict: Verdict) -> State:
     for number, name in verdict.names.items():
         catalogue = catalogue.renamed(catalogue.find(number), name)
     state = corrections.set_aside(task, replace(state, catalogue=catalogue), loose, ids[aside])
-    return replace(pooled(task, state, found._rows), accepted=found.token)
+    return replace(pooled(task, state, discovering.batch_rows(found)), accepted=found.token)
 
 
 def given_labels(found: Discovery, state: State) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_fast.data.label_text import tidied
 from ucl_fast.learner.ledger import Index
 
 
@@ -74,7 +75,11 @@ class Catalogue:
             raise TypeError(f"name is {name!r}; expected text")
         if not name.strip():
             raise ValueError("name is empty; expected some text")
-        if others := [other for other, taken in self.names if taken == name and other != number]:
+        if others := [
+            other
+            for other, taken in self.names
+            if tidied(taken) == tidied(name) and other != number
+        ]:
             raise ValueError(f"class {others[0]} is called {name!r}; merge the two if they are one")
         return replace(self, names=tuple((dict(self.names) | {number: name}).items()))
 

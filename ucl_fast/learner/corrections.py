@@ -1,7 +1,6 @@
 """Gives rows other labels: a class's, the pool's, or none. Each function returns a new state."""
 
 import os
-import warnings
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -12,10 +11,9 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.source import some
 from ucl_fast.data.sources import Inputs, open_source
 from ucl_fast.learner import upkeep
-from ucl_fast.learner.ledger import Keyed, keys_of
+from ucl_fast.learner.ledger import Index, Keyed, keys_of
 from ucl_fast.learner.state import State, read_keyed, read_rows
 from ucl_fast.learner.tasks import Task
-from ucl_fast.ops.inputs import InputWarning
 
 NO_PLACES = np.empty(0, np.int64)
 
@@ -26,15 +24,19 @@ def taught(
     ids: np.ndarray,
     names: dict[int, str],
     discovered: Collection[int] = (),
-    *,
-    may_empty: bool = True,
 ) -> State:
-    """With these rows in these classes. One that is in its class already is not counted again.
+    """Returns the state with these rows in these classes. A class that is left with no row goes.
 
-    Args:
-        may_empty: Whether a class may lose all its rows to others, and so go.
+    A row that is in its class already is not counted again. One that comes twice takes its later
+    label, as it would in a later call.
     """
     state, ledger, answers = task.before, task.before.ledger, task.catalogue.answers_of
+    given, ids = ids, ids[Index(seen.keys)(seen.keys)]
+    if len(lost := np.setdiff1d(answers(given), [*answers(ids), *task.catalogue.answers])):
+        shown = some([repr(names.get(label, label)) for label in lost.tolist()])
+        raise ValueError(
+            f"every row of {shown} comes again under another label; expected one label for a row"
+        )
     places = ledger.find(seen.keys)
     is_there = places >= 0
     is_there[is_there] = answers(ledger.labels[places[is_there]]) == answers(ids[is_there])
@@ -44,14 +46,6 @@ def taught(
     ledger, moved = task.before.ledger, np.setdiff1d(seen.keys, seen.keys[is_there])
     leaving = np.flatnonzero(ledger.alive & np.isin(ledger.keys, moved))
     empty = np.setdiff1d(upkeep.emptied(ledger.without(leaving), ledger.labels[leaving]), ids)
-    if len(empty) and not may_empty:
-        warnings.warn(
-            f"all rows of the classes {empty.tolist()} came again under other labels, and are now "
-            "in both; use rename, merge or move if that was not meant",
-            InputWarning,
-            stacklevel=4,
-        )
-        leaving, empty = leaving[~np.isin(ledger.labels[leaving], empty)], NO_PLACES
     seen = seen[~is_there]
     logits = _logit_ids(state, seen, ids[~is_there])
     state = task.learn(seen, torch.from_numpy(logits).to(task.device), names, discovered, leaving)

@@ -85,6 +85,7 @@ class Discovery:
     _search: dict[str, Tensor] = field(default_factory=dict, repr=False)  # for `regrouped`
     _earlier: Keyed | None = field(default=None, repr=False)  # the pool's rows
     _labels: np.ndarray | None = field(default=None, repr=False)  # as they were proposed
+    _erased: tuple[int, ...] = field(default=(), repr=False)  # rows that were removed since
 
     @property
     def confidence(self) -> dict[int, float]:
@@ -122,6 +123,11 @@ def is_current(found: Discovery, state: State) -> bool:
 
 def is_pending(found: Discovery, state: State) -> bool:
     return state.accepted != found.token and is_current(found, state)
+
+
+def batch_rows(found: Discovery) -> Keyed:
+    """Returns the batch's rows, but for those that the user has removed since."""
+    return found._rows[~np.isin(found._rows.keys, found._erased)]
 
 
 def keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> Keyed:

@@ -1,68 +1,55 @@
-"""A learner's working parts, for the packages that drive one: the protocol and the commands."""
+"""Holds a learner's state, and replaces it whole. Readers take no lock, and writers take turns."""
 
 import contextlib
 import datetime
-from collections.abc import Hashable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.source import Source
-from ucl_fast.learner import corrections
 from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.discovering import Discovery, Options, discover
-from ucl_fast.learner.labels import predicted_ids, task_ids
+from ucl_fast.learner.history import Change, Past, past_of
+from ucl_fast.learner.live_model import LiveModel
 from ucl_fast.learner.novelty import reads_outputs
 from ucl_fast.learner.scoring import Scorer
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import State
 from ucl_fast.learner.tasks import Task, blank_state
 from ucl_fast.learner.upkeep import quota_of
-from ucl_fast.learner.versions import Version, blank_version, encoder_part, state_of, version_of
+from ucl_fast.learner.versions import state_of
+from ucl_fast.models.network import Network
 from ucl_fast.ops.devices import no_autocast
-from ucl_fast.ops.inputs import Array, check_count
+from ucl_fast.store.parts import Stamps
+from ucl_fast.training.method_state import MethodState
 from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.trainer import Keeper
 
 _KEPT_SCORERS = 4
+_KEPT_BATCHES = 16
 _NOTHING = "the learner has learned nothing yet; call learn(images, labels), or observe(images)"
 
 
 @dataclass(frozen=True)
-class Change:
-    """One call that changed a learner, and that `Learner.undo` can take back."""
+class Snapshot:
+    """All of a learner at one moment. A call reads it once, and is then safe from any change."""
 
-    what: str
-    time: str
-    """In UTC, as 2026-01-31T09:30:00+00:00."""
-
-
-@dataclass
-class Pending:
-    """A change in the making."""
-
-    what: str
-    before: Version | None = None
-
-
-@dataclass
-class Engine:
-    settings: Settings
-    device: torch.device
-    ranks: Ranks
     learned: State | None = None
-    ancestors: set[str] = field(default_factory=set)
-    """The checksums of the saved states that this one came from."""
-    history: list[tuple[Change, Version]] = field(default_factory=list)
-    """The latest changes, each with what was before it."""
-    _pending: Pending | None = None
-    _scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict)
+    history: tuple[Past, ...] = ()
+    remembered: tuple[str, ...] = ()
+    """The tokens of the latest discoveries whose batches were taken in."""
+    erased: tuple[np.ndarray, ...] = ()
+    """The ids of removed rows, for each removal that can no longer be undone."""
+    scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scorers": {}}
+        return vars(self) | {"scorers": {}}
 
     @property
     def begun(self) -> State:
@@ -77,157 +64,243 @@ class Engine:
             raise ValueError(_NOTHING)
         return self.begun
 
+    def with_history(self, history: tuple[Past, ...], depth: int) -> "Snapshot":
+        """Returns the snapshot with the last `depth` of these changes."""
+        first = max(0, len(history) - depth)
+        erased = (past.removed for past in history[:first] if len(past.removed))
+        return replace(self, history=history[first:], erased=(*self.erased, *erased))
+
+
+class Outcome(NamedTuple):
+    """The next state, as a call has worked it out."""
+
+    state: State
+    what: str | None
+    """Its entry in the history, or None for a change that cannot be undone."""
+    task: Task | None = None
+    removed: tuple[np.ndarray, ...] = ()
+    """The ids of the rows that the user asked to forget."""
+    remembered: tuple[str, ...] = ()
+    """The tokens of the discoveries whose batches it takes in."""
+
+
+class _Draft(NamedTuple):
+    """What the calls in `one_change` have done so far. Only their thread sees it."""
+
+    thread: int
+    snapshot: Snapshot
+    removed: tuple[np.ndarray, ...] = ()
+
+
+@dataclass
+class Seen:
+    """What a learner last read from a folder, or wrote to it."""
+
+    checksums: tuple[str, ...]
+    """That of its learner.json; or two, after a write that failed and may have landed."""
+    stamps: Stamps
+    n_erased: int = 0
+    """How many of the snapshot's `erased` the folder is rid of."""
+
+
+class Engine:
+    """A change works out the next state beside the current one, and one assignment swaps it in."""
+
+    def __init__(self, settings: Settings, device: torch.device, ranks: Ranks) -> None:
+        self.settings, self.device, self.ranks = settings, device, ranks
+        self.method_state = MethodState(settings.method, device)
+        self.seen: dict[Path, Seen] = {}
+        self.turn = threading.RLock()
+        """Held by the thread that changes or saves the learner."""
+        self._published = Snapshot()
+        self._draft: _Draft | None = None
+        self._live: LiveModel | None = None
+        self._method_before: Mapping[str, Tensor] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"_published": self.now, "seen": dict(self.seen)}
+        return vars(self) | own | dict.fromkeys(("turn", "_draft", "_method_before"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, turn=threading.RLock())
+
+    @property
+    def now(self) -> Snapshot:
+        draft = self._draft
+        is_own = draft is not None and draft.thread == threading.get_ident()
+        return draft.snapshot if draft and is_own else self._published
+
+    @property
+    def learned(self) -> State | None:
+        return self.now.learned
+
+    @property
+    def begun(self) -> State:
+        return self.now.begun
+
+    @property
+    def state(self) -> State:
+        return self.now.state
+
     @property
     def catalogue(self) -> Catalogue:
-        if self.learned is None:
-            return self.settings.with_own_classes(Catalogue())
-        return self.learned.catalogue
+        state = self.learned
+        return self.settings.with_own_classes(Catalogue()) if state is None else state.catalogue
 
-    def become(self, state: State) -> None:
-        """Keeps the model object, so that a detector that holds it stays good."""
-        old = None if self.learned is None or self.learned.is_blank else self.learned
-        if state is self.learned:
-            return
-        if pending := self._pending:
-            if pending.before is None:
-                pending.before = version_of(old, is_past=True) if old else blank_version(state)
-            if old and state.model.encoder is not old.model.encoder:
-                pending.before.parts.setdefault("encoder", encoder_part(old))
-        if old and state.model is not old.model:
-            old.model.adopt(state.model)
-            state = replace(state, model=old.model)
-        self.learned, self._scorers = state, {}
+    @property
+    def live_model(self) -> Network:
+        if self._live is None:
+            with self.turn:
+                self._live = self._live or LiveModel(self.state.model)
+        self._live.follow(self.state.model)
+        return self._live.network
+
+    def captured_method(self) -> Mapping[str, Tensor]:
+        """Returns the method's state as it belongs to the current state, even during a task."""
+        before = self._method_before
+        return self.method_state.capture() if before is None else before
+
+    def change(self, work: Callable[[], Outcome]) -> Outcome:
+        """Calls `work` in this thread's turn, and makes its outcome the current state."""
+        with self.turn, no_autocast(self.device):
+            if self._method_before is not None:
+                raise ValueError("the learner is being changed; change it once that call has ended")
+            before, method = self.now, self.method_state.capture()
+            try:
+                self._method_before = method
+                outcome = work()
+                self._record(before, method, outcome)
+            except BaseException:
+                if self.now is before:
+                    self.method_state.restore(method)
+                raise
+            finally:
+                self._method_before = None
+            return outcome
 
     @contextlib.contextmanager
-    def change(self, what: str) -> Iterator[Pending]:
-        """All that the engine becomes inside is one step of the history, or is taken back."""
-        if self._pending is not None:
-            with no_autocast(self.device):
-                yield Pending(what)
+    def one_change(self, what: str) -> Iterator[None]:
+        """Makes the changes inside one step of the history. Other threads see all or none."""
+        with self.turn:
+            outer, before, method = self._draft, self.now, self.method_state.capture()
+            try:
+                self._draft = _Draft(threading.get_ident(), before)
+                yield
+                draft, self._draft = self._draft, outer
+                if (state := draft.snapshot.learned) is not None:
+                    taken = tuple(
+                        t for t in draft.snapshot.remembered if t not in before.remembered
+                    )
+                    self._record(before, method, Outcome(state, what, None, draft.removed, taken))
+            except BaseException:
+                self._draft = outer
+                if self.now is before:
+                    self.method_state.restore(method)
+                    self._show()
+                raise
+
+    def _record(self, before: Snapshot, method: Mapping[str, Tensor], outcome: Outcome) -> None:
+        remembered = tuple(dict.fromkeys([*before.remembered, *outcome.remembered]))
+        if outcome.state is before.learned and remembered == before.remembered:
             return
-        pending = self._pending = Pending(what)
-        try:
-            with no_autocast(self.device):
-                yield pending
-        except BaseException:
-            self._pending = None
-            if pending.before is not None:
-                self._go_back(pending.before)
-            raise
-        self._pending = None
-        if pending.before is not None:
-            now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-            history = [*self.history, (Change(pending.what, now), pending.before)]
-            self.history = history[max(0, len(history) - self.settings.undo_depth) :]
+        after = replace(before, learned=outcome.state, remembered=remembered[-_KEPT_BATCHES:])
+        if draft := self._draft:
+            self._draft = _Draft(draft.thread, after, (*draft.removed, *outcome.removed))
+            return self._show()
+        if outcome.what is not None and outcome.state is not before.learned:
+            time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            past = past_of(
+                Change(outcome.what, time),
+                before.learned,
+                outcome.state,
+                method=method,
+                remembered=before.remembered,
+                removed=outcome.removed,
+            )
+            after = after.with_history((*before.history, past), self.settings.undo_depth)
+        self._publish(after)
+
+    def _publish(self, snapshot: Snapshot) -> None:
+        self._published = snapshot
+        self._show()
+
+    def _show(self) -> None:
+        if self._live and (state := self.learned):
+            self._live.follow(state.model)
+
+    def start_from(self, snapshot: Snapshot, method: Mapping[str, Tensor]) -> None:
+        """Replaces everything with what was saved."""
+        with self.turn:
+            if method:
+                self.method_state.restore(method)
+            self._publish(snapshot)
 
     def undo(self) -> Change:
-        if self._pending is not None:
-            raise ValueError("undo was called inside one_change; call it after that has ended")
-        if not self.history:
-            raise ValueError(
-                "there is no change to undo; the learner keeps its last "
-                f"{self.settings.undo_depth} (undo_depth)"
-            )
-        with no_autocast(self.device):
-            self._go_back(self.history[-1][1])
-        return self.history.pop()[0]
+        with self._between_changes("undo"), no_autocast(self.device):
+            if not (before := self.now).history:
+                raise ValueError(
+                    "there is no change to undo; the learner keeps its last "
+                    f"{self.settings.undo_depth} (undo_depth)"
+                )
+            past, method = before.history[-1], self.method_state.capture()
+            state = state_of(self.settings, past.version, self.device, before.begun.model.encoder)
+            after = Snapshot(state, before.history[:-1], past.remembered, before.erased)
+            try:
+                self.method_state.restore(past.version.method)
+                self._publish(after)
+            except BaseException:
+                if self.now is before:
+                    self.method_state.restore(method)
+                raise
+            return past.change
 
-    def _go_back(self, version: Version) -> None:
-        self.become(state_of(self.settings, version, self.device, self.begun.model.encoder))
+    def clear_history(self) -> None:
+        with self._between_changes("clear_history"):
+            self._publish(self.now.with_history(self.now.history, 0))
+
+    def _between_changes(self, call: str) -> Any:
+        """Returns the writers' lock, for a call that cannot be a part of another change."""
+        with self.turn:
+            if self._draft is not None or self._method_before is not None:
+                raise ValueError(f"{call} was called inside a change; call it after that has ended")
+        return self.turn
 
     def scorer(self, detector: Any = None) -> Scorer:
-        """Fitted once, for as long as the state, the weights and the detector's attributes last."""
-        detector = self.settings.detector if detector is None else detector
-        if not (isinstance(detector, str) or reads_outputs(detector, self.state.model)):
-            return Scorer(self.state, detector)  # it has a model of its own, which may change
-        own = [
-            v for name, v in getattr(detector, "__dict__", {}).items() if not name.startswith("_")
-        ]
-        versions = sum(parameter._version for parameter in self.state.model.parameters())
-        key = (
-            versions,
-            *(v if isinstance(v, int | float | str) else id(v) for v in (detector, *own)),
-        )
-        if (kept := self._scorers.get(key)) is None:
-            kept = Scorer(self.state, detector), own  # held, so that their ids are not used again
-            self._scorers = dict([*self._scorers.items(), (key, kept)][-_KEPT_SCORERS:])
-        return kept[0]
+        """Returns a detector that is fitted on the current state, which is its `state`.
+
+        It is fitted once, for as long as the state, the weights and its attributes last.
+        """
+        now, given = self.now, self.settings.detector if detector is None else detector
+        state, kept = now.state, now.scorers
+        detector = self._live.bound(given, state.model) if self._live else given
+        if not (isinstance(detector, str) or reads_outputs(detector, state.model)):
+            return Scorer(state, detector)  # it has a model of its own, which may change
+        own = [v for name, v in getattr(given, "__dict__", {}).items() if not name.startswith("_")]
+        versions = sum(parameter._version for parameter in state.model.parameters())
+        key = (versions, *(v if isinstance(v, int | float | str) else id(v) for v in (given, *own)))
+        if (found := kept.get(key)) is None:
+            # The objects are held, so that their ids are not used again.
+            found = kept[key] = Scorer(state, detector), [given, *own]
+            for old in list(kept)[:-_KEPT_SCORERS]:
+                kept.pop(old, None)
+        return found[0]
 
     def check_room(self, n_new: int) -> None:
-        quota_of(
-            self.settings, n_new + (len(self.learned.catalogue.learned) if self.learned else 0)
-        )
+        quota_of(self.settings, n_new + len(self.catalogue.learned))
 
     def task(
         self, progress: Progress | None, source: Source | None = None, keeper: Keeper | None = None
     ) -> Task:
-        """With a `source`, it may be the first."""
+        """Returns a task on the current state. A new learner builds an empty one from `source`."""
         before = self.learned
         if source is not None and (before is None or before.is_blank):
             before = blank_state(self.settings, source, self.device)
-        return Task(self.settings, before or self.begun, self.device, self.ranks, progress, keeper)
-
-    def _check_start_without_labels(self) -> None:
-        if self.settings.class_names:
-            raise ValueError(
-                "the learner has seen no row of the classifier's classes, so it cannot tell what "
-                "is new; call learn(images) with some usual ones"
-            )
-        if not self.settings.keeps_features:
-            raise ValueError(
-                "the first task needs labels, since the backbone is to be trained on it; a start "
-                "with none needs embeddings or a frozen backbone"
-            )
-
-    def discover(
-        self, source: Source, options: Options, progress: Progress | None, ranks: Ranks
-    ) -> Discovery:
-        """A new learner gets its network here, which a discovery's features come from."""
-        if self.learned and self.learned.catalogue.learned:
-            return discover(self.learned, self.scorer(), source, options, progress, ranks)
-        self._check_start_without_labels()
-        if len(source) == 0 and self.learned is None:
-            raise ValueError("batch is empty; a new learner expects at least one image")
-        state = self.learned or blank_state(self.settings, source, self.device)
-        found = discover(state, None, source, options, progress, ranks)
-        self.learned = state
-        return found
-
-    def learn(
-        self,
-        source: Source,
-        labels: Array | None,
-        n_classes: int | None,
-        progress: Progress | None,
-        keeper: Keeper | None = None,
-    ) -> Task:
-        """The task's `ids` are those of all the source's rows."""
-        if labels is not None and n_classes is not None:
-            raise ValueError("expected either labels or n_classes, and not both")
-        if len(source) == 0:
-            raise ValueError("images is empty; expected at least one image")
-        catalogue = self.catalogue
-        if n_classes is None:
-            ids, names = task_ids(source, labels, catalogue)
-            if ids is not None:
-                self.check_room(len({*np.unique(ids).tolist()} - catalogue.taken))
-            task = self.task(progress, source, keeper)
-            if classifier := task.before.classifier:  # so that one that does not fit fails early
-                classifier.logits(source, slice(1), task.before.framing)
-            seen = task.read(source)
-            if ids is None:
-                own = torch.from_numpy(predicted_ids(task.before, source, seen)).to(self.device)
-                ids = self.ranks.agree(own).numpy(force=True)
-            self.become(corrections.taught(task, seen, ids, names, may_empty=False))
-            task.ids = torch.from_numpy(catalogue.answers_of(ids)).to(self.device)
-            return task
-        if not catalogue.learned:
-            self._check_start_without_labels()
-        if check_count(n_classes, "n_classes") > len(source):
-            raise ValueError(f"n_classes is {n_classes}; expected at most the {len(source)} images")
-        self.check_room(n_classes)
-        task = self.task(progress, source, keeper)
-        seen, ledger = task.read(source), task.before.ledger
-        loose = np.flatnonzero(ledger.alive & (ledger.labels < 0) & np.isin(ledger.keys, seen.keys))
-        self.become(task.learn(seen, int(n_classes), {}, leaving=loose))
-        return task
+        return Task(
+            self.settings,
+            before or self.begun,
+            self.device,
+            self.ranks,
+            progress,
+            self.method_state,
+            keeper,
+        )

@@ -1,23 +1,19 @@
 """Judges a learner on labelled images: its accuracy and its false alarms, by class."""
 
-import re
-import unicodedata
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
-from ucl_fast.data.arrays import label_vector
+from ucl_fast.data.label_text import whole_number
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.source import Source, some
 from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.engine import Engine
-from ucl_fast.learner.ledger import keys_of
-from ucl_fast.learner.scoring import NO_THRESHOLD, passes
+from ucl_fast.learner.labels import read_labels
+from ucl_fast.learner.ledger import keys_of, places_by_label
+from ucl_fast.learner.scoring import NO_THRESHOLD, Scorer, passes
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array, check_real
-
-_ID = re.compile(r"(id:)?([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -83,16 +79,15 @@ class Evaluation:
 
 
 def evaluate(
-    engine: Engine, source: Source, labels: Array | None, accept: float, progress: Progress | None
+    scorer: Scorer, source: Source, labels: Array | None, accept: float, progress: Progress | None
 ) -> Evaluation:
-    state = engine.state
+    state = scorer.state
     if check_real(accept, "accept") >= 1:
         raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
     if len(source) == 0:
         raise ValueError("images is empty; expected at least one image")
     names, index, ids, notes = true_classes(source, labels, state.catalogue)
-    with no_autocast(engine.device):
-        scorer = engine.scorer()
+    with no_autocast(state.held_out.device):
         guard = scorer.calibrated(accept) if len(state.held_out) else None
         parts, keys = [], []
         for read, out in passes(state, source, progress):
@@ -141,49 +136,29 @@ def evaluate(
 
 def _grouped(rows: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
     """The rows that have each key, in their order."""
-    rows = rows[np.argsort(keys[rows], kind="stable")]
-    distinct, starts = np.unique(keys[rows], return_index=True)
-    return dict(zip(distinct.tolist(), np.split(rows, starts)[1:], strict=True))
+    return {key: rows[own] for key, own in places_by_label(keys[rows]).items()}
 
 
 def true_classes(
     source: Source, given: Array | None, catalogue: Catalogue
 ) -> tuple[list[str], np.ndarray, list[int], list[str]]:
     """The distinct labels as text, each row's place in them, their known ids or -1, and notes."""
-    labels = source.labels() if given is None else label_vector(given, "labels", len(source))
+    labels = read_labels(source, given, catalogue, makes_classes=False)
     if labels is None:
         raise ValueError("expected labels, or an input that has its own, such as class folders")
-    distinct, index = np.unique(labels, return_inverse=True)
-    taken = sorted(catalogue.taken)
-    answers = dict(zip(taken, catalogue.answers_of(np.array(taken)).tolist(), strict=True))
-    names = {number: unicodedata.normalize("NFC", name) for number, name in catalogue.names}
-    named = {name: number for number, name in names.items()}
-    listed = source.class_names if given is None and labels.dtype.kind != "U" else None
-    if listed and not 0 <= distinct[0] <= distinct[-1] < len(listed) == len(set(listed)):
-        listed = None
-    texts, ids, doubted = [], [], []
-    for label in distinct.tolist():
-        text = unicodedata.normalize("NFC", str(listed[label] if listed else label))
-        number, is_marked = label, False
-        if (listed or isinstance(label, str)) and text in named:
-            number, is_marked = named[text], True
-        elif listed:  # each Dataset counts from 0, so its number is weak evidence
-            number = -1 if answers.get(label) in names or label in catalogue.discovered else label
-        elif isinstance(label, str):
-            match = _ID.fullmatch(text)
-            number, is_marked = (int(match[2]), bool(match[1])) if match else (-1, False)
-            # Folders 1, 10 and 2 were learned as the ids 0, 1 and 2: a folder 0 is none of them.
-            if not is_marked and names.get(answers.get(number, -1), "").isdecimal():
-                number = -1
-        if number in answers and number in catalogue.discovered and not is_marked:
-            doubted.append(text)
-        texts.append(text)
-        ids.append(answers.get(number, -1))
+    texts, taken = [*map(str, labels.given)], catalogue.taken
+    known = [reading.label if reading.label in taken else -1 for reading in labels.readings]
+    doubted = [
+        text
+        for text, number in zip(texts, known, strict=True)
+        if number in catalogue.discovered and whole_number(text) == number
+    ]
     note = (
         f"The labels {some(doubted)} are taken as the ids of discovered classes. The learner "
         "numbered those itself; if your numbers mean other classes, use names."
     )
-    return texts, index, ids, [note] * bool(doubted)
+    ids = catalogue.answers_of(np.array(known, np.int64)).tolist()
+    return texts, labels.index, ids, [note] * bool(doubted)
 
 
 def _remarks(

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,18 +13,16 @@ from torch import Tensor, nn
 
 from ucl_fast.data.rows import Progress, between
 from ucl_fast.data.sources import Inputs, open_source
-from ucl_fast.learner import accepting, discovering, editing, evaluating, scoring, storage
-from ucl_fast.learner.around import check_droppable
+from ucl_fast.learner import accepting, discovering, editing, evaluating, scoring, storage, teaching
 from ucl_fast.learner.discovering import Discovery
-from ucl_fast.learner.engine import Change, Engine
+from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.evaluating import Evaluation
-from ucl_fast.learner.ledger import JUNK, REJECTED
+from ucl_fast.learner.history import Change
 from ucl_fast.learner.memory import ExemplarMemory
 from ucl_fast.learner.records import records_of
 from ucl_fast.learner.scoring import Decisions, Explained
 from ucl_fast.learner.settings import make_settings, restored
 from ucl_fast.learner.state import State, read_rows
-from ucl_fast.learner.tasks import Task
 from ucl_fast.models.heads import Head
 from ucl_fast.models.network import Encoder, Network
 from ucl_fast.ops.devices import moved, no_autocast
@@ -152,7 +150,7 @@ class Learner:
     @property
     def model(self) -> Network:
         """Maps float images (n, c, h, w) in [0, 1] to logits, in the order of `classes`."""
-        return self._state.model
+        return self._engine.live_model
 
     @property
     def encoder(self) -> Encoder:
@@ -167,19 +165,18 @@ class Learner:
     @property
     def memory(self) -> ExemplarMemory:
         """The exemplars: images, or features where the backbone is frozen."""
-        return (
-            self._learned.memory if self._learned else ExemplarMemory(self._engine.settings.memory)
-        )
+        state = self._learned
+        return state.memory if state else ExemplarMemory(self._engine.settings.memory)
 
     @property
     def task_sizes(self) -> list[int]:
         """How many logits each task added."""
-        return self.head.task_sizes if self._learned else []
+        return state.model.head.task_sizes if (state := self._learned) else []
 
     @property
     def classes(self) -> list[int]:
         """The class id of each logit. A merged class has several."""
-        return list(self._learned.catalogue.answers) if self._learned else []
+        return list(state.catalogue.answers) if (state := self._learned) else []
 
     @property
     def names(self) -> dict[int, str]:
@@ -189,7 +186,7 @@ class Learner:
     @property
     def config(self) -> dict[str, Any]:
         """The settings, as plain values. An object of the user's own appears by its name."""
-        revision = self._learned and self.encoder.revision
+        revision = (state := self._learned) and state.model.encoder.revision
         noted = {"backbone_revision": revision} if revision else {}
         return self._engine.settings.described() | noted | {"device": str(self.device)}
 
@@ -206,24 +203,22 @@ class Learner:
         With neither, the labels are the input's own: a folder's subfolders, a Dataset's second
         fields, or an .npz file's. They are whole numbers, which become the ids, or names. The
         first task needs labels if the backbone trains. An image that it holds under another label
-        is moved. Around a `classifier`, images with no labels take the learner's predictions.
+        is moved, and a class that so loses all its images goes. A single label is every image's.
+        Around a `classifier`, images with no labels take the learner's predictions.
         """
         source = open_source(images, for_learning=True)
-        with self._engine.change("") as change:
-            task = self._engine.learn(source, labels, n_classes, progress)
-            learned = self._report(task, _like(task.ids, images))
-            change.what = f"learn {len(source)} rows: {editing.classes_text(learned.classes)}"
-        return learned
+        outcome = self._change(teaching.learn, source, labels, n_classes, progress)
+        return _report(outcome, images)
 
-    def _report(self, task: Task, labels: Array) -> LearnedTask:
-        classes = sorted({*self._engine.begun.catalogue.learned} - {*task.catalogue.learned})
-        return LearnedTask(classes, labels, task.losses, task.clock.seconds, task.copies)
+    def _change(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
+        return self._engine.change(lambda: work(self._engine, *arguments))
 
     def predict(self, images: Inputs, *, progress: Progress | None = None) -> Array:
         """The class id of each image."""
         with no_autocast(self.device):
-            parts = scoring.passes(self._state, open_source(images), progress)
-            return _like(torch.cat([self._state.ids_of(outputs) for _, outputs in parts]), images)
+            state = self._state
+            parts = scoring.passes(state, open_source(images), progress)
+            return _like(torch.cat([state.ids_of(outputs) for _, outputs in parts]), images)
 
     def novelty(
         self, images: Inputs, *, detector: Any = None, progress: Progress | None = None
@@ -235,7 +230,7 @@ class Learner:
         """
         with no_autocast(self.device):
             scorer = self._engine.scorer(detector)
-            parts = read_rows(open_source(images), self._state.framing, None, progress)
+            parts = read_rows(open_source(images), scorer.state.framing, None, progress)
             return _like(torch.cat([scorer(rows) for rows in parts]), images)
 
     def decide(
@@ -277,7 +272,7 @@ class Learner:
         """Accuracy and false alarms by class, and the main confusions, on labelled images."""
         source = open_source(images, for_learning=True)
         with no_autocast(self.device):
-            return evaluating.evaluate(self._engine, source, labels, accept, progress)
+            return evaluating.evaluate(self._engine.scorer(), source, labels, accept, progress)
 
     def discover(
         self,
@@ -312,7 +307,7 @@ class Learner:
             accept, min_size, _fineness(given[2]), settings.seed, settings.pool_size
         )
         with no_autocast(self.device):
-            found = self._engine.discover(open_source(batch), options, progress, ranks)
+            found = accepting.discover(self._engine, open_source(batch), options, progress, ranks)
         arrays = ("labels", "is_novel", "scores", "p_values", "runners_up")
         return replace(found, **{name: _like(getattr(found, name), batch) for name in arrays})
 
@@ -322,8 +317,8 @@ class Learner:
         accepting.check_discovery(found, state)
         if found._fingerprint != state.fingerprint() or not found._search:
             raise ValueError(
-                "a part of this discovery was learned, or an earlier version made it; undo that, "
-                "or discover again"
+                "a part of this discovery was learned or removed, or an earlier version made it; "
+                "undo that, or discover again"
             )
         with no_autocast(self.device):
             made = discovering.regrouped(found, state, _fineness(fineness), between(None, 0, 1))
@@ -351,17 +346,8 @@ class Learner:
             corrections: Labels for some rows, by their ids: of the batch, the pool or a class.
             names: For proposed ids.
         """
-        engine = self._engine
-        with engine.change("") as change:
-            accepting.check_discovery(found, engine.begun)
-            own = corrections or {}, names or {}
-            verdict = accepting.verdict_on(found, engine.begun, classes, labels, *own)
-            engine.check_room(len({*verdict.ids[verdict.ids >= 0]} - engine.begun.catalogue.taken))
-            engine.become(accepting.applied(task := engine.task(progress), found, verdict))
-            given = torch.from_numpy(accepting.given_labels(found, engine.begun))
-            learned = self._report(task, _like(given, found.labels))
-            change.what = f"accept {len(given)} rows: {editing.classes_text(learned.classes)}"
-        return learned
+        edits = classes, labels, corrections or {}, names or {}
+        return _report(self._change(accepting.accept, found, *edits, progress), found.labels)
 
     def reject(self, found: Discovery, classes: Iterable[int], *, junk: bool = False) -> None:
         """These proposed classes are not proposed again. The batch's other rows go to the pool.
@@ -369,15 +355,7 @@ class Learner:
         Args:
             junk: Record their rows as junk, in place of rejected.
         """
-        engine = self._engine
-        with engine.change("") as change:
-            accepting.check_discovery(found, engine.begun)
-            chosen = accepting.chosen_classes(found, classes)
-            verdict = accepting.verdict_on(found, engine.begun, [], None, {}, {})
-            keys = np.array([key for c in chosen for key in found.groups[c].rows], np.int64)
-            verdict.set(np.setdiff1d(keys, verdict.keys), JUNK if junk else REJECTED)
-            engine.become(accepting.applied(engine.task(None), found, verdict))
-            change.what = f"reject the proposed {chosen}" + " as junk" * junk
+        self._change(accepting.reject, found, classes, junk)
 
     def observe(
         self,
@@ -389,36 +367,35 @@ class Learner:
         progress: Progress | None = None,
     ) -> Discovery:
         """`discover`, and then `accept` of all that it proposed. Ranks share the work of both."""
-        found = self._discover(batch, (accept, min_size, fineness), progress, self._engine.ranks)
-        self.accept(found, progress=progress)
+        with self._engine.turn:
+            options, ranks = (accept, min_size, fineness), self._engine.ranks
+            self.accept(found := self._discover(batch, options, progress, ranks), progress=progress)
         return found
 
     def rename(self, label: int | str, name: str) -> None:
         """Names a class. Here and below, a class is given by its id or its name."""
-        editing.rename(self._engine, label, name)
+        self._change(editing.rename, label, name)
 
     def merge(self, label: int | str, *others: int | str) -> None:
         """Makes the others answer with this class's id. Each keeps its logit and its exemplars."""
-        editing.merge(self._engine, label, others)
+        self._change(editing.merge, label, others)
 
     def drop(self, *labels: int | str) -> None:
         """Removes classes with all their rows. With a frozen backbone they leave no trace."""
-        check_droppable(self._engine.catalogue, labels)
-        editing.drop(self._engine, labels)
+        self._change(editing.drop, labels)
 
     def split(
         self, label: int | str, n_classes: int = 2, *, progress: Progress | None = None
     ) -> LearnedTask:
         """Clusters a class's rows into this many classes. The largest keeps its id and name."""
-        task = editing.split(self._engine, label, n_classes, progress)
-        return self._report(task, task.ids.numpy(force=True))
+        return _report(self._change(editing.split, label, n_classes, progress), None)
 
     def move(self, rows: Inputs, label: int | str, *, progress: Progress | None = None) -> None:
         """Puts images, or rows given by their ids, in a class: a known one, or one of a new name.
 
         A class that is left with no row goes.
         """
-        editing.move(self._engine, rows, label, progress)
+        self._change(editing.move, rows, label, progress)
 
     def remove(self, rows: Inputs, *, junk: bool = False) -> None:
         """Forgets images that it holds, or rows given by their ids.
@@ -426,7 +403,7 @@ class Learner:
         Args:
             junk: Keep them as junk, so that groups of such images are not proposed.
         """
-        editing.remove(self._engine, rows, junk)
+        self._change(editing.remove, rows, junk)
 
     def records(self) -> "pandas.DataFrame":
         """Every row that it holds: its id, `file`, class `label`, `status` and `batch`.
@@ -438,17 +415,19 @@ class Learner:
     @property
     def history(self) -> list[Change]:
         """The changes that `undo` can take back, the latest last."""
-        return [change for change, _ in self._engine.history]
+        return [past.change for past in self._engine.now.history]
 
     def undo(self) -> Change:
         """Takes back the latest call that changed the learner, and says which that was."""
         return self._engine.undo()
 
-    @contextlib.contextmanager
-    def one_change(self, what: str) -> Iterator[None]:
+    def clear_history(self) -> None:
+        """Forgets what `undo` could take back. The next `save` then erases all removed rows."""
+        self._engine.clear_history()
+
+    def one_change(self, what: str) -> contextlib.AbstractContextManager[None]:
         """Makes the calls in a `with` block one step for `undo`. An error takes them all back."""
-        with self._engine.change(str(what)):
-            yield
+        return self._engine.one_change(str(what))
 
     def rebuilt(self, *, progress: Progress | None = None, **settings: Any) -> "Learner":
         """A new learner with these settings, such as another backbone, from each row's file."""
@@ -460,10 +439,12 @@ class Learner:
         """Writes the learner so that a kill leaves the folder's old state or the new one.
 
         Args:
-            overwrite: Also replace a learner that this one was not loaded from or saved as.
+            overwrite: Also replace another learner, or changes that others have made to the folder
+                since this one was loaded from it or saved in it.
         """
         path, engine = Path(folder).expanduser(), self._engine
-        engine.ranks.on_first(lambda: storage.save_learner(path, engine, overwrite))
+        with engine.turn:
+            engine.ranks.on_first(lambda: storage.save_learner(path, engine, overwrite))
 
     @classmethod
     def load(
@@ -494,6 +475,14 @@ class Learner:
             learner = cls(**arguments, device=device, process_group=process_group)
         saved.restore(learner._engine)
         return learner
+
+
+def _report(outcome: Outcome, given: Inputs) -> LearnedTask:
+    """Returns what a task did, with labels of the kind of array that was `given`."""
+    task = outcome.task
+    assert task is not None
+    classes, labels = editing.new_classes(task, outcome.state), _like(task.ids, given)
+    return LearnedTask(classes, labels, task.losses, task.clock.seconds, task.copies)
 
 
 def _fineness(given: float) -> float:

@@ -1,7 +1,7 @@
 """Every row that a learner holds: its id, its file, its label, and what it is used for.
 
 Rows come in blocks, which never change. A row that gets another label is marked as gone and added
-again, and a block is written anew only once most of it is gone.
+again. A block is made anew once most of it is gone, and small blocks are joined.
 """
 
 import functools
@@ -9,6 +9,7 @@ import hashlib
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,10 +17,13 @@ from torch import Tensor
 
 from ucl_fast.data.images import to_float
 from ucl_fast.data.rows import Rows
-from ucl_fast.store.parts import ROWS, Part, as_bytes, bytes_by_row, from_bytes
+from ucl_fast.learner.blocks import Block
+from ucl_fast.store.parts import Part, bytes_by_row
 
 POOL, JUNK, REJECTED = -1, -2, -3  # the labels of rows that are in no class
 USED, HELD_OUT, COPY, GONE = range(4)  # the roles
+_LARGEST_BLOCK = 32 << 20  # in bytes: the most that a save writes anew to erase one row
+_SMALL_BLOCK = 1 << 20  # in bytes: a block under this is joined with its neighbour
 
 
 def keys_of(values: Tensor) -> np.ndarray:
@@ -34,6 +38,13 @@ def joined(parts: Sequence[Tensor]) -> Tensor:
     if len({part.dtype for part in parts}) > 1:
         parts = [to_float(part) for part in parts]
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
+    """Returns the places at which each label stands, in rising order."""
+    order = labels.argsort(kind="stable")
+    distinct, starts = np.unique(labels[order], return_index=True)
+    return dict(zip(distinct.tolist(), np.split(order, starts)[1:], strict=True))
 
 
 class Index:
@@ -80,17 +91,42 @@ def file_array(files: Sequence[str | None] | None, n_rows: int) -> np.ndarray:
     return np.full(n_rows, None) if files is None else np.array(files, dtype=object)
 
 
+def _row_bytes(values: Tensor) -> int:
+    """Returns what one row takes in a block, with its id, its label and its batch."""
+    return values.shape[1:].numel() * values.element_size() + 20
+
+
+class _Run(NamedTuple):
+    """Rows that are to share a block: the one that they have, from `start`, or else a new one."""
+
+    places: np.ndarray
+    empty: Tensor
+    block: Block | None = None
+    start: int = 0
+
+    def takes(self, later: "_Run") -> bool:
+        is_alike = (self.empty.shape, self.empty.dtype) == (later.empty.shape, later.empty.dtype)
+        is_small = len(self.places) * _row_bytes(self.empty) < _SMALL_BLOCK
+        is_near = len(self.places) <= 2 * len(later.places)
+        return (
+            is_alike
+            and is_small
+            and is_near
+            and len(later.places) * _row_bytes(later.empty) < _SMALL_BLOCK
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Ledger:
     """A row's place counts through the blocks, and holds until the ledger is `compacted`."""
 
-    blocks: tuple[Part, ...] = ()
+    blocks: tuple[Block, ...] = ()
     roles: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
     ranks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
     """An exemplar's turn in its class's herding, from 0; -1 for other rows."""
 
     def _column(self, name: str) -> np.ndarray:
-        columns = (block.tensors[name].numpy() for block in self.blocks)
+        columns = (block.column(name) for block in self.blocks)
         return np.concatenate([np.empty(0, np.int64), *columns])
 
     @functools.cached_property
@@ -109,11 +145,7 @@ class Ledger:
 
     @functools.cached_property
     def files(self) -> np.ndarray:
-        columns = (
-            file_array(from_bytes(t["files"]) if "files" in t else None, len(t["keys"]))
-            for t in (block.tensors for block in self.blocks)
-        )
-        return np.concatenate([file_array(None, 0), *columns])
+        return np.concatenate([file_array(None, 0), *(block.files for block in self.blocks)])
 
     @functools.cached_property
     def alive(self) -> np.ndarray:
@@ -123,12 +155,12 @@ class Ledger:
     @functools.cached_property
     def has_values(self) -> np.ndarray:
         """Of images that were trained on, only the exemplars' pixels are kept."""
-        kept = [block.rows(np.empty(0, np.int64)).shape[1] > 0 for block in self.blocks]
+        kept = [block.empty.shape[1] > 0 for block in self.blocks]
         return np.repeat(np.array(kept, bool), np.diff(self._starts))
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
-        return np.cumsum([0, *(len(block.tensors["keys"]) for block in self.blocks)])
+        return np.cumsum([0, *map(len, self.blocks)])
 
     @functools.cached_property
     def find(self) -> Index:
@@ -157,13 +189,19 @@ class Ledger:
     def values(self, places: np.ndarray) -> Tensor:
         """A copy of these rows, on the CPU."""
         if len(places) == 0:
-            shapes = (block.rows(places) for block in self.blocks)
+            shapes = (block.empty for block in self.blocks)
             return next((empty for empty in shapes if empty.shape[1]), torch.empty(0, 0))
         owners = np.searchsorted(self._starts, places, side="right") - 1
         order = owners.argsort(kind="stable")
         blocks, firsts = np.unique(owners[order], return_index=True)
         runs = zip(blocks, np.split(places[order], firsts[1:]), strict=True)
-        values = joined([self.blocks[b].rows(own - self._starts[b]) for b, own in runs])
+        if len({self.blocks[b].empty.dtype for b in blocks}) > 1:
+            values = joined([self.blocks[b].rows(own - self._starts[b]) for b, own in runs])
+        else:
+            empty = self.blocks[blocks[0]].empty
+            values = empty.new_empty(len(places), *empty.shape[1:])
+            for (b, own), first in zip(runs, firsts, strict=True):
+                self.blocks[b].rows(own - self._starts[b], values[first : first + len(own)])
         return values if (np.diff(owners) >= 0).all() else values[torch.from_numpy(order.argsort())]
 
     def keyed(self, places: np.ndarray, are_features: bool) -> Keyed:
@@ -190,17 +228,17 @@ class Ledger:
         roles: np.ndarray | int = USED,
         ranks: np.ndarray | int = -1,
     ) -> "Ledger":
-        """With a block of these rows at its end. It keeps their values, so no one else may."""
+        """With these rows at its end. It keeps their values, so no one else may."""
         if (n := len(seen)) == 0:
             return self
-        columns = {"keys": seen.keys, "labels": labels, "batches": batches}
-        tensors = {k: torch.from_numpy(np.full(n, v, np.int64)) for k, v in columns.items()}
-        tensors["batches"] = tensors["batches"].int()
-        tensors[ROWS] = seen.rows.values.detach().cpu().contiguous()
-        if any(seen.files):
-            tensors["files"] = as_bytes(seen.files.tolist())
+        values, columns = seen.rows.values, (np.full(n, labels), np.full(n, batches))
+        size = max(1, _LARGEST_BLOCK // _row_bytes(values))
+        blocks = (
+            Block.of(values[run], *(column[run] for column in (seen.keys, *columns, seen.files)))
+            for run in (slice(start, start + size) for start in range(0, n, size))
+        )
         return Ledger(
-            (*self.blocks, Part(tensors)),
+            (*self.blocks, *blocks),
             np.concatenate([self.roles, np.full(n, roles, np.uint8)]),
             np.concatenate([self.ranks, np.full(n, ranks, np.int32)]),
         )
@@ -226,24 +264,45 @@ class Ledger:
             )
         return ledger
 
+    def _files_at(self, places: np.ndarray) -> np.ndarray:
+        """Returns the files of these rows, which are in rising order, from their blocks alone."""
+        owners = np.searchsorted(self._starts, places, side="right") - 1
+        runs = (
+            self.blocks[b].files[places[owners == b] - self._starts[b]] for b in np.unique(owners)
+        )
+        return np.concatenate([file_array(None, 0), *runs])
+
     def compacted(self) -> "Ledger":
-        """Without the blocks that are mostly gone. Learned rows keep their order."""
-        ledger, loose = Ledger(), [np.empty(0, np.int64)]
-        for block, start, end in zip(self.blocks, self._starts, self._starts[1:], strict=False):
-            left = start + np.flatnonzero(self.alive[start:end])
-            if 2 * len(left) > end - start:
-                ledger = Ledger(
-                    (*ledger.blocks, block),
-                    np.concatenate([ledger.roles, self.roles[start:end]]),
-                    np.concatenate([ledger.ranks, self.ranks[start:end]]),
+        """Returns the same rows in the same order, without the blocks that are mostly gone.
+
+        A small block is joined with the one before it unless that is over twice its size. So a row
+        is copied, and a ledger has small blocks, about as often as their size can double.
+        """
+        runs: list[_Run] = []
+        for block, start in zip(self.blocks, self._starts, strict=False):
+            left = start + np.flatnonzero(self.alive[start : start + len(block)])
+            if len(left):
+                runs.append(
+                    _Run(left, block.empty, block if 2 * len(left) > len(block) else None, start)
                 )
-            elif (self.labels[left] < 0).all():
-                loose.append(left)
+            while len(runs) > 1 and runs[-2].takes(runs[-1]):
+                last, first = runs.pop(), runs.pop()
+                runs.append(_Run(np.concatenate([first.places, last.places]), first.empty))
+        if tuple(run.block for run in runs) == self.blocks:
+            return self
+        parts = []
+        for run in runs:
+            if run.block is None:
+                values, files = self.values(run.places), self._files_at(run.places)
+                parts.append(self._copied_to(Ledger(), run.places, values, files))
             else:
-                ledger = self._copied_to(ledger, left, self.values(left), self.files[left])
-        if len(left := np.concatenate(loose)):
-            ledger = self._copied_to(ledger, left, self.values(left), self.files[left])
-        return self if ledger.blocks == self.blocks else ledger
+                whole = slice(run.start, run.start + len(run.block))
+                parts.append(Ledger((run.block,), self.roles[whole], self.ranks[whole]))
+        return Ledger(
+            tuple(block for part in parts for block in part.blocks),
+            np.concatenate([Ledger().roles, *(part.roles for part in parts)]),
+            np.concatenate([Ledger().ranks, *(part.ranks for part in parts)]),
+        )
 
     def marks(self) -> Part:
         """What `from_parts` needs beside the blocks."""
@@ -253,8 +312,12 @@ class Ledger:
         return Part({name: torch.from_numpy(values) for name, values in marks.items()})
 
     @staticmethod
-    def from_parts(blocks: Sequence[Part], marks: Part) -> "Ledger":
-        held = {name: tensor.numpy() for name, tensor in marks.tensors.items()}
-        roles = np.frombuffer(zlib.decompress(held["roles"].tobytes()), np.uint8)
+    def from_parts(blocks: Sequence[Block], marks: Part) -> "Ledger":
+        roles, held = roles_in(marks), marks.tensors
         ledger = Ledger(tuple(blocks), roles, np.full(len(roles), -1, np.int32))
-        return ledger.marked(held["exemplars"], ranks=held["ranks"])
+        return ledger.marked(held["exemplars"].numpy(), ranks=held["ranks"].numpy())
+
+
+def roles_in(marks: Part) -> np.ndarray:
+    """Returns the role of each row, from what `Ledger.marks` gave."""
+    return np.frombuffer(zlib.decompress(marks.tensors["roles"].numpy().tobytes()), np.uint8)

@@ -1,4 +1,4 @@
-"""Learners and checkpoints of formats 1 and 2, and discoveries of format 1, as today's objects."""
+"""Learners, checkpoints and discoveries of earlier formats, as today's objects."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,6 +46,16 @@ def old_state(
     return State.of(
         settings, model, versions.framing_of(values), catalogue, ledger, reference, False
     )
+
+
+def with_remembered(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds to a learner of format 3 the discoveries that its history shows it took in."""
+    history, tokens = [], dict[str, None]()
+    for past in values["history"]:
+        tokens[past["before"]["accepted"]] = None
+        history.append(past | {"remembered": [*filter(None, tokens)]})
+    tokens[values["accepted"]] = None
+    return {**values, "history": history, "remembered": [*filter(None, tokens)]}
 
 
 def old_discovery(values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Discovery:

@@ -15,7 +15,7 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.rows import Progress, between
 from ucl_fast.data.source import some
 from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.engine import Engine
+from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.learner.ledger import Keyed, Ledger, keys_of
 from ucl_fast.learner.pool import pooled
@@ -33,7 +33,10 @@ _FRAMING = ("image_size", "value_range")
 def rebuilt(learner: Learner, settings: Mapping[str, Any], progress: Progress | None) -> Learner:
     """All classes are learned as one task, and the history starts anew."""
     old = engine_of(learner)
-    state, arguments = old.state, _arguments(old)
+    state = old.state
+    arguments = _arguments(old, state)
+    if "method" in arguments and "method" not in settings:
+        arguments["method"] = old.method_state.untrained()
     made = Learner(**arguments | dict(settings))
     new = engine_of(made)
     if (state.framing is None) != (new.settings.backbone is None):
@@ -60,16 +63,17 @@ def rebuilt(learner: Learner, settings: Mapping[str, Any], progress: Progress | 
             blank = blank_state(new.settings, learned, new.device)
             reading = between(progress, 0.1, read)
             seen = read_keyed(ItemsSource(files.tolist()), blank, reading, new.ranks)
-        task = Task(new.settings, blank, new.device, new.ranks, between(progress, read, 1))
-        new.become(_learned_again(task, state, places, seen))
+        learning = between(progress, read, 1)
+        task = Task(new.settings, blank, new.device, new.ranks, learning, new.method_state)
+        new.change(lambda: Outcome(_learned_again(task, state, places, seen), None))
     if progress:
         progress(1000, 1000)
     return made
 
 
-def _arguments(engine: Engine) -> dict[str, Any]:
+def _arguments(engine: Engine, state: State) -> dict[str, Any]:
     """Those that the learner was made with. A default is left out, to follow the new settings."""
-    own, state = engine.settings, engine.state
+    own = engine.settings
     given = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
     given |= dataclasses.asdict(given.pop("training"))
     usual = engine_of(Learner(backbone=own.backbone, method=own.method, device="cpu")).settings

@@ -1,10 +1,12 @@
 """A learner's settings: checked once, described for results, and stored without code."""
 
+import copy
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -24,6 +26,7 @@ from ucl_fast.models import pretrained
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import check_count, check_real
 from ucl_fast.store.files import digest, pack
+from ucl_fast.training.method_state import attributes_of
 from ucl_fast.training.methods import METHODS, Method
 from ucl_fast.training.schedule import Training
 from ucl_fast.training.trainer import Augment
@@ -41,6 +44,13 @@ def optional(default: Any, check: Any) -> Any:
     To add one, give it a line in `Settings` and a parameter in `Learner`.
     """
     return field(default=default, metadata={"check": check})
+
+
+class _Recorded(NamedTuple):
+    """A setting as `Settings.described` and `Settings.stored` give it."""
+
+    name: str | None
+    stored: Any
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,20 @@ class Settings:
     classifier: Any = optional(None, check_classifier)  # noqa: RUF009
     class_names: tuple[str, ...] | None = optional(None, check_class_names)
     classifier_transform: Any = optional(None, check_transform)  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        self._method_as_given  # noqa: B018 - noted now, since training may change the method
+
+    @functools.cached_property
+    def _method_as_given(self) -> _Recorded:
+        own = attributes_of(self.method)
+        names = (
+            name
+            for name, usual in METHODS.items()
+            if type(usual) is type(self.method)
+            and (attributes_of(usual) == own or usual == self.method)
+        )
+        return _Recorded(next(names, describe(self.method)), _stored(self.method))
 
     @property
     def own_classifier(self) -> OwnClassifier | None:
@@ -112,19 +136,19 @@ class Settings:
         return {f"{part}_checksum": _checksum(value) for part, value in self.own_parts().items()}
 
     def described(self) -> dict[str, Any]:
-        named = [name for name, method in METHODS.items() if method == self.method]
         plain = self._plain()
         if (self.memory, self.memory_per_class) == _MEMORY[self.keeps_features]:
             del plain["memory_per_class"]  # it comes with the default memory
         return {
             **{part: describe(getattr(self, part)) for part in self._parts},
-            "method": named[0] if named else describe(self.method),
+            "method": self._method_as_given.name,
             **plain,
         }
 
     def stored(self) -> dict[str, Any]:
         """As JSON. A part of the user's own is only named, and `restored` asks for it."""
-        return {**{part: _stored(getattr(self, part)) for part in self._parts}, **self._plain()}
+        parts = {part: _stored(getattr(self, part)) for part in self._parts if part != "method"}
+        return parts | {"method": self._method_as_given.stored} | self._plain()
 
     def _plain(self) -> dict[str, Any]:
         values = {
@@ -202,7 +226,7 @@ def _method(given: Any, backbone: Any) -> Method:
     if not isinstance(given, Method) and given not in list(METHODS):
         error = ValueError if isinstance(given, str) else TypeError
         raise error(f"method is {given!r}; expected {', '.join(sorted(METHODS))} or a Method")
-    method: Method = METHODS[given] if isinstance(given, str) else given
+    method: Method = copy.deepcopy(METHODS[given]) if isinstance(given, str) else given
     if backbone == "resnet32" and not method.trains:
         raise ValueError(f"method is {given!r}, which trains nothing; give a pretrained backbone")
     if backbone is None and method.needs_images:
@@ -242,7 +266,9 @@ def _stored(part: Any) -> Any:
     if part is None or isinstance(part, str):
         return part
     if type(part) in _storable().values():
-        return {"class": type(part).__name__, "fields": dataclasses.asdict(part)}
+        given = {own.name for own in dataclasses.fields(part) if own.init}
+        fields = {key: value for key, value in dataclasses.asdict(part).items() if key in given}
+        return {"class": type(part).__name__, "fields": fields}
     return {"own": getattr(part, "__name__", type(part).__name__)}
 
 

@@ -94,6 +94,13 @@ class State:
         """As before the first task, to which `undo` can go back."""
         return not self.catalogue.learned and not self.ledger.alive.any()
 
+    @property
+    def width(self) -> int:
+        """How many features a row has. With no class yet, the pool tells."""
+        if self.catalogue.learned:
+            return self.knowledge.features.shape[1]
+        return self.ledger.values(np.empty(0, np.int64)).shape[1]
+
     def stored(self, values: Tensor) -> Rows:
         """Exemplars, held-out rows, or others of the ledger."""
         return Rows(values, self.keeps_features)
@@ -143,8 +150,7 @@ class State:
         return seconds.masked_fill(seconds == winners, -1)
 
     def check_width(self, rows: Rows) -> None:
-        width = self.knowledge.features.shape[1]
-        if rows.are_features and rows.values.shape[1] != width:
+        if rows.are_features and rows.values.shape[1] != (width := self.width):
             raise ValueError(f"the embeddings have {rows.values.shape[1]} values; expected {width}")
 
     def features_of(self, rows: Rows, ranks: Ranks = ALONE) -> Tensor:

@@ -1,4 +1,4 @@
-"""A learner and a discovery in a folder. docs/formats.md describes the files."""
+"""A learner in a folder. docs/formats.md describes the files."""
 
 import contextlib
 import dataclasses
@@ -11,37 +11,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.rows import Rows
 from ucl_fast.learner import migration
-from ucl_fast.learner.discovering import Discovery, Group, completed
-from ucl_fast.learner.engine import Change, Engine
-from ucl_fast.learner.ledger import Keyed, file_array
-from ucl_fast.learner.settings import Settings
+from ucl_fast.learner.blocks import Block
+from ucl_fast.learner.discovery_storage import erase_from_discovery
+from ucl_fast.learner.engine import Engine, Seen, Snapshot
+from ucl_fast.learner.history import Change, Past
+from ucl_fast.learner.ledger import Ledger
 from ucl_fast.learner.state import State
-from ucl_fast.learner.versions import Version, state_of, version_of
-from ucl_fast.ops.inputs import as_tensor
+from ucl_fast.learner.versions import Version, state_of, stored_blocks, values_of, version_of
 from ucl_fast.store.files import Bundle, check_seal, differences, locked, read_json, sealed, section
-from ucl_fast.store.parts import Part, commit
+from ucl_fast.store.parts import Part, Stamps, commit
 
-FORMAT = 3
-_ARRAYS = "scores", "rows", "p_values", "runners_up"
-
-
-def flatten(state: State) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """For one file of tensors, as in a checkpoint."""
-    version = version_of(state)
-    tensors = {f"{part.name}.{k}": t for part in version for k, t in part.contents().items()}
-    return version.described(), tensors
+FORMAT = 4
+_FIRST_WITH_PARTS = 3
 
 
-def rebuild(
-    settings: Settings, values: Mapping[str, Any], held: Mapping[str, Tensor], device: torch.device
-) -> State:
-    """From what `flatten` gives, or gave in an earlier format."""
+def flatten(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the state and the method's for one file of tensors, as in a checkpoint."""
+    version = version_of(engine.state, engine.captured_method())
+    blocks = stored_blocks([version], None)
+    values, parts = version.described(blocks), (*version.parts.values(), *blocks.values())
+    return values, {f"{part.name}.{k}": t for part in parts for k, t in part.contents().items()}
+
+
+def unflatten(engine: Engine, values: Mapping[str, Any], held: Mapping[str, Tensor]) -> None:
+    """Gives the engine what `flatten` returned, or returned in an earlier format."""
+    settings, device = engine.settings, engine.device
     if "parts" not in values:
-        return migration.old_state(settings, values, held, device)
+        return engine.start_from(Snapshot(migration.old_state(settings, values, held, device)), {})
     parts = {name: Part(section(held, name)) for name in _part_names(values)}
-    return state_of(settings, Version.of(values, parts), device)
+    version = Version.of(values, parts, {name: Block(parts[name]) for name in values["blocks"]})
+    engine.start_from(Snapshot(state_of(settings, version, device)), version.method)
 
 
 def _part_names(described: Mapping[str, Any]) -> list[str]:
@@ -79,121 +79,126 @@ class Saved:
     parts: dict[str, Part]
     tensors: dict[str, Tensor]
     """Of a format before 3."""
+    stamps: Stamps
 
     @staticmethod
     def read(folder: Path) -> "Saved":
         bundle = learner_bundle(folder)
         while True:
-            values = _read_values(bundle.path)
+            values, stamps = _read_values(bundle.path), Stamps()
             try:
-                if values["format"] < FORMAT:
+                if values["format"] < _FIRST_WITH_PARTS:
                     values, tensors = bundle.read()
-                    return Saved(bundle.path, values, {}, tensors)
+                    return Saved(bundle.path, values, {}, tensors, stamps)
                 with trusting(bundle.path):
                     described = [values, *(change["before"] for change in values["history"])]
                     names = {name for each in described for name in _part_names(each)}
-                return Saved(bundle.path, values, {n: Part.mapped(folder, n) for n in names}, {})
+                parts = {name: Part.read(folder, name, stamps) for name in names}
+                return Saved(bundle.path, values, parts, {}, stamps)
             except (FileNotFoundError, ValueError):
                 if _read_values(bundle.path) == values:  # or else a writer came in between
                     raise
 
     def restore(self, engine: Engine) -> None:
-        values, settings = self.values, engine.settings
         with trusting(self.path):
             if self.tensors:
-                engine.become(migration.old_state(settings, values, self.tensors, engine.device))
+                unflatten(engine, self.values, self.tensors)
             else:
-                engine.become(state_of(settings, Version.of(values, self.parts), engine.device))
-                engine.history = [
-                    (Change(past["what"], past["time"]), Version.of(past["before"], self.parts))
-                    for past in values["history"]
-                ]
-        engine.ancestors.add(_identity(values))
+                engine.start_from(*self._snapshot(engine))
+        engine.seen[self.path.parent.resolve()] = Seen((self.values["checksum"],), self.stamps)
 
-
-def _identity(values: Mapping[str, Any]) -> str:
-    """Without the history, whose times differ when one script is run again."""
-    return str(sealed({k: v for k, v in values.items() if k != "history"})["checksum"])
+    def _snapshot(self, engine: Engine) -> tuple[Snapshot, dict[str, Tensor]]:
+        is_old = self.values["format"] == 3  # whose paths are whole
+        values = migration.with_remembered(self.values) if is_old else self.values
+        folder = None if is_old else self.path.parent
+        blocks = {name: Block(part, folder) for name, part in self.parts.items()}
+        history = tuple(
+            Past(
+                Change(past["what"], past["time"]),
+                Version.of(past["before"], self.parts, blocks),
+                tuple(past["remembered"]),
+            )
+            for past in values["history"]
+        )
+        version = Version.of(values, self.parts, blocks)
+        state = state_of(engine.settings, version, engine.device)
+        return Snapshot(state, history, tuple(values["remembered"])), version.method
 
 
 def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
-    """Replaces only a state that is among the engine's ancestors, which it adds this one to."""
-    bundle, version = Bundle(folder, "learner"), version_of(engine.begun)
-    history = [{**vars(change), "before": past.described()} for change, past in engine.history]
-    values = {"format": FORMAT, "settings": engine.settings.stored(), **version.described()}
-    values = sealed(values | {"history": history})
+    """Writes the learner, and erases the rows that neither it nor its history holds any more.
+
+    The caller holds the engine's turn.
+    """
+    now, bundle = engine.now, Bundle(folder, "learner")
+    version = version_of(now.begun, engine.captured_method())
+    versions = [version, *(past.version for past in now.history)]
     with locked(folder):
-        theirs = _read_values(bundle.path) if bundle.exists() and not overwrite else None
-        if theirs and _identity(theirs) not in (*engine.ancestors, _identity(values)):
-            waived = {} if theirs["format"] == FORMAT else {"detector": None}  # a new default
-            other = differences(values["settings"] | waived, theirs["settings"] | waived)
-            if other or not _is_the_same_in_an_old_format(bundle, theirs, engine.begun):
-                what = f"another {other}" if other else "other classes or weights"
-                raise FileExistsError(
-                    f"{folder} holds a learner with {what}, which this one was not loaded from; "
-                    "choose another folder, or pass overwrite=True"
-                )
-        engine.ancestors.add(_identity(values))  # first, since a write that fails may have landed
-        parts = [*version, *(part for _, past in engine.history for part in past)]
-        commit(bundle.path, values, parts, again=theirs is None)
+        seen = engine.seen.get(folder.resolve())
+        held = _read_values(bundle.path) if bundle.exists() and not overwrite else None
+        if held:
+            _check_replaceable(folder, held, engine, seen)
+        blocks = stored_blocks(versions, folder)
+        history = [
+            vars(past.change)
+            | {"remembered": past.remembered, "before": past.version.described(blocks)}
+            for past in now.history
+        ]
+        values: dict[str, Any] = {"format": FORMAT, "settings": engine.settings.stored()}
+        values |= version.described(blocks) | {"remembered": now.remembered, "history": history}
+        values = sealed(values)
+        stamps, n_erased = (dict(seen.stamps), seen.n_erased) if seen else ({}, 0)
+        # Noted first, since a write that fails may have landed.
+        checksums = (values["checksum"], *([held["checksum"]] if held else []))
+        engine.seen[folder.resolve()] = Seen(checksums, stamps, n_erased)
+        if erased := now.erased[n_erased:]:
+            kept = [block.tensors["keys"].numpy() for block in blocks.values()]
+            keys = np.setdiff1d(np.concatenate(erased), np.concatenate([erased[0][:0], *kept]))
+            erase_from_discovery(folder, keys)
+        parts = [part for each in versions for part in each.parts.values()]
+        commit(bundle.path, values, [*parts, *blocks.values()], stamps)
+        engine.seen[folder.resolve()] = Seen(checksums[:1], stamps, len(now.erased))
         bundle.remove_tensors(but=None)
 
 
-def _is_the_same_in_an_old_format(bundle: Bundle, theirs: dict[str, Any], state: State) -> bool:
-    """So that a script that learns and saves can be run again after an upgrade."""
-    catalogue = json.loads(json.dumps(dataclasses.asdict(state.catalogue)))
-    if theirs["format"] == FORMAT or theirs["catalogue"] != catalogue:
-        return False
-    saved, ours = section(bundle.read()[1], "model.head"), state.model.head.state_dict()
-    blocks = [(saved.get(name), t.cpu()) for name, t in ours.items() if name.startswith("blocks")]
-    return all(a is not None and a.shape == b.shape and torch.allclose(a, b) for a, b in blocks)
-
-
-def save_discovery(folder: Path, found: Discovery) -> None:
-    """As it was proposed, without the edits to it."""
-    bundle, held = Bundle(folder, "discovery"), {"batch": found._rows, "earlier": found._earlier}
-    values = {
-        "members": list(found.members.items()),
-        "groups": [vars(group) for group in found.groups.values()],
-        "watch": [vars(group) for group in found.watch],
-        "copies": list(found.copies.items()),
-        "files": found.files,
-        "fineness": found.fineness,
-        "learner": found._fingerprint,
-    }
-    tensors = {name: as_tensor(getattr(found, name), name) for name in _ARRAYS}
-    tensors["labels"] = as_tensor(found._labels, "labels")
-    tensors |= {f"search.{name}": tensor for name, tensor in found._search.items()}
-    for name, rows in held.items():
-        assert rows is not None
-        values[f"{name}_paths"] = rows.files.tolist() if any(rows.files) else None
-        tensors |= {f"{name}.rows": rows.rows.values, f"{name}.keys": torch.from_numpy(rows.keys)}
-    with locked(folder):
-        bundle.write(*bundle.prepare(values, tensors))
-
-
-def load_discovery(folder: Path) -> Discovery:
-    bundle = Bundle(folder, "discovery")
-    if not bundle.exists():
-        raise FileNotFoundError(f"{folder} holds no discovery; run discover first")
-    values, tensors = bundle.read()
-    if values["format"] == 1:
-        return migration.old_discovery(values, tensors)
-
-    def held(name: str) -> Keyed:
-        rows, keys = tensors[f"{name}.rows"], tensors[f"{name}.keys"].numpy()
-        return Keyed(
-            Rows(rows, rows.ndim == 2), keys, file_array(values[f"{name}_paths"], len(keys))
+def _check_replaceable(
+    folder: Path, held: Mapping[str, Any], engine: Engine, seen: Seen | None
+) -> None:
+    """Raises a FileExistsError if a save would lose what the folder holds."""
+    known = [seen] if seen else engine.seen.values()  # a folder may have been moved or copied
+    if any(held["checksum"] in each.checksums for each in known):
+        return
+    waived = {} if held["format"] >= _FIRST_WITH_PARTS else {"detector": None}  # a new default
+    other = differences(engine.settings.stored() | waived, held["settings"] | waived)
+    if not other and not seen and _has_learned_the_same(Saved.read(folder), engine.begun):
+        return
+    what = f"another {other}" if other else "other classes or weights, or another history"
+    if seen:
+        raise FileExistsError(
+            f"{folder} has changed since this learner last saw it, and holds one with {what}; load "
+            "it again, choose another folder, or pass overwrite=True"
         )
+    raise FileExistsError(
+        f"{folder} holds a learner with {what}, which this one was not loaded from; choose another "
+        "folder, or pass overwrite=True"
+    )
 
-    labels, members = tensors["labels"].numpy(), dict(values["members"])
-    groups = {label: Group(**own) for label, own in zip(members, values["groups"], strict=True)}
-    scores, *arrays = (tensors[name].numpy() for name in _ARRAYS)
-    found = Discovery(
-        labels, (labels < 0) | np.isin(labels, [*members]), scores, [*members], members,
-        {label: group.nearest_known for label, group in groups.items()}, values["files"],
-        held("batch"), values["learner"], arrays[0], arrays[1], arrays[2], groups,
-        [Group(**own) for own in values["watch"]], copies=dict(values["copies"]),
-        fineness=values["fineness"], _search=section(tensors, "search"),
-    )  # fmt: skip
-    return completed(found, labels, held("earlier"))
+
+def _has_learned_the_same(saved: Saved, state: State) -> bool:
+    """Returns whether the script that saved there has been run again, in any version."""
+    values = saved.values
+    if values["catalogue"] != json.loads(json.dumps(values_of(state)["catalogue"])):
+        return False
+    if saved.tensors:
+        head = section(saved.tensors, "model.head")
+    else:
+        head, blocks = saved.parts[values["parts"]["head"]].tensors, values["blocks"]
+        marks = saved.parts[values["parts"]["marks"]]
+        ledger = Ledger.from_parts([Block(saved.parts[name]) for name in blocks], marks)
+        keys, labels = ledger.keys[ledger.alive], ledger.labels[ledger.alive]
+        is_same = len(keys) == state.ledger.alive.sum() and (state.ledger.find(keys) >= 0).all()
+        if not is_same or (state.ledger.labels_of(keys) != labels).any():
+            return False
+    ours = state.model.head.state_dict()
+    pairs = [(head.get(name), t.cpu()) for name, t in ours.items() if name.startswith("blocks")]
+    return all(a is not None and a.shape == b.shape and torch.allclose(a, b) for a, b in pairs)

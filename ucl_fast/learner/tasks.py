@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.copies import originals_by_class
+from ucl_fast.cluster.copies import are_copies
 from ucl_fast.cluster.whitening import check_width
 from ucl_fast.data.images import channel_statistics, thumbnails
 from ucl_fast.data.rows import Progress, Rows
@@ -17,13 +17,23 @@ from ucl_fast.data.source import Source
 from ucl_fast.learner import upkeep
 from ucl_fast.learner.backbones import first_framing, make_network, with_value_range
 from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.ledger import COPY, HELD_OUT, USED, Keyed, Ledger, joined
+from ucl_fast.learner.ledger import (
+    COPY,
+    HELD_OUT,
+    USED,
+    Index,
+    Keyed,
+    Ledger,
+    joined,
+    places_by_label,
+)
 from ucl_fast.learner.pseudo_labels import cluster
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import Reference, State, read_keyed, read_rows
 from ucl_fast.models.network import Network
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.training.context import Clock, training_context
+from ucl_fast.training.method_state import MethodState, WithMethodState
 from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.revision import Revision
 from ucl_fast.training.trainer import Keeper, Trainer
@@ -62,6 +72,7 @@ class Task:
     device: torch.device
     ranks: Ranks
     progress: Progress | None
+    method_state: MethodState
     keeper: Keeper | None = None
     losses: list[float] = field(default_factory=list)
     copies: int = 0
@@ -101,9 +112,10 @@ class Task:
         """
         method, student, is_told = self.settings.method, self.student, not isinstance(ids, int)
         rows, ledger = seen.rows.to(self.device), self.before.ledger.without(leaving)
+        self.method_state.check()
         if isinstance(ids, int) and (method.uses_labels or not method.trains):
             with self._context():
-                ids = self._pseudo_labels(rows, ids)
+                ids = self._pseudo_labels(seen, rows, ids)
         with self._context():
             parts = np.arange(len(rows)) % ids if isinstance(ids, int) else ids.numpy(force=True)
             roles = self._roles(seen.rows, parts, Ledger() if isinstance(ids, int) else ledger)
@@ -114,7 +126,7 @@ class Task:
                 all_x = replace(x, values=joined([x.values, ledger.values(old).to(self.device)]))
             if method.trains and not method.uses_labels:
                 self._train(all_x, used.new_full((len(all_x),), -1, dtype=torch.int64), False)
-            self.ids = self._pseudo_labels(rows, ids) if isinstance(ids, int) else ids
+            self.ids = self._pseudo_labels(seen, rows, ids) if isinstance(ids, int) else ids
             labels = self.ids.numpy(force=True)
             new = np.setdiff1d(labels, self.catalogue.learned).tolist()
             if len(np.setdiff1d(new, labels[roles == USED])):
@@ -139,14 +151,23 @@ class Task:
             del x, all_x
             with self.clock("herding"):
                 ledger = self._entered(ledger, seen, roles, changed, reference, len(new))
-            is_whole = self.settings.has_prototypes(student.head)
-            if is_whole and len(changed):
-                refit_from = np.setdiff1d(changed, upkeep.emptied(ledger, changed))
-                upkeep.refit(student, catalogue, ledger, refit_from)
+            is_whole = self._fit_prototypes(catalogue, ledger, changed)
             return State.of(
                 self.settings, student.eval(), self.before.framing, catalogue, ledger.compacted(),
-                reference, is_whole and (self.before.is_whole or len(changed) > 0),
+                reference, is_whole,
             )  # fmt: skip
+
+    def _fit_prototypes(self, catalogue: Catalogue, ledger: Ledger, changed: np.ndarray) -> bool:
+        """Brings such a head in line with the changed classes. Returns the state's `is_whole`."""
+        if not self.settings.has_prototypes(self.student.head):
+            return False
+        if not len(changed):
+            return self.before.is_whole
+        if upkeep.add_to_head(self.student, catalogue, ledger, self.before.ledger):
+            return False
+        left = np.setdiff1d(changed, upkeep.emptied(ledger, changed))
+        upkeep.refit(self.student, catalogue, ledger, left)
+        return True
 
     def _entered(
         self,
@@ -164,7 +185,7 @@ class Task:
         ledger = ledger.added(seen, labels, self.before.ledger.next_batch, roles)
         ledger = upkeep.with_a_used_row(ledger, changed)
         if reference is None:
-            return upkeep.herded(ledger, changed, quota, self.device, self.ranks)
+            return upkeep.herded(ledger, self.before.ledger, quota, self.device, self.ranks)
         places = np.concatenate([n_before + np.flatnonzero(roles == USED), old])
         chosen = np.isin(ledger.labels[places], labels)
         features = reference.features[torch.from_numpy(chosen).to(self.device)]
@@ -173,14 +194,15 @@ class Task:
         spare = (ledger.ranks < 0) & np.isin(ledger.roles, (USED, COPY)) & (ledger.labels >= 0)
         return ledger.stripped(np.flatnonzero(spare & ledger.has_values))
 
-    def _pseudo_labels(self, rows: Rows, n_classes: int) -> Tensor:
+    def _pseudo_labels(self, seen: Keyed, rows: Rows, n_classes: int) -> Tensor:
         with self.clock("features"):
             self._features = self.student.encoder.features_of(rows, self.ranks)
         with self.clock("clustering"):
             found = cluster(
                 self.settings.clusterer, self._features, n_classes, self._seeds["clusters"]
             )
-        return self.ranks.agree(found) + self.catalogue.next_id
+        last = torch.from_numpy(Index(seen.keys)(seen.keys)).to(found.device)  # a row has one class
+        return self.ranks.agree(found)[last] + self.catalogue.next_id
 
     def _roles(self, rows: Rows, ids: np.ndarray, ledger: Ledger) -> np.ndarray:
         """Which rows are learned from, held out, or copies of rows in their class.
@@ -189,12 +211,7 @@ class Task:
         """
         roles, earlier = np.full(len(ids), USED), ledger.places(np.unique(ids), USED, HELD_OUT)
         if self.settings.holdout or not self.settings.method.trains:
-            compared = earlier[ledger.has_values[earlier]]
-            values = joined([ledger.values(compared), rows.values.cpu()])
-            labels = torch.from_numpy(np.concatenate([ledger.labels[compared], ids]))
-            own = originals_by_class(values if rows.are_features else thumbnails(values), labels)
-            own = self.ranks.agree(own.to(self.device)).cpu()
-            roles[(own != torch.arange(len(own))).numpy()[len(compared) :]] = COPY
+            roles[self._are_copies(rows, ids, ledger, earlier[ledger.has_values[earlier]])] = COPY
         self.copies += int((roles == COPY).sum())
         distinct = np.flatnonzero(roles == USED)
         generator = torch.Generator().manual_seed(self._seeds["holdout"])
@@ -206,6 +223,21 @@ class Task:
             due = int(self.settings.holdout * (len(had) + len(own_rows)) + 1e-9)
             roles[own_rows[: max(0, min(_MOST_HELD_OUT, due) - (had == HELD_OUT).sum())]] = HELD_OUT
         return roles
+
+    def _are_copies(
+        self, rows: Rows, ids: np.ndarray, ledger: Ledger, earlier: np.ndarray
+    ) -> np.ndarray:
+        """Compares each row with its class's other rows: the new ones, and those at `earlier`."""
+
+        def compared(values: Tensor) -> Tensor:
+            return values.cpu() if rows.are_features or not len(values) else thumbnails(values)
+
+        new, is_copy = compared(rows.values), torch.zeros(len(ids), dtype=torch.uint8)
+        held = places_by_label(ledger.labels[earlier])
+        for label, own in places_by_label(ids).items():
+            old = compared(ledger.values(earlier[held[label]])) if label in held else new[:0]
+            is_copy[own] = are_copies(new[own], old).byte()
+        return self.ranks.agree(is_copy.to(self.device)).bool().numpy(force=True)
 
     def _grow(self, x: Rows, used: Tensor, labels: Tensor) -> None:
         """For the rows whose labels are 0 or more; the others are of known classes."""
@@ -244,4 +276,5 @@ class Task:
                 trainee, teacher, Revision(method) if is_revision else method, training,
                 self.settings.augment, torch.Generator(self.device).manual_seed(seed), self.ranks,
             )  # fmt: skip
-            self.losses = trainer.fit(rows, targets, self.progress, self.keeper)
+            keeper = self.keeper and WithMethodState(self.keeper, self.method_state)
+            self.losses = trainer.fit(rows, targets, self.progress, keeper)

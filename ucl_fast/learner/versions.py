@@ -1,25 +1,29 @@
 """A state as JSON values and parts: what a save writes, and what `undo` goes back to."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ucl_fast.data.framing import Framing
 from ucl_fast.learner import upkeep
 from ucl_fast.learner.backbones import make_network
+from ucl_fast.learner.blocks import Block
 from ucl_fast.learner.catalogue import Catalogue
 from ucl_fast.learner.corrections import NO_PLACES
-from ucl_fast.learner.ledger import Ledger
+from ucl_fast.learner.ledger import GONE, Ledger, roles_in
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import Reference, State
 from ucl_fast.models.network import Encoder, Network, load_weights
 from ucl_fast.store.parts import Part
 
 _METRIC = ("scatter", "whitening")
+_CATALOGUE = dataclasses.fields(Catalogue)
 
 
 @dataclass(frozen=True)
@@ -28,30 +32,46 @@ class Version:
 
     values: dict[str, Any]
     parts: dict[str, Part]
-    blocks: tuple[Part, ...]
+    blocks: tuple[Block, ...]
 
-    def __iter__(self) -> Iterator[Part]:
-        return iter((*self.parts.values(), *self.blocks))
+    @property
+    def method(self) -> dict[str, Tensor]:
+        """What `MethodState.capture` gave."""
+        return self.parts["method"].tensors if "method" in self.parts else {}
 
-    def described(self) -> dict[str, Any]:
+    def described(self, stored: Mapping[Block, Part]) -> dict[str, Any]:
         parts = {role: part.name for role, part in self.parts.items()}
-        return self.values | {"parts": parts, "blocks": [block.name for block in self.blocks]}
+        return self.values | {"parts": parts, "blocks": [stored[b].name for b in self.blocks]}
 
     @staticmethod
-    def of(described: Mapping[str, Any], found: Mapping[str, Part]) -> "Version":
-        values = {key: described[key] for key in _VALUES}
-        parts = {role: found[name] for role, name in described["parts"].items()}
-        return Version(values, parts, tuple(found[name] for name in described["blocks"]))
+    def of(
+        described: Mapping[str, Any], parts: Mapping[str, Part], blocks: Mapping[str, Block]
+    ) -> "Version":
+        return Version(
+            {key: described[key] for key in _VALUES},
+            {role: parts[name] for role, name in described["parts"].items()},
+            tuple(blocks[name] for name in described["blocks"]),
+        )
 
 
 _VALUES = "framing", "catalogue", "task_sizes", "revision", "width", "is_whole", "accepted"
+
+
+def stored_blocks(versions: Iterable[Version], folder: Path | None) -> dict[Block, Part]:
+    """Returns each block as it is written, without the rows that none of the versions holds."""
+    needed: dict[Block, np.ndarray] = {}
+    for version in versions:
+        alive, start = roles_in(version.parts["marks"]) != GONE, 0
+        for block in version.blocks:
+            needed[block] = alive[start : (start := start + len(block))] | needed.get(block, False)
+    return {block: block.stored(folder, rows) for block, rows in needed.items()}
 
 
 def values_of(state: State) -> dict[str, Any]:
     """Returns all of a state that is not a tensor, as JSON values."""
     return {
         "framing": state.framing and dataclasses.asdict(state.framing),
-        "catalogue": dataclasses.asdict(state.catalogue),
+        "catalogue": {f.name: getattr(state.catalogue, f.name) for f in _CATALOGUE},
         "task_sizes": state.model.head.task_sizes,
         "revision": state.model.encoder.revision,
         "width": state.reference.features.shape[1],
@@ -60,12 +80,14 @@ def values_of(state: State) -> dict[str, Any]:
     }
 
 
-def version_of(state: State, *, is_past: bool = False) -> Version:
+def version_of(state: State, method: Mapping[str, Tensor], *, is_past: bool = False) -> Version:
     """A past one leaves out the backbone, and the metric if the ledger gives that again."""
     model, reference = state.model, state.reference
     head = dict(model.head.state_dict())
     metric = {name: head.pop(name) for name in _METRIC if name in head}
     parts = {"head": Part.copied(head), "marks": state.ledger.marks()}
+    if method:
+        parts["method"] = Part(method)
     if metric and not (is_past and state.is_whole):
         parts["metric"] = _shared(metric)
     if not is_past:
@@ -87,11 +109,13 @@ def _shared(tensors: Mapping[str, Tensor]) -> Part:
     return Part({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
-def blank_version(state: State) -> Version:
+def blank_version(state: State, method: Mapping[str, Tensor]) -> Version:
     """As before this learner's first task."""
     values = {"catalogue": dataclasses.asdict(Catalogue()), "task_sizes": [], "accepted": ""}
     parts = {"head": Part({}), "marks": Ledger().marks()}
-    return Version(version_of(state, is_past=True).values | values | {"is_whole": True}, parts, ())
+    if method:
+        parts["method"] = Part(method)
+    return Version(values_of(state) | values | {"is_whole": True}, parts, ())
 
 
 def framing_of(values: Mapping[str, Any]) -> Framing | None:

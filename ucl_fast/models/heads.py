@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ucl_fast.models.joined_weights import joined_weights
+
 
 class Head(nn.Module):
     """Maps features (n, d) to the logits of all classes so far, in the order they were learned."""
@@ -23,8 +25,8 @@ class Head(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """(classes, d)"""
-        return torch.cat(list(self.blocks))
+        """The weights (classes, d) themselves: a change to them changes the head."""
+        return joined_weights(list(self.blocks))
 
     def weight_norms(self) -> Tensor:
         """What task confidence divides each logit by."""
@@ -72,7 +74,7 @@ class LinearHead(Head):
         self.biases.append(_uniform((n_new,), features, generator))
 
     def forward(self, features: Tensor) -> Tensor:
-        return F.linear(features, self.weight, torch.cat(list(self.biases)))
+        return F.linear(features, torch.cat(list(self.blocks)), torch.cat(list(self.biases)))
 
 
 class CosineHead(Head):
@@ -96,7 +98,7 @@ class CosineHead(Head):
         self.blocks.append(nn.Parameter(F.normalize(sums) * length))
 
     def cosines(self, features: Tensor) -> Tensor:
-        return F.linear(F.normalize(features), F.normalize(self.weight))
+        return F.linear(F.normalize(features), F.normalize(torch.cat(list(self.blocks))))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scale * self.cosines(features)

@@ -136,10 +136,3 @@ class Network(nn.Module):
         fused = mixed_precision and self.encoder.mean.is_cuda
         (halve_convolutions if fused else fold_batch_norms)(teacher)
         return teacher.requires_grad_(False)
-
-    def adopt(self, trained: "Network") -> None:
-        """Takes over a trained copy's weights, so that references to this model stay good."""
-        if trained.encoder is not self.encoder:
-            self.encoder.load_state_dict(trained.encoder.state_dict())
-        vars(self.head).update(vars(trained.head))
-        self.eval()

@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.cluster.whitening import class_moments, directions, joined_scatter, whitening
+from ucl_fast.cluster.whitening import (
+    class_moments,
+    directions,
+    joined_scatter,
+    scatter_of,
+    whitening,
+)
 from ucl_fast.models.heads import Head
 from ucl_fast.ops.inputs import unit_rows
 
@@ -81,3 +87,19 @@ def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], mov
     head._set_means(weight)
     if total is not None:
         head._set_scatter(total)
+
+
+def add_rows(head: PrototypeHead, features: Tensor, labels: Tensor, counts: Tensor) -> None:
+    """Updates the means and the scatter for more rows of known classes, as Chan et al. (1979) do.
+
+    Args:
+        labels: The rows' indices into the logits.
+        counts: How many rows each class had before.
+    """
+    means, scatter = class_moments(features, labels)
+    classes, added = labels.unique(return_counts=True)
+    weight, had = head.weight, counts[classes]
+    shifts, shares = means - weight[classes], (added / (had + added))[:, None]
+    between = scatter_of(shifts * (had[:, None] * shares).sqrt())
+    head._set_scatter(joined_scatter(head.scatter, joined_scatter(scatter, between)))
+    head._set_means(weight.index_put((classes,), weight[classes] + shifts * shares))

@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ucl_fast.data.label_text import folded
 from ucl_fast.learner.ledger import JUNK
 from ucl_fast.review.board import Board, images
 from ucl_fast.review.draft import Step
@@ -131,8 +132,11 @@ def _name(board: Board, given: object, owner: str | None) -> str:
         raise ValueError(f"the name has {len(name)} characters; expected at most {_LONGEST_NAME}")
     if any(c < " " or "\ud800" <= c <= "\udfff" for c in name):
         raise ValueError("the name has a control character or half a character")
-    if name in board.homes.names.values():
+    if name and folded(name) in map(folded, board.homes.names.values()):
         raise ValueError(f"{name} is a known class; move the images to it, or choose another name")
-    if name and any(p.name == name and key != owner for key, p in board.groups().items()):
+    if name and any(
+        p.name and folded(p.name) == folded(name) and key != owner
+        for key, p in board.groups().items()
+    ):
         raise ValueError(f"another group is called {name}; merge the two, or choose another name")
     return name

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,9 +16,9 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.source import Source, some
 from ucl_fast.learner.discovering import Discovery, Group, rows_of
 from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.spelling import class_name
 from ucl_fast.review.listings import confidences
 from ucl_fast.review.pages import Picture, Section, data_uri, write_page
-from ucl_fast.review.spelling import class_name
 
 _ROW = 12
 _TILE = 128
@@ -112,14 +111,17 @@ def write_contact_sheets(
 
     With no `source`, the pictures come from the rows' files, or from the pixels that `found` keeps.
     """
-    sheets, command = _Sheets(found, source, learner), ["ucl-fast", "review", str(path.parent)]
+    sheets = _Sheets(found, source, learner)
     proposals = _proposals(found, learner.names)
+    advice = "These are samples. To see and correct every image, run this in the page's folder:"
     sections = [
         Section(
-            "Overview", f"{summary(found)} These are samples. To see and correct every image:",
-            command=shlex.join(command), rows=_table(proposals) if proposals else (),
+            "Overview",
+            f"{summary(found)} {advice}",
+            command="ucl-fast review .",
+            rows=_table(proposals) if proposals else (),
         )
-    ]  # fmt: skip
+    ]
     for label, facts in zip(found.new_classes, proposals, strict=True):
         note = f"Size {facts['Size']}."
         note += "".join(f" {key}: {facts[key]}." for key in ("Confidence", _NEAREST) if facts[key])
@@ -180,7 +182,7 @@ class _Sheets:
 
     def _name(self, row: int) -> str:
         if (place := self._places.get(row)) is None:
-            return self._found.paths.get(row, "from the pool")
+            return "/".join(Path(self._found.paths.get(row, "from the pool")).parts[-2:])
         return self._found.files[place] if self._found.files else f"row {place}"
 
     def _image(self, row: int, tile: Framing) -> Tensor | None:

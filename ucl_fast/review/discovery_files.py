@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ucl_fast.data.source import some
-from ucl_fast.learner import discovering, storage
+from ucl_fast.data.source import Source, some
+from ucl_fast.learner import discovering, discovery_storage
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.learner.ledger import JUNK
+from ucl_fast.learner.spelling import Label, Spelling
 from ucl_fast.review import listings
+from ucl_fast.review.contact_sheets import write_contact_sheets
 from ucl_fast.review.folder_edits import SortedFolders
-from ucl_fast.review.spelling import Label, Spelling
 from ucl_fast.review.spreadsheets import write_csv
 from ucl_fast.review.table_edits import read_table
-from ucl_fast.store.files import digest, read_file, read_json, write_whole
+from ucl_fast.store.files import Bundle, digest, read_file, read_json, staged, write_whole
 
 
 @dataclass
@@ -41,23 +42,36 @@ class DiscoveryFiles:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._notes_path = folder, folder / "discovery.notes.json"
-        self.page, self.table = folder / "discovery.html", folder / "discovery.csv"
+        self.page, self.table = folder / discovery_storage.PAGE, folder / "discovery.csv"
 
     def load(self) -> Discovery:
-        return storage.load_discovery(self.folder)
+        return discovery_storage.load_discovery(self.folder)
 
     def write(
-        self, found: Discovery, learner: Learner, drift: Mapping[int, str], title: str
+        self,
+        found: Discovery,
+        learner: Learner,
+        source: Source | None,
+        drift: Mapping[int, str],
+        title: str,
     ) -> None:
-        for path in (self.page, self.table, self._notes_path):  # so that no kill mixes two
-            path.unlink(missing_ok=True)
-        storage.save_discovery(self.folder, found)
+        """Replaces the last discovery's files, and only once all the new ones are written."""
+        engine, bundle = engine_of(learner), Bundle(self.folder, "discovery")
         spelling = Spelling([*learner.classes, *found.new_classes], learner.names)
-        write_csv(self.table, listings.discovery_table(found, spelling))
-        table = digest(read_file(self.table))
-        self._save(
-            found, names=[*learner.names.items()], drift=[*drift.items()], table=table, title=title
-        )
+        with staged(self.folder, last=bundle.path.name) as stage:
+            new = DiscoveryFiles(stage)
+            packed = discovery_storage.packed_discovery(self.folder, found, engine)
+            Bundle(stage, "discovery").write(*packed)
+            write_csv(new.table, listings.discovery_table(found, spelling, self.folder))
+            new._save(
+                found,
+                names=[*learner.names.items()],
+                drift=[*drift.items()],
+                table=digest(read_file(new.table)),
+                title=title,
+            )
+            write_contact_sheets(new.page, found, source, learner, title, drift)
+        bundle.remove_unused()
 
     def drift(self) -> dict[int, str]:
         return dict(self._notes().get("drift", ()))
@@ -139,12 +153,12 @@ class DiscoveryFiles:
         held, ids = _held(learner, edits), _ids(learner)
         return sum(held[row] != ids.get(to, to) for row, to in edits.items())
 
-    def is_unaccepted(self, found: Discovery, learner: Learner) -> bool:
-        """Also where a later change has made it too old to accept."""
-        state = engine_of(learner).begun
-        if discovering.is_current(found, state):
-            return discovering.is_pending(found, state)
-        return bool(self._notes(found) and (state.ledger.find(found.rows) < 0).any())
+    def is_unremembered(self, found: Discovery, learner: Learner) -> bool:
+        """Returns whether the discovery's batch has yet to join this learner's pool."""
+        engine = engine_of(learner)
+        return found.token not in engine.now.remembered and discovery_storage.is_of_this_learner(
+            self.folder, found, engine
+        )
 
     def _standing(self, found: Discovery, learner: Learner, changes: list[list[str]]) -> list[Any]:
         if discovering.is_pending(found, engine_of(learner).begun):

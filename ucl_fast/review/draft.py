@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.learner import storage
-from ucl_fast.learner.engine import Change
+from ucl_fast.learner.discovery_storage import load_discovery
+from ucl_fast.learner.history import Change
 from ucl_fast.learner.learner import Learner
 from ucl_fast.store.files import check_seal, locked, read_json, sealed, write_whole
 
@@ -97,7 +98,7 @@ def has_edits(folder: Path) -> bool:
     if draft.rounds and not draft.rounds[-1].is_saved:
         draft.follow(Learner.load(folder, device="cpu").history)
     try:
-        return draft.has_work and storage.load_discovery(folder).token == draft.token
+        return draft.has_work and load_discovery(folder).token == draft.token
     except FileNotFoundError:
         return False
 

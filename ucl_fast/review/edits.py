@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ucl_fast.data.source import some
+from ucl_fast.learner.spelling import Label
 from ucl_fast.review.listings import Entry
-from ucl_fast.review.spelling import Label
 
 MISSING = ("keep", "leave-out")
 

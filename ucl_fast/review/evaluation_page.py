@@ -15,8 +15,8 @@ from ucl_fast.data.images import to_float
 from ucl_fast.data.source import Source, some
 from ucl_fast.learner.evaluating import ClassResult, Evaluation
 from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.spelling import class_name
 from ucl_fast.review.pages import Picture, Section, data_uri, write_page
-from ucl_fast.review.spelling import class_name
 
 _CONFUSIONS = 10
 _PICTURES = 12

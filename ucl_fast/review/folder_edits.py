@@ -5,16 +5,21 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from ucl_fast.data.folders import ImageFolder
+from ucl_fast.data.items import ItemsSource
+from ucl_fast.data.label_text import folded
 from ucl_fast.data.rows import Progress
+from ucl_fast.data.shared_folders import MANIFEST
 from ucl_fast.data.source import some
-from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.ledger import JUNK
+from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.ledger import JUNK, keys_of
+from ucl_fast.learner.spelling import Label, Spelling
+from ucl_fast.learner.state import read_rows
 from ucl_fast.learner.storage import trusting
 from ucl_fast.review.edits import Edits
 from ucl_fast.review.listings import Entry
-from ucl_fast.review.sharing import MANIFEST
-from ucl_fast.review.spelling import Label, Spelling, folded
 from ucl_fast.store.files import digest, read_json
 
 
@@ -85,7 +90,7 @@ class SortedFolders:
             raise ValueError("expected it directly in a class's folder")
         label = self._folders.get(folded(file.parts[0]))
         # No spreadsheet has touched a folder's name, so one such as 2024 is a name.
-        return spelling.read(f"name:{file.parts[0]}") if label is None else label
+        return spelling.read_edit(f"name:{file.parts[0]}") if label is None else label
 
     def _check_target(
         self, label: Label, ids: set[int], names: Mapping[int, str], is_current: bool
@@ -98,6 +103,15 @@ class SortedFolders:
             raise ValueError("its folder's class is not one of this learner's any more")
         if (name := self._then.get(label)) in names.values() and names.get(label) != name:
             raise ValueError(f"another class is called {name!r} than when the folder was written")
+
+
+def _held_in_a_class(learner: Learner, files: list[str]) -> list[int]:
+    """Returns the ids of those images that are in a class, wherever they lay when learned."""
+    state = engine_of(learner).begun
+    parts = read_rows(ItemsSource(files), state.framing, None) if files else ()
+    keys = [key for rows in parts for key in keys_of(rows.values).tolist()]
+    labels = state.ledger.labels_of(np.array(keys, np.int64))
+    return [key for key, label in zip(keys, labels, strict=True) if label >= 0]
 
 
 def apply_sorted(
@@ -114,21 +128,15 @@ def apply_sorted(
     moved: dict[str, Label] = {}
     for place, label in edits.labels.items():
         moved[folders.original(place) or str(folders.root / edits.where[place])] = label
-    by_id: dict[str, Label] = {
-        file: to for file, to in moved.items() if isinstance(to, int) and to >= 0
-    }
-    by_name: dict[str, Label] = {file: to for file, to in moved.items() if isinstance(to, str)}
-    records = learner.records()
-    learned = records.row[
-        records.file.isin([f for f, to in moved.items() if to == -1]) & (records.label >= 0)
-    ]
+    labelled = {file: to for file, to in moved.items() if isinstance(to, str) or to >= 0}
+    learned = _held_in_a_class(learner, [file for file, to in moved.items() if to == -1])
     junk = [file for file, to in moved.items() if to == JUNK]
-    if by_id or by_name or junk or len(learned):
+    if labelled or junk or learned:
         with learner.one_change(f"correct {len(moved)} images from {folders.root.name}"):
-            for labels in filter(None, (by_id, by_name)):
-                learner.learn([*labels], [*labels.values()], progress=progress)
+            if labelled:
+                learner.learn([*labelled], [*labelled.values()], progress=progress)
             if junk:
                 learner.remove(junk, junk=True)
-            if len(learned):
-                learner.remove(learned.to_numpy())
+            if learned:
+                learner.remove(learned)
     return moved

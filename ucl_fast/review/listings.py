@@ -1,8 +1,9 @@
 """A discovery or predictions as one entry an image, and those entries as a table."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import repeat
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from ucl_fast.data.source import Source
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.scoring import Explained
-from ucl_fast.review.spelling import Spelling, class_name
+from ucl_fast.learner.spelling import Spelling
 from ucl_fast.store.files import digest
+from ucl_fast.store.paths import from_folder
 
 COLUMNS = ("file", "class", "novelty", "decision", "p_value", "runner_up")
 KEY, CONFIDENCE = "key", "proposal_confidence"
@@ -35,8 +37,11 @@ class Entry(NamedTuple):
         return "" if self.is_novel is None else ("known", "novel")[self.is_novel]
 
 
-def discovery_entries(found: Discovery) -> list[Entry]:
-    """The batch in its order, and then the proposals' rows from the pool."""
+def discovery_entries(found: Discovery, folder: Path) -> list[Entry]:
+    """Lists the batch in its order, and then the proposals' rows from the pool.
+
+    The files of those rows are given from `folder`, which is the learner's.
+    """
     rows = found.rows.tolist()
     # Version 0.1 gave no p-values, and a learner with no class gives no scores either.
     scores, p_values = (None if np.isnan(x).any() else x for x in (found.scores, found.p_values))
@@ -46,11 +51,11 @@ def discovery_entries(found: Discovery) -> list[Entry]:
     entries = _entries(found.files, map(found.paths.get, rows), rows, fields)
     in_batch = set(rows)
     for label, group in found.groups.items():
-        for row in group.rows:
-            if row not in in_batch:
-                path = found.paths.get(row)
-                file = path or f"pool row {row}"
-                entries.append(Entry(file, path, row, label, True, confidence=sure.get(label)))
+        pooled = [row for row in group.rows if row not in in_batch]
+        paths = [*map(found.paths.get, pooled)]
+        for row, path, near in zip(pooled, paths, from_folder(paths, folder), strict=True):
+            file = near or f"pool row {row}"
+            entries.append(Entry(file, path, row, label, True, confidence=sure.get(label)))
     return entries
 
 
@@ -74,16 +79,16 @@ def _entries(
     return [*map(Entry, files or map(str, range(len(fields[0]))), paths, rows, *columns)]
 
 
-def prediction_table(entries: Sequence[Entry], names: Mapping[int, str]) -> Iterator[Sequence[str]]:
+def prediction_table(entries: Sequence[Entry], spelling: Spelling) -> Iterator[Sequence[str]]:
     yield COLUMNS
-    yield from _cells(entries, partial(class_name, names))
+    yield from _cells(entries, spelling.write_data)
 
 
-def discovery_table(found: Discovery, spelling: Spelling) -> Iterator[Sequence[str]]:
+def discovery_table(found: Discovery, spelling: Spelling, folder: Path) -> Iterator[Sequence[str]]:
     """A row's key ties it to its image and to this discovery, however the table is sorted."""
     yield (*COLUMNS, KEY, CONFIDENCE)
-    prefix, entries = key_prefix(found), discovery_entries(found)
-    for place, cells in enumerate(_cells(entries, spelling.write)):
+    prefix, entries = key_prefix(found), discovery_entries(found, folder)
+    for place, cells in enumerate(_cells(entries, spelling.write_edit)):
         yield [*cells, f"{prefix}{place}", figure(entries[place].confidence)]
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.spelling import class_name
 from ucl_fast.review.listings import confidences
-from ucl_fast.review.spelling import class_name
 
 OUTLIERS, REMOVED, JUNKED = "outliers", "removed", "junk"
 GROUPS = ("proposal", "made", "watch")

@@ -11,14 +11,14 @@ from typing import Any
 from urllib.parse import quote
 from xml.etree import ElementTree
 
+from ucl_fast.data.label_text import folded
 from ucl_fast.data.rows import Progress
+from ucl_fast.data.shared_folders import MANIFEST
 from ucl_fast.data.source import some
 from ucl_fast.learner.ledger import JUNK
 from ucl_fast.review.listings import CONFIDENCE, Entry
-from ucl_fast.review.spelling import folded
 from ucl_fast.store.files import digest
 
-MANIFEST = ".ucl-fast.json"
 _UNSAFE = re.compile(r'[\x00-\x1f\x7f<>:"/\\|?*\ud800-\udfff]|^[\s.@]|[\s.]$')
 _RESERVED = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?|__macosx|thumbs\.db|desktop\.ini")
 

@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
+from ucl_fast.data.label_text import folded
 from ucl_fast.data.source import some
 from ucl_fast.data.tables import read_csv
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.ledger import JUNK
+from ucl_fast.learner.spelling import Label, Spelling, class_name
 from ucl_fast.review.edits import Edits
 from ucl_fast.review.listings import (
     COLUMNS,
@@ -21,7 +23,6 @@ from ucl_fast.review.listings import (
     figure,
     key_prefix,
 )
-from ucl_fast.review.spelling import Label, Spelling, class_name, folded
 
 _OWN_NOTES = ("note", "notes", "comment", "comments", "remark", "remarks")
 _MEASURED = "only class and decision can be edited, so put it back or delete the column"
@@ -31,7 +32,7 @@ def read_table(
     path: Path, found: Discovery, known: set[int], names: Mapping[int, str], then: Mapping[int, str]
 ) -> Edits:
     """`known` and `names` are the learner's now, and `then` its names when the table was made."""
-    columns, reader = _columns(path), _Reader(found, known, names, then)
+    columns, reader = _columns(path), _Reader(found, path.parent, known, names, then)
     edits = Edits(path, reader.entries)
     for line, *values in zip(columns.pop("line"), *columns.values(), strict=True):
         cells = dict(zip(columns, values, strict=True))
@@ -76,17 +77,23 @@ def _columns(path: Path) -> dict[str, list[str]]:
 
 class _Reader:
     def __init__(
-        self, found: Discovery, known: set[int], names: Mapping[int, str], then: Mapping[int, str]
+        self,
+        found: Discovery,
+        folder: Path,
+        known: set[int],
+        names: Mapping[int, str],
+        then: Mapping[int, str],
     ) -> None:
-        self.entries, self._prefix = discovery_entries(found), key_prefix(found)
+        self.entries, self._prefix = discovery_entries(found, folder), key_prefix(found)
         self._known, self._proposed, self._then = known, {*found.new_classes}, then
         self._spelling = Spelling(known | self._proposed, names, then)
         labels = {label for e in self.entries for label in (e.label, e.runner_up)}
         written = Spelling(known | labels, then)
-        self._written = {label: written.write(label) for label in labels}
+        self._written = {label: written.write_edit(label) for label in labels}
         self._places = defaultdict(list)
         for place, entry in enumerate(self.entries):
-            self._places[_file(entry.file)].append(place)
+            for file in {entry.file, entry.path or entry.file}:  # earlier tables have whole paths
+                self._places[_file(file)].append(place)
 
     def place(self, cells: Mapping[str, str], taken: Mapping[int, str]) -> int:
         file = cells.get("file", "")
@@ -123,7 +130,7 @@ class _Reader:
         # The first release wrote no key, and no mark before a name.
         if KEY not in cells and label >= 0 and cell == class_name(self._then, label):
             return label
-        return self._spelling.read(cell)
+        return self._spelling.read_edit(cell)
 
     def label(self, cells: Mapping[str, str], entry: Entry) -> Label:
         label = self._meant(cells, "class", entry.label)

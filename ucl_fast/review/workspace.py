@@ -7,22 +7,25 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.source import Source
 from ucl_fast.data.sources import Inputs, open_source
-from ucl_fast.learner import discovering, storage
+from ucl_fast.learner import accepting, discovering, storage
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.drift import drift_marks
 from ucl_fast.learner.evaluating import Evaluation
+from ucl_fast.learner.labels import spelling_of
 from ucl_fast.learner.learner import LearnedTask, Learner, engine_of
 from ucl_fast.learner.scoring import NO_THRESHOLD, Decisions, Explained
+from ucl_fast.learner.spelling import Spelling
 from ucl_fast.ops.inputs import Array
-from ucl_fast.review import contact_sheets, draft, listings, sharing
+from ucl_fast.review import draft, listings, sharing
 from ucl_fast.review.discovery_files import DiscoveryFiles
 from ucl_fast.review.edits import MISSING
 from ucl_fast.review.embeddings import write_embeddings
 from ucl_fast.review.folder_edits import SortedFolders, apply_sorted
-from ucl_fast.review.spelling import find_class
 from ucl_fast.review.spreadsheets import write_csv
 from ucl_fast.store.files import Bundle, differences, locked
 
@@ -84,6 +87,8 @@ class Workspace:
     ) -> tuple[Learner, Discovery]:
         """`Learner.discover` with these options. It writes discovery.html and discovery.csv.
 
+        If the last discovery was never accepted, its batch first joins the pool.
+
         Args:
             discard_edits: Go on though the last discovery has edits that were never applied. Its
                 table is then kept as discovery.discarded.csv.
@@ -92,16 +97,15 @@ class Workspace:
         source = open_source(batch)
         with locked(self.folder):
             learner = self._loaded_or_new(source, settings or {})
-            is_unaccepted, is_edited = self._last_state(learner, discard_edits)
+            waiting, is_edited = self._last_state(learner, discard_edits)
+            engine = engine_of(learner)
+            if waiting:
+                engine.change(lambda: accepting.remember(engine, waiting))
             found = learner.discover(source, **options)
             drift = drift_marks(learner, found)
-            if is_unaccepted:
-                warnings.warn(
-                    "this replaces a discovery that was never accepted, so that batch is not "
-                    "remembered; accept a discovery even if it proposes nothing",
-                    stacklevel=2,
-                )
-            if not self.holds_learner():
+            if waiting and np.isin(waiting.rows, found.rows).all():
+                learner = self.load()  # the same batch is searched again, so nothing would be lost
+            elif waiting or not self.holds_learner():
                 learner.save(self.folder)
             self._publish(learner, found, source, title, drift, is_edited)
         return learner, found
@@ -202,6 +206,13 @@ class Workspace:
             yield learner
             learner.save(self.folder)
 
+    def clear_history(self) -> int:
+        """Erases what only `undo` needed, removed rows included. Returns how many changes went."""
+        with self.editing() as learner:
+            count = len(learner.history)
+            learner.clear_history()
+        return count
+
     def predict(
         self,
         images: Inputs,
@@ -216,7 +227,9 @@ class Workspace:
         learner, source = self._with_classes("predict"), open_source(images)
         explained = _explained(learner, source, accept, progress)
         entries = listings.prediction_entries(explained, source)
-        write_csv(path, listings.prediction_table(entries, learner.names))
+        write_csv(
+            path, listings.prediction_table(entries, spelling_of(engine_of(learner).catalogue))
+        )
         return Decisions(explained.labels, explained.scores, explained.is_novel)
 
     def share(
@@ -243,7 +256,7 @@ class Workspace:
             found = self._files.load()
             if not discovering.is_current(found, engine_of(learner).begun):
                 raise ValueError("the learner has changed since the last discovery; discover again")
-            entries = listings.discovery_entries(found)
+            entries = listings.discovery_entries(found, self.folder)
             listing = sharing.Listing(entries, known, names, found.new_classes, found.token)
         else:
             source = open_source(images)
@@ -328,17 +341,16 @@ class Workspace:
         """Makes this the last discovery."""
         if keeps_table:
             self._files.set_table_aside()
-        self._files.write(found, learner, drift, title)
+        self._files.write(found, learner, source, drift, title)
         draft.discard(self.folder)
-        contact_sheets.write_contact_sheets(self._files.page, found, source, learner, title, drift)
 
-    def _last_state(self, learner: Learner, discard_edits: bool) -> tuple[bool, bool]:
-        """Whether the last discovery was never accepted, and whether its table has edits."""
+    def _last_state(self, learner: Learner, discard_edits: bool) -> tuple[Discovery | None, bool]:
+        """Returns the last discovery if its batch is not in the pool, and whether it has edits."""
         self._check_draft(discard_edits)
-        is_unaccepted, problem, remedy = False, "", "accept them first, or pass"
+        waiting, problem, remedy = None, "", "accept them first, or pass"
         try:
             found = self._files.load()
-            is_unaccepted = self._files.is_unaccepted(found, learner)
+            waiting = found if self._files.is_unremembered(found, learner) else None
             if not discovering.is_current(found, engine_of(learner).begun):
                 remedy = "the learner has changed since, so to set them aside in a copy, pass"
             if count := self._files.count_unapplied(found, learner):
@@ -348,7 +360,7 @@ class Workspace:
                 problem = f"{self._files.table} may have edits that were never applied ({error})"
         if problem and not discard_edits:
             raise FileExistsError(f"{problem}; {remedy} {_DISCARD}")
-        return is_unaccepted, bool(problem)
+        return waiting, bool(problem)
 
     def _check_draft(self, discard_edits: bool) -> None:
         if not discard_edits and draft.has_edits(self.folder):
@@ -374,8 +386,9 @@ def _accept_and_name(
     learner: Learner, found: Discovery, names: Mapping[int | str, str], options: Mapping[str, Any]
 ) -> LearnedTask:
     ids = {*learner.classes, *found.new_classes}
+    spelling = Spelling(ids, learner.names)
     named = {
-        find_class(ids, learner.names, label) if isinstance(label, str) else label: name
+        spelling.read_argument(label) if isinstance(label, str) else label: name
         for label, name in names.items()
     }
     proposed = {i: named.pop(i) for i in ids - {*learner.classes} if i in named}

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import socket
 import threading
 from collections.abc import Iterator, Mapping
@@ -102,7 +103,11 @@ def write_whole(
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    directory = os.open(path.parent, os.O_RDONLY)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(folder: Path) -> None:
+    directory = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(directory)
     except OSError as error:
@@ -110,6 +115,31 @@ def write_whole(
             raise
     finally:
         os.close(directory)
+
+
+@contextlib.contextmanager
+def staged(folder: Path, last: str) -> Iterator[Path]:
+    """Yields a place to write files, which replace those in the folder once all are whole.
+
+    So a full disk changes nothing. The caller holds the folder's lock.
+
+    Args:
+        last: The file that is moved after the others, and whose permissions new files take.
+    """
+    stage = folder / ".staged"
+    shutil.rmtree(stage, ignore_errors=True)
+    stage.mkdir(0o700)
+    try:
+        yield stage
+        for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
+            likes = (folder / file.name, folder / last)
+            if like := next((p for p in likes if p.is_file() and not p.is_symlink()), None):
+                with contextlib.suppress(OSError):  # some shares have no permissions
+                    shutil.copymode(like, file)
+            file.replace(folder / file.name)
+        _sync_folder(folder)
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
 
 
 def _created(path: Path, like: Path) -> BinaryIO:
@@ -128,10 +158,11 @@ def _created(path: Path, like: Path) -> BinaryIO:
 
 def check_regular(path: Path) -> None:
     """A link is followed, since the checksums judge what it leads to. A pipe would never end."""
+    if path.is_file():
+        return
     if not path.exists():
         raise FileNotFoundError(f"{path} is {'a broken link' if path.is_symlink() else 'missing'}")
-    if not path.is_file():
-        raise ValueError(f"{path} is not a regular file")
+    raise ValueError(f"{path} is not a regular file")
 
 
 def read_file(path: Path) -> bytes:
@@ -168,7 +199,7 @@ def unpack(path: Path, expected: str | None) -> dict[str, Tensor]:
     try:
         return safetensors.torch.load(content)
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged: {error}") from None
+        raise ValueError(f"{path} is cut short or damaged: {error}") from None
 
 
 def section(tensors: Mapping[str, Tensor], name: str) -> dict[str, Tensor]:
@@ -197,7 +228,7 @@ class Bundle:
     New tensors get a new file, so replacing the JSON switches from the old state to the new.
     """
 
-    FORMATS: ClassVar = {"learner": 2, "checkpoint": 3, "discovery": 2}
+    FORMATS: ClassVar = {"learner": 2, "checkpoint": 4, "discovery": 3}
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self.path = folder, name, folder / f"{name}.json"
@@ -235,6 +266,9 @@ class Bundle:
             except FileNotFoundError:
                 if self.read_values() == values:  # or else a writer came in between
                     raise
+
+    def remove_unused(self) -> None:
+        self.remove_tensors(but=self._tensors_path(self.read_values()["tensors"]))
 
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)

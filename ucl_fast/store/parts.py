@@ -1,30 +1,35 @@
 """A folder of files that never change, and one JSON file that says which of them count.
 
 A save adds the files that are new and then replaces the JSON, so it costs what changed, and a kill
-leaves the old state or the new one. The files are mapped, so a load reads only what it uses.
+leaves the old state or the new one. A part that is read is held in memory, so nothing that happens
+to its file later can harm the reader.
 """
 
 import functools
 import hashlib
 import json
 import re
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ucl_fast.store.files import check_regular, write_whole
+from ucl_fast.store.files import unpack, write_whole
 
 ROWS = "rows"  # a tensor of this name is checked row by row, as its rows are read
 _CHECKS = "checks"
 _FOLDER = "parts"
 _NAME = re.compile("[0-9a-f]{32}")
+_CLOCK_STEP = 2_000_000_000  # in nanoseconds: the coarsest that a file system keeps its times in
+
+Stamps: TypeAlias = dict[str, tuple[int, ...] | None]
+"""By a part's name, its file's inode, size and times when that was known to hold the part."""
 
 
 def bytes_by_row(values: Tensor) -> np.ndarray:
@@ -60,21 +65,17 @@ class Part:
         return cls({k: t.detach().cpu().clone(memory_format=dense) for k, t in tensors.items()})
 
     @classmethod
-    def mapped(cls, folder: Path, name: str) -> "Part":
-        """It stays readable after a later save has deleted its file."""
+    def read(cls, folder: Path, name: str, stamps: Stamps) -> "Part":
+        """Reads a part of this folder, and notes its file in `stamps`."""
         if not _NAME.fullmatch(str(name)):
             raise ValueError(f"{folder} is damaged: {name!r} names no part")
-        check_regular(path := _path_of(folder, name))
-        try:
-            return cls(safetensors.torch.load_file(path), path)
-        except (safetensors.SafetensorError, RuntimeError) as error:
-            check_regular(path)
-            raise ValueError(f"{path} is cut short or damaged: {error}") from None
+        stamps[name] = _stamp_of(path := _path_of(folder, name))
+        return cls(unpack(path, None), path)
 
     @functools.cached_property
     def name(self) -> str:
         if ROWS in self._tensors and _CHECKS not in self._tensors:
-            self._tensors[_CHECKS] = _row_checks(self._tensors[ROWS])
+            self._tensors = self._tensors | {_CHECKS: _row_checks(self._tensors[ROWS])}
         return self._path.stem if self._path else self._digest()
 
     @functools.cached_property
@@ -88,13 +89,19 @@ class Part:
         """All, to be stored elsewhere."""
         return self.tensors | {k: t for k, t in self._tensors.items() if k in (ROWS, _CHECKS)}
 
-    def rows(self, index: np.ndarray) -> Tensor:
-        """A copy of these."""
-        chosen = torch.from_numpy(index)
-        values = self._tensors[ROWS].index_select(0, chosen)
-        if self._path and not torch.equal(_row_checks(values), self._tensors[_CHECKS][chosen]):
-            raise self._damaged()
+    def rows(self, index: np.ndarray, out: Tensor | None = None) -> Tensor:
+        """Returns a copy of these rows. One that came from a file is checked at its first use."""
+        values = torch.index_select(self._tensors[ROWS], 0, torch.from_numpy(index), out=out)
+        if self._path and (is_new := self._unchecked[index]).any():
+            checks = _row_checks(values if is_new.all() else values[torch.from_numpy(is_new)])
+            if (checks.numpy() != self._tensors[_CHECKS].numpy()[index[is_new]]).any():
+                raise self._damaged()
+            self._unchecked[index] = False
         return values
+
+    @functools.cached_property
+    def _unchecked(self) -> np.ndarray:
+        return np.ones(len(self._tensors[ROWS]), bool)
 
     def _digest(self) -> str:
         found = hashlib.sha256()
@@ -107,27 +114,44 @@ class Part:
     def _damaged(self) -> ValueError:
         return ValueError(f"{self._path} was altered or is damaged: its checksum is wrong")
 
-    def write(self, listing: Path, *, again: bool) -> None:
-        """Writes it beside the JSON file that will list it, with that file's permissions."""
+    def write(self, listing: Path, stamps: Stamps) -> None:
+        """Makes sure that it lies whole beside the JSON file that will list it.
+
+        A new file gets that one's permissions. A file that has not changed since `stamps` noted it
+        is not read again.
+        """
         path = _path_of(listing.parent, self.name)
-        if again or not path.is_file():
-            write_whole(path, safetensors.torch.save(self._tensors), like=listing)
+        stamp = _stamp_of(path)
+        if stamp is not None and stamp == stamps.get(self.name):
+            return
+        content = safetensors.torch.save(self._tensors)
+        if path.is_file() and path.read_bytes() == content:
+            stamps[self.name] = stamp
+        else:
+            write_whole(path, content, like=listing)
+
+
+def _stamp_of(path: Path) -> tuple[int, ...] | None:
+    """Returns None for no file, and for one so new that a change might leave its times alone."""
+    try:
+        stat = path.stat()
+    except FileNotFoundError:
+        return None
+    if time.time_ns() - stat.st_ctime_ns < _CLOCK_STEP:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _path_of(folder: Path, name: str) -> Path:
     return folder / _FOLDER / f"{name}.safetensors"
 
 
-def commit(path: Path, values: Mapping[str, Any], parts: Iterable[Part], *, again: bool) -> None:
-    """Writes the parts and then the JSON, and deletes all other parts. The caller holds the lock.
-
-    Args:
-        again: Also write the parts that are there, which mends damaged ones.
-    """
+def commit(path: Path, values: Mapping[str, Any], parts: Iterable[Part], stamps: Stamps) -> None:
+    """Writes the parts and then the JSON, and deletes other parts. The caller holds the lock."""
     (folder := path.parent / _FOLDER).mkdir(exist_ok=True)
     named = {part.name: part for part in parts}
     for part in named.values():
-        part.write(path, again=again)
+        part.write(path, stamps)
     lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
     write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
     ours = re.compile(rf"\.?({_NAME.pattern})\.safetensors(\.partial)?")

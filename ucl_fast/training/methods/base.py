@@ -126,3 +126,16 @@ class Method(_Shorthands, ABC):
 
     def conclude(self, head: Head, features: Tensor, targets: Tensor) -> None:
         """Called after training, with the features of the task's images and the exemplars."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what the method keeps from step to step or from task to task. The default is {}.
+
+        It is saved with checkpoints and learners, and `undo` goes back to it. It may hold tensors,
+        arrays, numbers and text, in lists and dicts.
+        """
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Takes a copy of what `state_dict` returned. Write it if you write that."""
+        if state:
+            raise TypeError(f"{type(self).__name__} has a state_dict, and no load_state_dict")

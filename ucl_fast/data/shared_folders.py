@@ -1,0 +1,40 @@
+"""The labels of a folder that `share` wrote, whose subfolders' names only stand for classes."""
+
+import json
+
+from ucl_fast.data.folders import ImageFolder
+from ucl_fast.data.label_text import folded
+
+MANIFEST = ".ucl-fast.json"
+NO_CLASS = "id:none"  # for an image in _novel or _junk
+
+
+def shared_labels(folder: ImageFolder) -> list[str] | None:
+    """Returns each image's class, marked as a name or an id; or None for any other folder.
+
+    Raises:
+        ValueError: If an image is in a proposal's folder or in none, or the manifest is damaged.
+    """
+    if not (path := folder.root / MANIFEST).is_file():
+        return None
+    try:
+        values = json.loads(path.read_bytes())
+        names, proposed = dict(values["names"]), set(values["proposed"])
+        ids = {folded(name): int(label) for name, label in values["folders"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from None
+    labels = []
+    for file in folder.files:
+        label = ids.get(folded(file.parts[0]))
+        if len(file.parts) == 1 or label in proposed:
+            raise ValueError(
+                f"{folder.root / file} is in no class's folder; learn a discovery's proposals "
+                "with accept --folders, or give their folders the classes' names"
+            )
+        if label is None:
+            labels.append(file.parts[0])
+        elif label < 0:
+            labels.append(NO_CLASS)
+        else:
+            labels.append(f"name:{names[label]}" if label in names else f"id:{label}")
+    return labels

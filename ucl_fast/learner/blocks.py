@@ -1,0 +1,88 @@
+"""A block of a learner's rows, in memory and as it is written to a folder."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ucl_fast.store import paths
+from ucl_fast.store.parts import ROWS, Part, as_bytes, from_bytes
+
+_COLUMNS = "keys", "labels", "batches"
+_FILES = "files"
+
+
+class Block:
+    """Rows that never change, each with its id, label, batch and file.
+
+    Args:
+        folder: The folder that the part was read from, and that its paths start from.
+    """
+
+    def __init__(self, part: Part, folder: Path | None = None) -> None:
+        self._part, self._folder = part, folder and folder.resolve()
+        self._stored: tuple[object, Part] | None = None
+
+    @staticmethod
+    def of(
+        values: Tensor, keys: np.ndarray, labels: np.ndarray, batches: np.ndarray, files: np.ndarray
+    ) -> "Block":
+        """Returns a block that keeps `values`, so that no one else may change them."""
+        columns = keys.astype(np.int64), labels.astype(np.int64), batches.astype(np.int32)
+        tensors = dict(zip(_COLUMNS, map(torch.from_numpy, columns), strict=True))
+        tensors[ROWS] = values.detach().cpu().contiguous()
+        if any(files):
+            tensors[_FILES] = as_bytes(files.tolist())
+        return Block(Part(tensors))
+
+    def __len__(self) -> int:
+        return len(self._part.tensors["keys"])
+
+    def column(self, name: str) -> np.ndarray:
+        values: np.ndarray = self._part.tensors[name].numpy()
+        return values
+
+    def rows(self, index: np.ndarray, out: Tensor | None = None) -> Tensor:
+        """Returns a copy of these rows, in `out` if that is given."""
+        return self._part.rows(index, out)
+
+    @functools.cached_property
+    def empty(self) -> Tensor:
+        """No rows, of its rows' shape and type. A row whose pixels were not kept has no values."""
+        return self.rows(np.empty(0, np.int64))
+
+    @functools.cached_property
+    def files(self) -> np.ndarray:
+        """Each row's whole path, or None."""
+        if _FILES not in self._part.tensors:
+            return np.full(len(self), None)
+        listed = from_bytes(self._part.tensors[_FILES])
+        return np.array(paths.whole(listed, self._folder) if self._folder else listed, object)
+
+    def stored(self, folder: Path | None, needed: np.ndarray) -> Part:
+        """Returns the block as it is written: with zeros for the rows that are not `needed`.
+
+        Args:
+            folder: Its paths start from there. With None they are whole.
+        """
+        folder = folder and folder.resolve()
+        is_moved = _FILES in self._part.tensors and self._folder != folder
+        is_stale = bool(self.column("keys")[~needed].any())
+        if not is_moved and not is_stale:
+            return self._part
+        key = folder, np.packbits(needed).tobytes()
+        if self._stored is None or self._stored[0] != key:
+            tensors = self._only(needed) if is_stale else self._part.contents()
+            if _FILES in self._part.tensors:
+                files = np.where(needed, self.files, np.array(None)).tolist()
+                tensors[_FILES] = as_bytes(paths.from_folder(files, folder) if folder else files)
+            self._stored = key, Part(tensors)
+        return self._stored[1]
+
+    def _only(self, needed: np.ndarray) -> dict[str, Tensor]:
+        tensors = {name: torch.from_numpy(self.column(name) * needed) for name in _COLUMNS}
+        tensors[ROWS] = self.empty.new_zeros(len(self), *self.empty.shape[1:])
+        tensors[ROWS][torch.from_numpy(needed)] = self.rows(np.flatnonzero(needed))
+        return tensors

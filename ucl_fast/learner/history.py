@@ -1,0 +1,60 @@
+"""What `undo` needs to take one change back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ucl_fast.learner.state import State
+from ucl_fast.learner.versions import Version, blank_version, encoder_part, version_of
+from ucl_fast.store.parts import Part
+
+_REMOVED = "removed"
+
+
+@dataclass(frozen=True)
+class Change:
+    """One call that changed a learner, and that `Learner.undo` can take back."""
+
+    what: str
+    time: str
+    """In UTC, as 2026-01-31T09:30:00+00:00."""
+
+
+@dataclass(frozen=True)
+class Past:
+    """A change, and the learner as it was before it."""
+
+    change: Change
+    version: Version
+    remembered: tuple[str, ...]
+
+    @property
+    def removed(self) -> np.ndarray:
+        """The ids of the rows that the change was asked to forget."""
+        part = self.version.parts.get(_REMOVED)
+        return part.tensors["keys"].numpy() if part else np.empty(0, np.int64)
+
+
+def past_of(
+    change: Change,
+    before: State | None,
+    after: State,
+    *,
+    method: Mapping[str, Tensor],
+    remembered: tuple[str, ...],
+    removed: Sequence[np.ndarray],
+) -> Past:
+    """Returns the entry of a change. It holds the backbone only if the change trained that."""
+    parts = {}
+    if before is None or before.is_blank:
+        version = blank_version(after, method)
+    else:
+        version = version_of(before, method, is_past=True)
+        if after.model.encoder is not before.model.encoder:
+            parts["encoder"] = encoder_part(before)
+    if removed:
+        parts[_REMOVED] = Part({"keys": torch.from_numpy(np.concatenate(removed))})
+    return Past(change, replace(version, parts=version.parts | parts), remembered)
