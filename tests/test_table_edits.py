@@ -1,6 +1,8 @@
 """An edit to discovery.csv is honoured or refused."""
 
 import csv
+import dataclasses
+import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from helpers import blobs
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.review.spelling import Spelling
+from ucl_fast.review.table_edits import read_table
 
 NAMES = ["apple", "007", "=sum", "1-2", "Öl, kalt"]
 TABLE = Path("model/discovery.csv")
@@ -136,6 +139,44 @@ def test_a_table_that_was_sorted_and_saved_in_another_locale(ids, shown):
         row |= {k: shown.format(float(row[k])).replace(".", ",") for k in ("novelty", "p_value")}
     write(rows, delimiter=";", quoting=csv.QUOTE_ALL)
     assert corrections() == {ids[SIX]: 0}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("above", ["", "sep=;\n", "Week 12;;\n;;\n"])
+def test_a_table_as_a_spreadsheet_saves_it(ids, encoding, above):
+    edit({FIVE: {"class": "Größe"}, SIX: {"class": "Öl, kalt", "decision": "Known."}})
+    rows = read()
+    write([r | {"novelty": re.sub("^-(.*)", r"\1-", r["novelty"])} for r in rows], delimiter=";")
+    TABLE.write_bytes((above + TABLE.read_text(encoding="utf-8")).encode(encoding))
+    assert corrections() == {ids[FIVE]: "Größe", ids[SIX]: 4}
+    TABLE.write_bytes(TABLE.read_text(encoding).replace(";known;", ";kown;").encode(encoding))
+    with pytest.raises(ValueError, match=f"line {2 + above.count(chr(10))}: decision is"):
+        corrections()
+
+
+def test_a_header_that_was_sorted_in_among_the_rows_is_refused(ids):
+    header, first, *others = TABLE.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+    TABLE.write_text("".join([first.replace("apple", "pear"), header, *others]), encoding="utf-8")
+    with pytest.raises(ValueError, match="a row of data in line 1"):
+        corrections()
+
+
+def test_a_name_that_the_encoding_could_not_hold_is_no_new_class(ids):
+    assert main(["classes", "model", "--name", "apple=яблоко"]) == 0
+    assert main(["discover", "model", "mixed.npy"]) == 0
+    write([{"key": row["key"], "class": row["class"]} for row in read()])
+    TABLE.write_bytes(TABLE.read_text(encoding="utf-8").encode("cp1252", "replace"))
+    with pytest.raises(ValueError, match=r"line 2: '\?+' lost letters"):
+        corrections()
+
+
+def test_a_file_whose_name_the_encoding_could_not_hold_is_known_by_its_key(ids):
+    learner, found = uf.Learner.load("model"), uf.Workspace("model").last_discovery()
+    found = dataclasses.replace(found, files=[f"яблоко {i}.png" for i in range(len(ids))])
+    edit({place: {"file": f"?????? {place}.png"} for place in range(len(ids))})
+    edit({FIVE: {"class": "apple"}})
+    edits = read_table(TABLE, found, {*learner.classes}, learner.names, learner.names)
+    assert edits.labels == {FIVE: 0}
 
 
 def test_a_table_that_went_through_pandas(ids):

@@ -56,8 +56,8 @@ def test_a_csv_as_people_save_it(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (CLEAN.encode("utf-16"), "save it as CSV in UTF-8"),
-        (b"My table\n" + CLEAN.encode(), "expected that line to name the columns"),
+        (CLEAN.encode("utf-32"), "save it as CSV in UTF-8"),
+        (CLEAN.replace("cat", "cat,tabby"), "4 cells in line 2, and 3 in line 1"),
         (CLEAN.replace("3.25", "n/a"), "no number in row 1"),
         (CLEAN.replace("cat", ""), "no label in row 0"),
         (CLEAN.replace("label", "kind"), "--label-column"),
@@ -69,17 +69,58 @@ def test_a_csv_as_people_save_it(tmp_path, text):
         ("0.51,0.73,5,9\n1,2,3,4\n", "expected a first row that names"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::ucl_fast.InputWarning")
 def test_a_csv_that_cannot_be_read_says_why(tmp_path, content, message):
     (tmp_path / "a.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(ValueError, match=message):
         contents(tmp_path / "a.csv")
 
 
-def test_an_index_column_is_no_feature_and_is_named(tmp_path):
-    pd.DataFrame(X).assign(y=Y).to_csv(tmp_path / "a.csv")
-    with pytest.warns(uf.InputWarning, match="unnamed 0 are not read"):
-        assert contents(tmp_path / "a.csv") == (X.tolist(), Y.tolist())
+@pytest.mark.filterwarnings("error")
+def test_columns_that_are_plainly_no_features_are_left_out_in_silence(tmp_path):
+    ids = np.random.default_rng(0).permutation(len(X)) * 7
+    others = {"image_id": ids, "photoID": ids, "n": range(len(X)), "fold": Y, "remark": "fine"}
+    table = pd.DataFrame(X, index=ids).assign(y=Y, **others)
+    table.to_csv(tmp_path / "a.csv")
+    for given in (tmp_path / "a.csv", table, pd.read_csv(tmp_path / "a.csv")):
+        np.testing.assert_array_equal(np.float32(contents(given)[0]), X)
+
+
+@pytest.mark.parametrize("name", ["weight", "", "e0.1", "width_id"])
+def test_numbers_beside_an_embedding_are_refused_until_the_inputs_are_named(tmp_path, name):
+    table = pd.DataFrame(X).add_prefix("e").assign(label=Y, **{name: X[:, 0] + 0.5})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    for given in (tmp_path / "a.csv", table):
+        with pytest.raises(ValueError, match=r"may be part of the embedding.*column 'e\*'"):
+            contents(given)
+        np.testing.assert_array_equal(np.float32(contents(uf.Table(given, inputs="e*"))[0]), X)
+    both = contents(uf.Table(table, inputs=["e*", name]))[0]
+    np.testing.assert_array_equal(both, np.c_[X, X[:, 0] + 0.5])
+
+
+def test_a_frame_with_no_labels_has_the_features_that_it_would_have_with_them():
+    frame = pd.DataFrame(X).add_prefix("e")
+    for given in (frame, frame.reset_index(), frame.assign(**{"Unnamed: 0": range(len(X))})):
+        np.testing.assert_array_equal(open_source(given).read(slice(None), None), X)
+    with pytest.raises(ValueError, match="not in the order of their numbers"):
+        open_source(frame.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame({"embedding": [None, [1, 2]]}), "no embedding in row 0"),
+        (pd.DataFrame([["a", "b"]], columns=["path", "path"]), "a name twice"),
+    ],
+)
+def test_a_frame_that_cannot_be_read_says_why(frame, message):
+    with pytest.raises(ValueError, match=message):
+        open_source(frame)
+
+
+def test_a_path_whose_accents_are_stored_another_way(tmp_path):
+    Image.new("RGB", (5, 4)).save(tmp_path / "café.png")
+    (tmp_path / "a.csv").write_text("path\ncafe\N{COMBINING ACUTE ACCENT}.png\n", encoding="utf-8")
+    assert open_source(tmp_path / "a.csv").image_shape() == (3, 4, 5)
 
 
 @pytest.fixture

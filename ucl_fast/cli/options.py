@@ -15,12 +15,13 @@ Folder = Annotated[Path, Argument(help="The learner's folder.")]
 Images = Annotated[
     Path,
     Argument(
-        help="A folder of images, an image, a .csv, .parquet, .npy or .npz, or FILE.npz:NAME."
+        help="A folder of images or of Parquet parts, an image, a .csv, .parquet, .npy or .npz, "
+        "FILE.npz:NAME, or FOLDER:SPLIT."
     ),
 ]
 Column = Annotated[
     list[str] | None,
-    Option(help="A table's column of paths or embeddings; repeat it for an embedding's columns."),
+    Option(help="A table's column of paths or embeddings; repeat it, or give 'e*' for e0, e1..."),
 ]
 Skip = Annotated[bool, Option("--skip-unreadable", help="Name unreadable images, and go on.")]
 Accept = Annotated[float, Option(help="The share of known images that count as known.")]
@@ -40,21 +41,22 @@ def open_images(
     class_level: int | None = None,
     for_learning: bool = False,
 ) -> "Source":
-    from ucl_fast.data import tables
     from ucl_fast.data.folders import ImageFolder
     from ucl_fast.data.sources import open_source
+    from ucl_fast.data.tables import Table, is_table_path
 
     given: Any = images
-    if images.expanduser().is_dir():
+    is_table = is_table_path(images.expanduser())
+    if (input_columns or label_column) and not is_table:
+        raise ValueError(f"a column was named, and {images} is no CSV or Parquet table")
+    if images.expanduser().is_dir() and not is_table:
         given = ImageFolder(images, skip_unreadable=skip_unreadable, class_level=class_level)
     elif class_level is not None:
-        raise ValueError(f"--class-level is for a folder, and {images} is none")
-    elif skip_unreadable and images.suffix.lower() in tables.SUFFIXES:
+        raise ValueError(f"--class-level is for a folder of images, and {images} is none")
+    elif skip_unreadable and is_table:
         raise ValueError("--skip-unreadable is for a folder; take those rows out of the table")
-    if input_columns or label_column:
-        if images.suffix.lower() not in tables.SUFFIXES:
-            raise ValueError(f"a column was named, and {images} is no CSV or Parquet table")
-        given = tables.Table(images, inputs=input_columns, labels=label_column)
+    elif input_columns or label_column:
+        given = Table(images, inputs=input_columns, labels=label_column)
     return open_source(given, for_learning=for_learning)
 
 

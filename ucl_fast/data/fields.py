@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ucl_fast.data.label_text import folded
+
 INPUTS = (
     "x", "image", "images", "img", "data", "input", "inputs", "pixel_values", "embedding",
     "embeddings", "features", "vector", "path", "file", "filename", "file_name", "filepath",
@@ -12,9 +14,14 @@ INPUTS = (
 LABELS = ("y", "label", "labels", "class", "class_name", "target", "category")
 
 
+def plain_name(name: Any) -> str:
+    """Returns a name in lower case, with "_" between its words, and without NumPy's leading "#"."""
+    return re.sub(r"[\s-]+", "_", folded(str(name)).lstrip("# "))
+
+
 def usual(names: Collection[Any], known: tuple[str, ...]) -> list[Any]:
     """Those of the names that are among the known ones, whatever their case and spacing."""
-    return [name for name in names if re.sub(r"[\s-]+", "_", str(name).strip().lower()) in known]
+    return [name for name in names if plain_name(name) in known]
 
 
 def inputs_and_labels(item: Any) -> tuple[Any, Any]:

@@ -11,13 +11,14 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ucl_fast.data import tables
 from ucl_fast.data.arrays import Archive, map_npy
+from ucl_fast.data.columns import identifies_rows, numbered_series
 from ucl_fast.data.fields import LABELS, inputs_and_labels, usual
 from ucl_fast.data.folders import ImageFolder
 from ucl_fast.data.items import DatasetSource, FolderSource, ItemsSource
-from ucl_fast.data.source import ArraySource, Source
-from ucl_fast.data.tables import Table, is_from
+from ucl_fast.data.parquet_files import folder_and_split
+from ucl_fast.data.source import ArraySource, Source, some
+from ucl_fast.data.tables import Table, is_from, is_table_path
 from ucl_fast.ops.inputs import as_tensor
 
 Inputs: TypeAlias = Any  # docs/inputs.md lists the kinds
@@ -45,16 +46,29 @@ def open_source(inputs: Inputs, *, for_learning: bool = False) -> Source:
     is_listed = isinstance(inputs, list | tuple) or (kind in ("O", "U", "T") and inputs.ndim == 1)
     if is_listed and len(inputs):
         return _open_list(list(inputs))
+    if is_from(inputs, "pandas") and hasattr(inputs, "columns"):
+        _check_column_order(list(inputs.columns))
     return ArraySource(inputs)
 
 
+def _check_column_order(columns: list[Any]) -> None:
+    """Refuses a DataFrame whose features would be in another order if it had labels too."""
+    for series in numbered_series(columns).values():
+        if len(series) == len(columns) and series != columns:
+            raise ValueError(
+                f"the DataFrame's columns {some([*map(str, columns)])} are not in the order of "
+                "their numbers; give Table(frame) for that order, or frame.to_numpy() for this one"
+            )
+
+
 def _is_table(inputs: Inputs) -> bool:
-    """A DataFrame of nothing but numbers, with no usual column, is an array."""
+    """Returns whether columns are to be chosen. A DataFrame of features alone is an array."""
     if is_from(inputs, "datasets"):  # one with a transform gives its own items
         return getattr(inputs, "format", {}).get("type") != "custom"
     if is_from(inputs, "pandas") and hasattr(inputs, "columns"):
         is_plain = all(dtype.kind in "fiub" for dtype in inputs.dtypes)
-        return not is_plain or bool(usual(inputs.columns, LABELS))
+        has_ids = any(identifies_rows(name, cells) for name, cells in inputs.items())
+        return not is_plain or has_ids or bool(usual(inputs.columns, LABELS))
     return isinstance(inputs, Table)
 
 
@@ -118,6 +132,8 @@ def _open_path(path: Path, for_learning: bool) -> Source:
     if not path.exists() and ".npz:" in path.name:
         name, _, key = path.name.rpartition(":")
         path = path.with_name(name)
+    if is_table_path(path) and folder_and_split(path)[0].exists():
+        return Table(path)._source()
     if path.is_dir():
         return FolderSource(ImageFolder(path))
     if not path.exists():
@@ -126,7 +142,7 @@ def _open_path(path: Path, for_learning: bool) -> Source:
         return ArraySource(map_npy(path), path.name)
     if path.suffix.lower() == ".npz":
         return _open_npz(path, key, for_learning)
-    return Table(path)._source() if path.suffix.lower() in tables.SUFFIXES else ItemsSource([path])
+    return ItemsSource([path])
 
 
 def _open_npz(path: Path, key: str | None, for_learning: bool) -> Source:

@@ -1,27 +1,29 @@
 """Tables of images, paths or embeddings: CSV, Parquet, pandas and Hugging Face datasets."""
 
-import csv
-import io
 import os
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Sequence
+import unicodedata
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.fields import INPUTS, LABELS, usual
+from ucl_fast.data.columns import may_be_feature, numbered_series
+from ucl_fast.data.csv_files import is_csv, read_csv
+from ucl_fast.data.fields import INPUTS, LABELS, plain_name, usual
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.label_text import plain_labels
+from ucl_fast.data.number_text import is_list, read_numbers, split_list
+from ucl_fast.data.parquet_files import folder_and_split, is_parquet, read_parquet
 from ucl_fast.data.source import ArraySource, Source, some
-from ucl_fast.ops.inputs import InputWarning
 
-SUFFIXES = (".csv", ".tsv", ".parquet")
-_NUMBERED = re.compile(r"(?!unnamed)((?:[^\W\d].*?)?)(\d+)")
 _STATE_IT = "name it with Table(..., {0}=NAME) or --{1}-column"
+
+
+def is_table_path(path: Path) -> bool:
+    """Returns whether this is a CSV or Parquet file, or a folder of Parquet parts."""
+    return is_parquet(path) or (is_csv(path) and not path.is_dir())
 
 
 def is_from(value: object, library: str) -> bool:
@@ -34,21 +36,23 @@ class Table:
     A learner takes the table itself where they have usual names, such as `path` and `label`.
 
     Args:
-        table: A CSV or Parquet file, a pandas `DataFrame`, or a split of a Hugging Face dataset.
+        table: A CSV or Parquet file, a folder of Parquet parts, a pandas `DataFrame`, or a split of
+            a Hugging Face dataset.
         inputs: The column of images, paths or embeddings; or a list of an embedding's columns.
-            Paths start from the file's folder.
+            "e*" stands for the columns e0, e1 and so on. Paths start from the file's folder.
         labels: The column of ids or names.
     """
 
     def __init__(
         self, table: Any, *, inputs: str | Sequence[str] | None = None, labels: str | None = None
     ) -> None:
-        self._name, self._root, self._is_text = "the table", None, False
+        given = [inputs] if isinstance(inputs, str) else list(inputs or ())
+        self._name, self._is_text = "the table", False
+        self._roots: list[Path] = [Path()]
+        self._separator: str | None = None
+        self._class_names: dict[str, list[str]] = {}
         if isinstance(table, str | os.PathLike):
-            path = Path(table).expanduser()
-            self._name, self._root = path.name, path.parent
-            self._is_text = path.suffix.lower() != ".parquet"
-            table = read_csv(path) if self._is_text else _read_parquet(path)
+            table = self._read(Path(table).expanduser(), given, labels)
         self._table, self._is_split = table, is_from(table, "datasets")
         if self._is_split and isinstance(table, dict):
             raise ValueError(f"the dataset has the splits {list(table)}; give one of them")
@@ -57,39 +61,52 @@ class Table:
         self._columns = list(table.column_names if self._is_split else table.columns)
         if len(table) == 0:
             raise ValueError(f"{self._name} has no rows under its header")
-        given = [inputs] if isinstance(inputs, str) else list(inputs or ())
+        if len(set(self._columns)) < len(self._columns):
+            raise ValueError(f"{self._has()}, with a name twice; give each its own")
+        given = _with_series(given, self._columns)
         for column in (*given, *[labels] * (labels is not None)):
             if column not in self._columns:
                 raise ValueError(f"{self._has()}, and no {column!r}")
         self._label_columns = [labels] if labels is not None else usual(self._columns, LABELS)
         self._inputs = given or self._find_inputs()
 
+    def _read(self, path: Path, inputs: list[Any], labels: str | None) -> Any:
+        self._name, self._roots = path.name or str(path), [path.parent]
+        if is_parquet(path):
+            if (folder := folder_and_split(path)[0]).is_dir():
+                self._roots = [folder, folder.absolute().parent]
+            cells, self._class_names = read_parquet(path)
+        elif path.is_dir():
+            raise ValueError(f"{path} is a folder, and not one of Parquet parts without images")
+        else:
+            self._is_text = True
+            cells, self._separator = read_csv(path, lambda row: _rate_header(row, inputs, labels))
+        return cells
+
     def _has(self) -> str:
         return f"{self._name} has the columns {some([*map(repr, self._columns)], 8)}"
 
     def _find_inputs(self) -> list[Any]:
-        """A column with a usual name, or else the one series of numbered columns."""
+        """Returns the column with a usual name, or else the one series of numbered columns."""
         others = [column for column in self._columns if column not in self._label_columns]
-        series = defaultdict(list)
-        for column in others:
-            if numbered := _NUMBERED.fullmatch(str(column).strip().lower()):
-                series[numbered[1]].append((int(numbered[2]), column))
-        bare = sorted(number for number, _ in series[""])
-        if bare and bare != list(range(min(bare[0], 1), min(bare[0], 1) + len(bare))):
-            del series[""]  # these are the values of a table that has no header
-        choices = [[column] for column in usual(others, INPUTS)]
-        choices += [[c for _, c in sorted(pairs)] for pairs in series.values() if len(pairs) > 1]
+        series = numbered_series(others)
+        choices = [[column] for column in usual(others, INPUTS)] + [*series.values()]
         if len(choices) != 1:
             raise ValueError(
                 f"{self._has()}; expected a first row that names one column of inputs, such as "
                 "'path' or 'embedding', or numbered ones such as e0, e1. Or "
                 + _STATE_IT.format("inputs", "input")
             )
-        if len(choices[0]) > 1 and (left := [str(c) for c in others if c not in choices[0]]):
-            message = (
-                f"{self._name}: the columns {some(left)} are not read as part of the embedding"
-            )
-            warnings.warn(message, InputWarning, stacklevel=4)
+        for pattern, chosen in series.items():
+            rest = {*others} - {*chosen}
+            left = [repr(c) for c in others if c in rest and may_be_feature(c, self._column(c))]
+            if left:
+                raise ValueError(
+                    f"{self._name} has numbers in {some(left)}, which may be part of the embedding "
+                    f"in {chosen[0]} to {chosen[-1]}. To leave them out, give --input-column "
+                    f"'{pattern}' or Table(..., inputs='{pattern}'); to read them too, name them "
+                    "as further inputs; or name one with --label-column or labels="
+                )
         return choices[0]
 
     def _column(self, name: Any) -> Any:
@@ -116,41 +133,53 @@ class Table:
             plain_labels(labels, name) if self._is_text else labels, name, len(labels)
         )
 
-    def _numbers(self, cells: Any, row: int) -> np.ndarray:
-        """One row's embedding, from its columns or from one cell such as "[0.5, 1]"."""
+    def _rows(self) -> Source:
+        if len(self._inputs) > 1:
+            return self._embeddings([*zip(*map(self._column, self._inputs), strict=True)])
+        cells = self._column(self._inputs[0])
+        first = next((cell for cell in cells if not _is_blank(cell)), "")
+        is_embedding = is_list(first) if isinstance(first, str) else np.ndim(first) == 1
+        if blank := [row for row, cell in enumerate(cells) if _is_blank(cell)]:
+            what = "embedding" if is_embedding else "path" if isinstance(first, str) else "image"
+            raise ValueError(f"{self._name} has no {what} in row {blank[0]}, counted from 0")
+        if not isinstance(first, str):
+            return self._embeddings(cells) if is_embedding else self._images(cells)
+        if odd := [row for row, cell in enumerate(cells) if not isinstance(cell, str)]:
+            raise ValueError(f"{self._name} has text in some rows, and none in row {odd[0]}")
+        if not is_embedding:
+            return self._images([cell.strip().replace("\\", "/") for cell in cells])
+        return self._embeddings(self._converted(split_list, cells), is_text=True)
+
+    def _images(self, cells: Any) -> Source:
+        first = cells[0].get("path") if isinstance(cells[0], dict) else cells[0]
+        holding = [r for r in self._roots if isinstance(first, str) and os.path.lexists(r / first)]
+        root = (holding or self._roots)[0]
+        if isinstance(cells[0], str):
+            cells = [_as_on_disk(cell, root) for cell in cells]
+        return ItemsSource(cells, root=root)
+
+    def _embeddings(self, rows: Sequence[Any], *, is_text: bool = False) -> Source:
+        if not (is_text := is_text or self._is_text):
+            rows = self._converted(_as_vector, rows)
+        if odd := [row for row, values in enumerate(rows) if len(values) != len(rows[0])]:
+            raise ValueError(
+                f"{self._name} has {len(rows[odd[0]])} values in row {odd[0]}; expected "
+                f"{len(rows[0])}, as in row 0"
+            )
+        values = read_numbers(rows, self._name, self._separator) if is_text else np.stack(rows)
+        return ArraySource(values, self._name)
+
+    def _converted(self, convert: Callable[[Any], Any], rows: Sequence[Any]) -> list[Any]:
+        converted: list[Any] = []
         try:
-            if isinstance(cells, str):
-                cells = re.split(r"[\s,]+", cells.strip().strip("[]()").strip())
-            elif self._is_text:
-                cells = [cell.replace(",", ".") for cell in cells]
-            return np.array(cells, dtype=np.float64)
+            for row in rows:
+                converted.append(convert(row))
         except (ValueError, TypeError) as error:
             raise ValueError(
-                f"{self._name} has a value that is no number in row {row}, counted from 0 under "
-                f"the header: {error}"
+                f"{self._name} has a value that is no number in row {len(converted)}, counted "
+                f"from 0 under the header: {error}"
             ) from None
-
-    def _rows(self) -> Source:
-        cells = self._column(self._inputs[0])
-        first = cells[0]
-        is_listed = isinstance(first, str) and re.fullmatch(r"\s*[\[(][^/]*[\])]\s*", first)
-        if len(self._inputs) > 1:
-            cells = zip(*map(self._column, self._inputs), strict=True)
-        elif isinstance(first, str) and not is_listed:
-            if missing := [
-                i for i, c in enumerate(cells) if not isinstance(c, str) or not c.strip()
-            ]:
-                raise ValueError(f"{self._name} has no path in row {missing[0]}, counted from 0")
-            return ItemsSource([c.strip().replace("\\", "/") for c in cells], root=self._root)
-        elif not is_listed and np.ndim(first) != 1:
-            return ItemsSource(cells, root=self._root)
-        rows = [self._numbers(values, row) for row, values in enumerate(cells)]
-        if odd := [row for row, values in enumerate(rows) if values.shape != rows[0].shape]:
-            raise ValueError(
-                f"{self._name} has {rows[odd[0]].size} values in row {odd[0]}; expected "
-                f"{rows[0].size}, as in row 0"
-            )
-        return ArraySource(np.stack(rows), self._name)
+        return converted
 
     def _source(self) -> Source:
         source = self._rows()
@@ -158,53 +187,51 @@ class Table:
         source.label_cells = self._label_cells  # type: ignore[method-assign]
         source.label_origin = "csv" if self._is_text else "file"
         source.has_labels = bool(self._label_columns)
-        if self._is_split and len(self._label_columns) == 1:
-            feature = self._table.features[self._label_columns[0]]
-            source.class_names = getattr(feature, "names", None)
+        if len(self._label_columns) == 1:
+            (column,) = self._label_columns
+            source.class_names = (
+                getattr(self._table.features[column], "names", None)
+                if self._is_split
+                else self._class_names.get(column)
+            )
         return source
 
 
-def _read_parquet(path: Path) -> Any:
-    import pandas
+def _with_series(names: list[Any], columns: list[Any]) -> list[Any]:
+    """Returns the names, with the columns e0, e1 and so on in place of "e*"."""
+    series, known = numbered_series(columns) if names else {}, {*columns}
+    return [
+        column
+        for name in names
+        for column in ([name] if name in known else series.get(plain_name(name), [name]))
+    ]
 
-    try:
-        return pandas.read_parquet(path)
-    except ImportError:
-        raise ImportError(f"{path} needs pyarrow: pip install 'ucl-fast[parquet]'") from None
-    except ValueError as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
+
+def _rate_header(cells: list[str], inputs: list[Any], labels: str | None) -> int:
+    """Returns 2 for a line that names inputs and labels, 1 for inputs alone, and 0 for others."""
+    if inputs:
+        has_inputs = bool({*_with_series(inputs, cells)} & {*cells})
+    else:
+        has_inputs = bool(usual(cells, INPUTS) or numbered_series(cells))
+    return has_inputs and 1 + bool(labels in cells or usual(cells, LABELS))
 
 
-def read_csv(path: Path) -> Any:
-    """Every cell as text, without the rows that are blank. The index is each row's line, from 1."""
-    import pandas
+def _is_blank(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
+    return cell is None or (isinstance(cell, float) and np.isnan(cell))
 
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError
-        delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-        lines = csv.reader(
-            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
-        )
-        numbered = ((lines.line_num, row) for row in lines)
-        filled = {line: row for line, row in numbered if any(map(str.strip, row))}
-        header, *rows = filled.values() or [[]]
-    except UnicodeError:
-        raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from None
-    except csv.Error as error:
-        raise ValueError(f"{path} cannot be read: {error}") from None
-    for index, row in enumerate(rows):
-        if any(map(str.strip, row[len(header) :])):
-            raise ValueError(
-                f"{path} has {len(row)} cells in row {index} under its first line, which has "
-                f"{len(header)}; expected that line to name the columns"
-            )
-    names = [name.strip() or f"unnamed {place}" for place, name in enumerate(header)]
-    if len(set(names)) < len(names):
-        raise ValueError(f"{path} has a column's name twice in its first line")
-    table = pandas.DataFrame(
-        [(row + [""] * len(names))[: len(names)] for row in rows], [*filled][1:], names
-    )
-    blank = [name for name in names if name.startswith("unnamed ") and not table[name].any()]
-    return table.drop(columns=blank)
+
+def _as_vector(cells: Any) -> np.ndarray:
+    vector = np.array(cells, dtype=np.float64)
+    if vector.ndim != 1:
+        raise ValueError(f"it has shape {vector.shape}; expected a list of numbers")
+    return vector
+
+
+def _as_on_disk(path: str, root: Path) -> str:
+    """Returns the path with its accents composed or apart, as the file has them."""
+    if path.isascii():
+        return path
+    forms = path, unicodedata.normalize("NFC", path), unicodedata.normalize("NFD", path)
+    return next((form for form in forms if os.path.lexists(root / form)), path)

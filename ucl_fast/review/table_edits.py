@@ -3,12 +3,16 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal, InvalidOperation
+from functools import cached_property
 from pathlib import Path
 
+from ucl_fast.data import label_text
+from ucl_fast.data.csv_files import read_csv
+from ucl_fast.data.fields import plain_name
+from ucl_fast.data.number_text import plain_signs
 from ucl_fast.data.source import some
-from ucl_fast.data.tables import read_csv
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.ledger import JUNK
 from ucl_fast.review.edits import Edits
@@ -38,6 +42,7 @@ def read_table(
         try:
             place = reader.place(cells, edits.where)
             entry = reader.entries[place]
+            reader.check_letters(cells)
             reader.check_measures(cells, entry)
             label = reader.label(cells, entry)
             if place in edits.where and edits.labels.get(place, entry.label) != label:
@@ -52,12 +57,17 @@ def read_table(
     return edits
 
 
+def _is_header(cells: Iterable[str]) -> bool:
+    names = {*map(plain_name, cells)}
+    return "class" in names and bool({"file", KEY} & names)
+
+
 def _columns(path: Path) -> dict[str, list[str]]:
-    table = read_csv(path)
-    columns = {re.sub("[ -]", "_", folded(name)): table[name].tolist() for name in table.columns}
+    table = read_csv(path, _is_header).cells
+    columns = {plain_name(name): table[name].tolist() for name in table.columns}
     if len(columns) < len(table.columns):
-        raise ValueError(f"{path} has a column's name twice in its first line")
-    if "class" not in columns or not {"file", KEY} & {*columns}:
+        raise ValueError(f"{path} has a column's name twice in its header")
+    if not _is_header(columns):
         raise ValueError(
             f"{path} has the columns {some([*map(repr, table.columns)], 8) or 'none'}; expected "
             f"a first line that names 'class', and 'file' or '{KEY}'"
@@ -71,6 +81,8 @@ def _columns(path: Path) -> dict[str, list[str]]:
                     f"{path}, line {line}: {cell!r} is in the column {name!r}, which is not read; "
                     "put corrections under 'class', and remarks under 'notes'"
                 )
+    if "decision" in columns:
+        columns["decision"] = [*map(label_text.folded, columns["decision"])]
     return {**columns, "line": table.index.tolist()}
 
 
@@ -98,12 +110,31 @@ class _Reader:
         number = key.removeprefix(self._prefix)
         if number == key or not number.isdecimal() or int(number) >= len(self.entries):
             raise ValueError(f"the key {key!r} was changed, or is from another discovery")
-        if "file" in cells and int(number) not in places:
+        is_its_file = int(number) in places or _file(file) == _in_windows_1252(
+            _file(self.entries[int(number)].file)
+        )
+        if "file" in cells and not is_its_file:
             raise ValueError(
                 f"the file is {file!r}, and its key is that of {self.entries[int(number)].file!r}; "
                 "keep each row's cells together"
             )
         return int(number)
+
+    @cached_property
+    def _lossy(self) -> dict[str, str]:
+        """The names that Windows-1252 cannot hold, by what a spreadsheet saves in their place."""
+        names = {*self._then.values(), *self._written.values()}
+        lossy = {_in_windows_1252(name): name for name in names}
+        return {saved: name for saved, name in lossy.items() if saved not in names}
+
+    def check_letters(self, cells: Mapping[str, str]) -> None:
+        """Refuses a class whose letters became question marks, as it would be a new class."""
+        for cell in (cells["class"].strip(), cells.get("runner_up", "").strip()):
+            if cell in self._lossy:
+                raise ValueError(
+                    f"{cell!r} lost letters that the file's encoding lacks; write the name again, "
+                    "and save the table as CSV in UTF-8"
+                )
 
     def check_measures(self, cells: Mapping[str, str], entry: Entry) -> None:
         """They also show a sort that left some columns behind."""
@@ -148,6 +179,11 @@ class _Reader:
         )
 
 
+def _in_windows_1252(text: str) -> str:
+    """Returns the text as a spreadsheet saves it in that encoding, with "?" for other letters."""
+    return text.encode("cp1252", "replace").decode("cp1252")
+
+
 def _file(cell: str) -> str:
     """The same for a file and for what spreadsheets make of it. An array's rows are numbers."""
     text = unicodedata.normalize("NFC", cell.encode(errors="backslashreplace").decode())
@@ -159,8 +195,7 @@ def _is_shown(cell: str, value: float | None) -> bool:
     """Whether the cell is this number, to however many digits and with whichever separators."""
     if value is None or cell == figure(value):
         return cell == figure(value)
-    text = re.sub(r"[\s']", "", cell).replace("\N{MINUS SIGN}", "-")
-    text = re.sub(r"\((.*)\)", r"-\1", text)
+    text = re.sub(r"[\s']", "", plain_signs(cell))
     if re.sub("[.,]", "", text) == figure(value).replace(".", ""):
         return True  # where a point marks thousands, 2.306815 comes back as 2.306.815
     grouping = "." if text.rfind(",") > text.rfind(".") else ","
