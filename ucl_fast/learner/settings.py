@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ucl_fast.data.augment import CropFlip
+from ucl_fast.data.augment import CropFlip, for_batches
 from ucl_fast.data.framing import MAX_SIDE, check_value_range
 from ucl_fast.learner.around import CatalogueAround
 from ucl_fast.learner.catalogue import Catalogue
@@ -167,7 +167,7 @@ def make_settings(given: dict[str, Any]) -> Settings:
         own.name: own.metadata["check"] for own in dataclasses.fields(Settings) if own.metadata
     }
     return Settings(
-        backbone, method, clusterer, detector, augment or None, memory,
+        backbone, method, clusterer, detector, for_batches(augment) if augment else None, memory,
         check_count(given["seed"], "seed", least=0), float(given["holdout"]),
         image_size and int(image_size),
         Training(**{own.name: given[own.name] for own in dataclasses.fields(Training)}),
