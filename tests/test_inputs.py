@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import ucl_fast as uf
 from ucl_fast import detectors
 from ucl_fast.cli import main
+from ucl_fast.data.images import as_images
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +42,39 @@ def test_an_array_that_may_be_one_image(shapes, learner):
     image = shapes["x_test"][0]
     with pytest.raises(ValueError, match=r"may be one image or 8 grey ones.*ImageArray"):
         learner.predict(image)
-    with pytest.warns(uf.InputWarning, match="may be one image or 3 grey ones"):
+    with pytest.raises(ValueError, match=r"may be one image or 3 grey ones.*ImageArray"):
         learner.predict(image.transpose(2, 0, 1))
+    assert len(learner.predict([*image.transpose(2, 0, 1)])) == 3
     assert len(learner.predict(uf.ImageArray(image, channels="none"))) == 8
+
+
+@pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
+@pytest.mark.parametrize("backbone", ["own", "timm:test_resnet"])
+def test_a_learner_of_grey_arrays_takes_a_batch_of_three(shapes, tmp_path, monkeypatch, backbone):
+    own = {"backbone": nn.Flatten()} if backbone == "own" else {}
+    if not own:
+        timm = pytest.importorskip("timm")
+        make = timm.create_model
+        monkeypatch.setattr(
+            timm, "create_model", lambda name, pretrained, **more: make(name, **more)
+        )
+    x, y = shapes["x_train"][..., 0], shapes["y_train"]
+    learner = uf.Learner(**{"backbone": backbone} | own, method="prototypes", image_size=16)
+    learner.learn(x, y)
+    learner.save(tmp_path)
+    assert (
+        uf.Learner.load(tmp_path, **own).predict(x[:3]).tolist() == learner.predict(x)[:3].tolist()
+    )
+
+
+def test_floats_that_a_filter_left_just_past_the_ends_are_cut_off(shapes, learner):
+    x = tensors(shapes, "test")[0]
+    x[:, :, 0, 0], x[:, :, 0, 1] = -0.002, 1.003
+    assert torch.equal(learner.novelty(x), learner.novelty(x.clamp(0, 1))) and x.max() > 1
+    rounded = x.clamp(-1e-6, 1 + 1e-6)
+    assert torch.equal(as_images(rounded), rounded)
+    with pytest.raises(ValueError, match="not yet normalised"):
+        learner.novelty(x * 1.1)
 
 
 def test_an_image_array_states_its_layout_and_range(shapes, learner):

@@ -5,7 +5,6 @@ import os
 import re
 import unicodedata
 import warnings
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,10 +13,18 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from ucl_fast.data import decoding
+from ucl_fast.data.deep_grey import FEW_LEVELS
 from ucl_fast.data.source import some
-from ucl_fast.ops.inputs import InputWarning, check_count
+from ucl_fast.ops.inputs import check_count
 
+_WITHOUT_A_LEARNER = decoding.Decoding(least_levels=FEW_LEVELS, adapts_ground=True)
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir"}
+# Images that we cannot read. Which of them `mimetypes` knows depends on the machine.
+_OTHER_IMAGES = re.compile(
+    r"\.(dcm|dicom|nii(\.gz)?|nrrd|mh[ad]|fits?|czi|nd2|lif|exr|hdr|tga|pcx|psd|svg"
+    r"|dng|raw|cr[23]|nef|arw|orf|raf|rw2)$",
+    re.IGNORECASE,
+)
 _SPLIT = re.compile(
     r"(.*[\W_])?(train(ing)?|val(id(ation)?)?|test(ing)?|dev|eval|holdout)([\W_]*(set|data|images|\d+))?",
     re.IGNORECASE,
@@ -38,7 +45,7 @@ class ImageFolder:
         skip_unreadable: Decode every image once now, and leave out those that fail, with a warning
             that names them. Otherwise they are an error.
         class_level: Which folder of a path is the class: 1 is the first under `root`, and 2 suits
-            `root/train/cat`. The default is 1, with a message where the folders suggest otherwise.
+            `root/train/cat`. The default is 1, or an error where the folders suggest otherwise.
 
     Attributes:
         files: Each image's path, relative to `root`.
@@ -83,14 +90,19 @@ class ImageFolder:
     def read(self, index: int, least_side: int | None) -> Image.Image:
         """As `self[index]`. A large JPEG is decoded smaller, but keeps `least_side` pixels."""
         try:
-            return _decode(self.root / self.files[index], least_side)
+            with decoding.open_image(self.root / self.files[index]) as image:
+                if least_side:
+                    image.draft(None, (least_side, least_side))
+                return decoding.plain_image(image, _WITHOUT_A_LEARNER)[0]
+        except decoding.LostContentError as error:
+            raise ValueError(f"{self.files[index]} {error}") from None
         except decoding.FAILURES as error:
             raise unreadable(self.root, f"{self.files[index]} ({error})") from None
 
     def labels(self) -> list[str]:
         """Each image's class: the name of the subfolder that it lies under."""
         if self._level is None:
-            self._doubt_the_first_level()
+            self._check_the_first_level()
         level = self._level or 1
         if loose := [str(file) for file in self.files if len(file.parts) <= level]:
             raise ValueError(
@@ -104,38 +116,45 @@ class ImageFolder:
             raise ValueError(f"{self.root} has class folders with no images: {some(empty)}")
         return [unicodedata.normalize("NFC", file.parts[level - 1]) for file in self.files]
 
-    def _doubt_the_first_level(self) -> None:
-        tops = sorted({file.parts[0] for file in self.files if len(file.parts) > 1})
-        inner = {file.parts[:2] for file in self.files if len(file.parts) > 2}
-        splits = [name for name in tops if _SPLIT.fullmatch(name)]
-        has_inner = any(top in splits for top, _ in inner)
-        recurs = max(Counter(name for _, name in inner).values(), default=0) > 1
-        message = (
-            f"{self.root} has the folders {some(tops)}, which may not be classes; give the folder "
-            "that holds the classes, or say which level they are with --class-level or "
-            "ImageFolder(class_level=)"
-        )
-        if (len(splits) > 1 and (has_inner or splits == tops)) or (has_inner and len(tops) == 1):
-            raise ValueError(message)
-        if has_inner or (len({name for _, name in inner}) > 1 and (recurs or len(tops) == 1)):
-            warnings.warn(f"{message}. They are taken as classes", InputWarning, stacklevel=3)
+    def _check_the_first_level(self) -> None:
+        folders = {file.parts[:-1] for file in self.files if len(file.parts) > 1}
+        if cause := _why_not_classes(folders):
+            raise ValueError(
+                f"{self.root} has the folders {some(sorted({path[0] for path in folders}))}, which "
+                f"may not be classes, since {cause}; give the folder that holds the classes, or "
+                "say which level they are with --class-level or ImageFolder(class_level=), which "
+                "is 1 for these"
+            )
 
 
-def _decode(path: Path, least_side: int | None, any_scale: bool = False) -> Image.Image:
-    with decoding.open_image(path) as image:
-        if least_side:
-            image.draft(None, (least_side, least_side))
-        return decoding.plain_image(image, (0, 1) if any_scale else None)[0]
+def _why_not_classes(folders: set[tuple[str, ...]]) -> str | None:
+    """Says what suggests that the classes lie below the first level of these folders of images."""
+    tops, nested = {path[0] for path in folders}, [path for path in folders if len(path) > 1]
+    splits = {name for name in tops if _SPLIT.fullmatch(name)}
+    if any(path[0] in splits for path in nested) or (len(splits) > 1 and splits == tops):
+        return "they are named like the splits of a data set"
+    if len(tops) == 1 and (len(nested) > 1 or len(nested) == len(folders)):
+        return "there is only one, and it has subfolders"
+    for depth in range(1, max(map(len, folders), default=0)):
+        pairs = {(path[0], path[depth].casefold()) for path in nested if len(path) > depth}
+        if 1 < len({name for _, name in pairs}) < len(pairs):
+            return "the names of their subfolders recur"
+    return None
 
 
 def _problem(path: Path, decode: bool) -> str | None:
     """None for an image, "" for another kind of file, or why an image cannot be read."""
     try:
-        (_decode(path, 64, any_scale=True) if decode else decoding.open_image(path)).close()
+        with decoding.open_image(path) as image:
+            if decode:
+                image.draft(None, (64, 64))
+                decoding.check_readable_whole(image)
+                decoding.plain_image(image, decoding.Decoding(is_strict=False))
     except decoding.FAILURES as error:
         suffix, kind = path.suffix.lower(), mimetypes.guess_type(path.name)[0] or ""
         named_so = Image.registered_extensions().get(suffix) in decoding.FORMATS
         is_image = named_so or suffix in decoding.PLUG_INS or kind.startswith("image/")
+        is_image = is_image or bool(_OTHER_IMAGES.search(path.name))
         is_stray = isinstance(error, UnidentifiedImageError) and not is_image
         return "" if is_stray else decoding.why_unreadable(error, path.name)
     return None

@@ -2,12 +2,14 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from ucl_fast.data.decoding import Decoding
 
 MAX_SIDE = 4096
 LONGEST = 64  # times the shorter side: a longer strip is cut before it is scaled
@@ -26,7 +28,7 @@ def check_value_range(given: Any) -> tuple[float, float] | None:
 
 
 @dataclass(frozen=True)
-class Framing:
+class Framing(Decoding):
     """Scales an image until it covers the frame, and keeps its centre.
 
     Args:
@@ -35,7 +37,7 @@ class Framing:
         transform: A library's own transform that does the work: "torchvision", or timm's "center",
             "squash" or "border".
         border: The colour, from 0 to 1, that "border" fills with.
-        value_range: Black and white in grey files of more than 8 bits. None is their container's.
+        learned_from_grey: Whether the first task was grey arrays, so that (3, h, w) is three more.
     """
 
     channels: int
@@ -46,11 +48,24 @@ class Framing:
     stretch: bool = True
     transform: str | None = None
     border: tuple[float, ...] | None = None
-    value_range: tuple[float, float] | None = None
+    learned_from_grey: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
+
+    def tile(self, side: int) -> "Framing":
+        """Returns the framing of square previews, which are decoded as this one decodes."""
+        return replace(
+            self,
+            height=side,
+            width=side,
+            crop=1.0,
+            interpolation="bicubic",
+            stretch=True,
+            transform=None,
+            is_strict=False,
+        )
 
     def __call__(self, images: Tensor) -> Tensor:
         """(n, c, h, w) on any device, uint8 or floats in [0, 1], in the same type."""

@@ -10,10 +10,12 @@ from ucl_fast.ops.inputs import Array, as_tensor, not_finite
 
 _EXPECTED = "uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in [0, 1]"
 MAX_CHANNELS = 4
+OVERSHOOT = 0.02  # how far past 0 and 1 a filter may leave floats, which are then cut off
+_ROUNDING = 1e-5
 
 
 def as_images(value: Array, name: str = "images", rows: slice = slice(None)) -> Tensor:
-    """A view of these rows of the images as (n, c, h, w), in their own type: uint8 or a float."""
+    """Returns these rows of the images as (n, c, h, w), in their own type: uint8 or a float."""
     given = as_tensor(value, name).detach()
     images = None
     if given.dtype == torch.uint8 and given.ndim in (3, 4):
@@ -29,13 +31,16 @@ def as_images(value: Array, name: str = "images", rows: slice = slice(None)) -> 
     images = images[rows]
     if images.is_floating_point() and len(images):
         low, high = images.amin((1, 2, 3)), images.amax((1, 2, 3))
-        outside = ~((low >= -1e-5) & (high <= 1 + 1e-5))  # resizing rounds a little past the ends
+        outside = ~((low >= -OVERSHOOT) & (high <= 1 + OVERSHOOT))
         if outside.any():
             index = int(outside.nonzero()[0])
             raise ValueError(
                 f"{name}[{(rows.start or 0) + index}] has values from {low[index]:g} to "
                 f"{high[index]:g}; expected floats in [0, 1], not yet normalised"
             )
+        # Rounding alone is left as it is, since the ids of stored rows hash those very values.
+        if (overshoots := (low < -_ROUNDING) | (high > 1 + _ROUNDING)).any():
+            return torch.where(overshoots[:, None, None, None], images.clamp(0, 1), images)
     return images
 
 

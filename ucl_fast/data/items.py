@@ -14,7 +14,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ucl_fast.data import decoding
+from ucl_fast.data import decoding, deep_grey
 from ucl_fast.data.arrays import label_vector
 from ucl_fast.data.fields import inputs_and_labels
 from ucl_fast.data.folders import ImageFolder, unreadable
@@ -31,7 +31,7 @@ class ItemsSource(Source):
 
     def __init__(self, items: Sequence[Any], labels: Any = None, root: Path | None = None) -> None:
         self._items, self._labels, self._root = items, labels, root or Path()
-        self._losses: dict[str, set[int]] = {}  # the rows that suffered each
+        self._remarks: dict[str, set[int]] = {}  # the rows that each is about
         self._told: set[str] = set()
         if isinstance(items, list) and all(isinstance(x, str | os.PathLike) for x in items):
             self.files = [Path(item).as_posix() for item in items]
@@ -56,25 +56,27 @@ class ItemsSource(Source):
         if not isinstance(item := self._item(0), _PICTURES):
             return tuple(self._array(item, 0).shape[1:])
         with self._opened(item, 0) as image:
-            return 3, *decoding.plain_image(image, (0, 1))[0].size[::-1]
+            decoding.check_readable_whole(image)
+            plain, _ = decoding.plain_image(image, decoding.Decoding(is_strict=False))
+            return 3, plain.height, plain.width
 
-    def deepest(self) -> float | None:
+    def deep_spans(self) -> list[deep_grey.Span]:
         if not isinstance(self._item(0), _PICTURES):
-            return None
-        tops = []
+            return []
+        spans = []
         for index in range(len(self)):
             if isinstance(item := self._item(index), _PICTURES):
                 with self._opened(item, index) as image:
-                    if image.mode.startswith("I"):
-                        tops.append(float(np.asarray(image).max()))
-        return max(tops, default=None)
+                    if decoding.is_deep(image):
+                        spans.append(deep_grey.span_of(np.asarray(image)))
+        return spans
 
     def batches(self, framing: Framing | None, size: int) -> Iterator[Tensor]:
         yield from super().batches(framing, size)
-        for loss in self._losses.keys() - self._told:
-            names = some([*map(self._name, sorted(self._losses[loss]))])
-            warnings.warn(f"these images {loss}: {names}", InputWarning, stacklevel=2)
-            self._told.add(loss)
+        for remark in self._remarks.keys() - self._told:
+            names = some([*map(self._name, sorted(self._remarks[remark]))])
+            warnings.warn(f"these images {remark}: {names}", InputWarning, stacklevel=2)
+            self._told.add(remark)
 
     def read(self, rows: slice, framing: Framing | None) -> Tensor:
         indices = range(len(self))[rows]
@@ -108,6 +110,8 @@ class ItemsSource(Source):
             file = item if isinstance(item, bytes) else self._root / Path(item).expanduser()
             with decoding.open_image(file) as image:
                 yield image
+        except decoding.LostContentError as error:
+            raise ValueError(f"{self._name(index)} {error}") from None
         except decoding.FAILURES as error:
             name = self._name(index)
             raise self._unreadable(f"{name} ({decoding.why_unreadable(error, name)})") from None
@@ -128,12 +132,12 @@ class ItemsSource(Source):
                 image is not item and framing.transform is None
             ):  # a library's starts from all pixels
                 image.draft(None, (3 * max(framing.height, framing.width),) * 2)
-            plain, losses = decoding.plain_image(image, framing.value_range)
+            plain, remarks = decoding.plain_image(image, framing)
             pixels = framing(decoding.as_pixels(plain)).clone()
-            if (pixels == pixels[:, :, :1, :1]).all() and not decoding.is_blank(image):
-                losses.append("are blank once they are laid on white, scaled and cropped")
-        for loss in losses:
-            self._losses.setdefault(loss, set()).add(index)
+            if framing.is_strict:
+                _check_not_blanked(plain, pixels)
+        for remark in remarks:
+            self._remarks.setdefault(remark, set()).add(index)
         return pixels
 
     def _array(self, item: Any, index: int) -> Tensor:
@@ -141,6 +145,17 @@ class ItemsSource(Source):
         if values.dtype == torch.uint8 and values.ndim == 4 and values.shape[3] > MAX_CHANNELS:
             values = values.permute(0, 2, 3, 1)  # torchvision's uint8 images have channels first
         return as_images(values, self._name(index))
+
+
+def _check_not_blanked(plain: Image.Image, pixels: Tensor) -> None:
+    """An image that was nearly even may become wholly so, and a frame of one pixel always is."""
+    height, width = pixels.shape[2:]
+    is_blank = height * width > 1 and (pixels == pixels[:, :, :1, :1]).all()
+    if is_blank and decoding.contrast(plain) >= deep_grey.FEW_LEVELS:
+        raise decoding.LostContentError(
+            f"is blank once it is scaled and its centre is cropped to {width} x {height}; leave it "
+            "out, crop or pad it so that its content is in the middle, or use a larger image_size"
+        )
 
 
 class FolderSource(ItemsSource):

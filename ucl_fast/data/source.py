@@ -1,6 +1,5 @@
 """Rows of images or embeddings that are read in batches; and arrays as such rows."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
@@ -8,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.decoding import ValueRange
+from ucl_fast.data.deep_grey import Span, ValueRange
 from ucl_fast.data.framing import Framing, check_value_range
-from ucl_fast.data.images import MAX_CHANNELS, as_embeddings, as_images
-from ucl_fast.ops.inputs import Array, InputWarning, as_tensor
+from ucl_fast.data.images import MAX_CHANNELS, OVERSHOOT, as_embeddings, as_images
+from ucl_fast.ops.inputs import Array, as_tensor
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
@@ -53,9 +52,9 @@ class Source:
         """The first image's (c, h, w). Files count as colour, since the others may be."""
         raise NotImplementedError
 
-    def deepest(self) -> float | None:
-        """The largest value in its grey images of whole numbers past 8 bits, if it has any."""
-        return None
+    def deep_spans(self) -> list[Span]:
+        """Measures the values of each grey image file of more than 8 bits."""
+        return []
 
     def read(self, rows: slice, framing: Framing | None) -> Tensor:
         raise NotImplementedError
@@ -68,6 +67,7 @@ class Source:
 class ArraySource(Source):
     def __init__(self, values: Array, name: str = "images", labels: Array | None = None) -> None:
         self.values, self.name, self._labels = as_tensor(values, name), name, labels
+        self._has_known_rows = labels is not None or isinstance(values, list | tuple)
         if self.values.ndim == 0:
             raise ValueError(f"{name} is a single number; expected rows of images or embeddings")
 
@@ -97,14 +97,14 @@ class ArraySource(Source):
     def _images(self, rows: slice, framing: Framing | None) -> Tensor:
         images, shape = as_images(self.values, self.name, rows), tuple(self.values.shape)
         if framing and len(shape) == 3 and (1, *shape[1:]) != framing.shape:
-            doubt = (
-                f"{self.name} has shape {shape}, which may be one image or {shape[0]} grey ones; "
-                "say which with ImageArray(x[None], channels=...) or ImageArray(x, channels='none')"
-            )
-            if shape[2] <= MAX_CHANNELS:
-                raise ValueError(doubt)
-            if shape[0] == 3 == framing.channels and framing.stretch:
-                warnings.warn(f"{doubt}. It is read as grey ones", InputWarning, stacklevel=2)
+            takes_colour = framing.channels == 3 and framing.stretch
+            is_grey = framing.learned_from_grey or self._has_known_rows
+            if shape[2] <= MAX_CHANNELS or (shape[0] == 3 and takes_colour and not is_grey):
+                raise ValueError(
+                    f"{self.name} has shape {shape}, which may be one image or {shape[0]} grey "
+                    "ones; say which with ImageArray(x[None], channels=...) or "
+                    "ImageArray(x, channels='none')"
+                )
         return images
 
 
@@ -141,6 +141,6 @@ class ImageArray(ArraySource):
         if self._range:
             low, high = self._range
             images = (images.float() - low) / (high - low)
-            if not ((images >= -1e-5) & (images <= 1 + 1e-5)).all():
+            if not ((images >= -OVERSHOOT) & (images <= 1 + OVERSHOOT)).all():
                 raise ValueError(f"images has values outside value_range, {low:g} to {high:g}")
         return as_images(images if images.is_floating_point() else images.permute(0, 2, 3, 1))

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.decoding import ValueRange
+from ucl_fast.data import deep_grey
 from ucl_fast.data.framing import Framing
 from ucl_fast.data.source import Source
 from ucl_fast.learner.settings import Settings
@@ -30,17 +30,24 @@ def first_framing(settings: Settings, source: Source) -> Framing | None:
     return Framing(channels, side or height, side or width, stretch=stretch)
 
 
-def with_value_range(framing: Framing, stated: ValueRange | None, source: Source) -> Framing:
-    """Fixes one scale for all of a learner's deep grey images: the fewest bits that hold these."""
-    if stated is None and (top := source.deepest()) is not None and 0 < top < 1 << 15:
-        stated = 0.0, 2.0 ** max(8, int(top).bit_length()) - 1
+def with_value_range(
+    framing: Framing, stated: deep_grey.ValueRange | None, source: Source
+) -> Framing:
+    """Fixes how a new learner decodes all its images, from those of its first task."""
+    framing = replace(framing, adapts_ground=True, learned_from_grey=source.image_shape()[0] == 1)
+    if stated is not None:
+        return replace(framing, value_range=stated)
+    spans = source.deep_spans()
+    if guessed := deep_grey.guess_range(spans):
         warnings.warn(
-            f"the 16-bit images reach {top:g}, so this learner reads 0 as black and {stated[1]:g} "
-            "as white; state another scale with value_range, or --value-range",
+            f"to fit the grey images of more than 8 bits, this learner reads {guessed[0]:g} as "
+            f"black and {guessed[1]:g} as white, and will refuse images that do not fit; state "
+            "another scale with value_range, or --value-range",
             InputWarning,
             stacklevel=2,
         )
-    return replace(framing, value_range=stated)
+    least = deep_grey.least_levels(spans, guessed)
+    return replace(framing, value_range=guessed, is_range_guessed=True, least_levels=least)
 
 
 def make_network(

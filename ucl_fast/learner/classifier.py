@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,11 @@ def check_class_names(given: Any) -> tuple[str, ...] | None:
 class Unframed(Framing):
     """Leaves an image its size. Grey ones among colour ones become colour."""
 
+    @classmethod
+    def like(cls, framing: Framing, channels: int) -> "Unframed":
+        """Decodes as `framing` does. With a transform named, a large JPEG is decoded whole."""
+        return replace(cls(**asdict(framing)), channels=channels, stretch=True, transform="own")
+
     def __call__(self, images: Tensor) -> Tensor:
         return self._coloured(images) if (images.shape[1], self.channels) == (1, 3) else images
 
@@ -85,11 +90,7 @@ class OwnClassifier:
         return logits
 
     def _images(self, source: Source, places: range, framing: Framing) -> Iterator[Tensor]:
-        # With a transform named, a large JPEG is decoded whole.
-        whole = Unframed(
-            source.image_shape()[0], framing.height, framing.width, transform="own",
-            value_range=framing.value_range,
-        )  # fmt: skip
+        whole = Unframed.like(framing, source.image_shape()[0])
         for place in places:
             image = source.read(slice(place, place + 1), whole).cpu()
             if self.transform is None:

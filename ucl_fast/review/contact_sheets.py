@@ -170,9 +170,7 @@ class _Sheets:
         if (framing := self._state.framing) is None:
             listed = [self._name(row) for row in spread if row in self._places]
             return f"{caption}: {some(listed, most) or f'{len(rows)} rows'}", []
-        tile = Framing(
-            framing.channels, _TILE, _TILE, interpolation="bicubic", value_range=framing.value_range
-        )
+        tile = framing.tile(_TILE)
         images = {row: self._image(row, tile) for row in spread}
         if lacking := sum(image is None for image in images.values()):
             caption += f" ({lacking} not shown, for want of a readable file)"

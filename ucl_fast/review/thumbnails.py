@@ -46,7 +46,7 @@ class Thumbnails:
             try:
                 stat = Path(file).stat()
                 read = _from_file if side > SMALL else _from_file_or_cache
-                return read(file, (stat.st_mtime_ns, stat.st_size), side, framing.value_range)
+                return read(file, (stat.st_mtime_ns, stat.st_size), side, framing.tile(side))
             except FileNotFoundError:
                 problem = "the file is missing"
             except decoding.FAILURES as error:
@@ -69,12 +69,10 @@ class Thumbnails:
         return Image.fromarray(np.ascontiguousarray(shown.permute(1, 2, 0).numpy()))
 
 
-def _from_file(
-    file: str, version: object, side: int, value_range: decoding.ValueRange | None
-) -> Thumbnail:
+def _from_file(file: str, version: object, side: int, how: decoding.Decoding) -> Thumbnail:
     with decoding.open_image(Path(file)) as image:
         image.draft(None, (side, side))
-        return _encoded(decoding.plain_image(image, value_range)[0], side)
+        return _encoded(decoding.plain_image(image, how)[0], side)
 
 
 _from_file_or_cache = functools.lru_cache(_KEPT)(_from_file)
