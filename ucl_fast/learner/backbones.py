@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from ucl_fast.data import deep_grey
 from ucl_fast.data.framing import Framing
 from ucl_fast.data.source import Source
+from ucl_fast.detectors.models import evaluating
 from ucl_fast.learner.settings import Settings
 from ucl_fast.models import pretrained
 from ucl_fast.models.network import ContiguousInput, Encoder, Network
+from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import InputWarning
 
 _RESNET32_SIDE = 32
@@ -64,13 +66,31 @@ def make_network(
         backbone, framing = ContiguousInput(found.module), found.framing
         mean, std, revision = _by_channel(found.mean), _by_channel(found.std), found.revision
     elif isinstance(given, nn.Module):
-        backbone = ContiguousInput(copy.deepcopy(given))
+        assert framing is not None
+        backbone = ContiguousInput(_taking_float32(copy.deepcopy(given), framing))
     else:
         assert framing is not None
         mirrored = getattr(settings.augment, "flip", False)
         backbone = method.make_resnet(framing.channels, seed, mirrored)
         backbone.to(memory_format=torch.channels_last)
     return Network(Encoder(backbone, mean, std, revision), method.make_head()), framing
+
+
+def _taking_float32(module: nn.Module, framing: Framing) -> nn.Module:
+    """Casts a module of another precision, unless it casts its own input and so needs to stay.
+
+    Casting the input instead would have SGD lose small steps, and let float16 features overflow.
+    """
+    tensors = [*module.parameters(), *module.buffers()]
+    if all(tensor.dtype == torch.float32 for tensor in tensors if tensor.is_floating_point()):
+        return module
+    device = tensors[0].device
+    try:
+        with torch.no_grad(), no_autocast(device), evaluating(module):
+            module(torch.zeros(1, *framing.shape, dtype=torch.float32, device=device))
+    except (RuntimeError, ValueError):
+        return module.float()
+    return module
 
 
 def _by_channel(values: tuple[float, ...]) -> Tensor:
