@@ -56,6 +56,10 @@ class Source:
         """Measures the values of each grey image file of more than 8 bits."""
         return []
 
+    def deepest(self) -> float | None:
+        """Returns the largest value of those files but for hot pixels, or None without any."""
+        return max((span.high for span in self.deep_spans()), default=None)
+
     def read(self, rows: slice, framing: Framing | None) -> Tensor:
         raise NotImplementedError
 
