@@ -1,5 +1,6 @@
 """The scale that a learner reads grey images of more than 8 bits on."""
 
+import json
 import warnings
 
 import numpy as np
@@ -9,6 +10,8 @@ from PIL import Image
 from test_sources import read
 
 import ucl_fast as uf
+from ucl_fast.cli import main
+from ucl_fast.store.files import sealed
 
 pytestmark = pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
 
@@ -141,6 +144,26 @@ def test_rebuilding_with_a_range_mends_a_refusal(tmp_path):
         scan(0, 999, seed).save(path)
     rebuilt = learned(paths).rebuilt(value_range=(0, 4095))
     assert len(levels(rebuilt, scan(1100, 4000)).unique()) > 170
+
+
+def test_a_guessed_range_stays_guessed_in_an_old_file_and_in_a_rebuilt_learner(tmp_path):
+    paths = [tmp_path / f"{seed}.png" for seed in range(8)]
+    for seed, path in enumerate(paths):
+        scan(0, 999, seed).save(path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "to fit the grey images")
+        learner = uf.Learner(epochs=1)
+        learner.learn(paths, [0, 1] * 4)
+        rebuilt = learner.rebuilt()
+    learner.save(old := tmp_path / "old")
+    values = json.loads((old / "learner.json").read_text())
+    del values["framing"]["is_range_guessed"], values["checksum"]
+    (old / "learner.json").write_text(json.dumps(sealed(values)))
+    for each in (rebuilt, uf.Learner.load(old)):
+        with pytest.raises(ValueError, match="guessed scale of 0 to 1023 cuts off"):
+            each.predict(scan(0, 4000))
+    assert main(["rebuild", str(old), str(tmp_path / "new"), "--value-range", "0", "4095"]) == 0
+    assert len(uf.Learner.load(tmp_path / "new").predict(scan(0, 4000))) == 1
 
 
 def test_a_users_classifier_gets_images_on_the_learners_scale():

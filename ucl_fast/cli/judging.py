@@ -94,6 +94,9 @@ def rebuild(
     ] = None,
     method: Annotated[str | None, Option(help="prototypes, distill, lucir or refine.")] = None,
     image_size: Annotated[int | None, Option(help="The side that images are scaled to.")] = None,
+    value_range: Annotated[
+        tuple[float, float] | None, Option(help="Black and white in 16-bit or float grey files.")
+    ] = None,
     memory: Annotated[int | None, Option(help="How many exemplars it keeps.")] = None,
     holdout: Annotated[
         float | None, Option(help="The share of each class that sets the threshold.")
@@ -107,7 +110,7 @@ def rebuild(
     """Learn the same classes, names and corrections anew from their files, with other settings."""
     given = given_settings(
         backbone=backbone, method=method, image_size=image_size, memory=memory, holdout=holdout,
-        epochs=epochs, seed=seed, pool=pool, undo_depth=undo_depth,
+        epochs=epochs, seed=seed, pool=pool, undo_depth=undo_depth, value_range=value_range,
     )  # fmt: skip
     with terminal.bar("Rebuilding") as progress:
         learner = uf.Workspace(folder, device=device).rebuild(new, progress=progress, **given)

@@ -148,7 +148,7 @@ def _inputs(
     """The source's rows as the file takes them."""
     size = 1 if scales else 32 if framing else _PART
     if framing and scales:
-        framing = Unframed(*framing.shape, transform="own", value_range=framing.value_range)
+        framing = Unframed.like(framing, framing.channels)
     for batch in source.batches(framing, size):
         yield _as_given(batch, floats) if framing else batch
 
@@ -168,6 +168,8 @@ def _preprocessing(framing: Framing | None, scales: bool, floats: bool) -> dict[
         return {"steps": ["Give the embeddings as they were given to the learner."]}
     colours = {1: "grey", 3: "RGB"}.get(framing.channels, f"{framing.channels} channels")
     steps = [f"Decode to 8-bit {colours}, upright, and on white where it is transparent."]
+    if framing.adapts_ground:
+        steps.append("If over a tenth of its outline is white, lay it on grey (128) instead.")
     if framing.value_range:
         low, high = framing.value_range
         steps.append(f"For grey of more than 8 bits, {low:g} is black and {high:g} is white.")

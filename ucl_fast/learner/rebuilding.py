@@ -86,8 +86,6 @@ def _arguments(engine: Engine, state: State) -> dict[str, Any]:
         follows += ["memory", "memory_per_class"]
     if own.training.first_epochs == own.training.epochs:
         follows.append("first_epochs")
-    if state.framing:
-        given["value_range"] = state.framing.value_range
     inner = state.model.encoder.backbone
     if isinstance(own.backbone, nn.Module) and own.keeps_features:
         assert isinstance(inner, ContiguousInput)
@@ -135,8 +133,9 @@ def _with_their_files(state: State, places: np.ndarray, progress: Progress) -> n
 
 def _keys_now(state: State, files: list[str]) -> list[int]:
     """The id that each file gives the old learner today, or -1 if it cannot be read."""
+    framing = state.framing and replace(state.framing, is_strict=False)
     try:
-        keys: list[int] = keys_of(ItemsSource(files).read(slice(None), state.framing)).tolist()
+        keys: list[int] = keys_of(ItemsSource(files).read(slice(None), framing)).tolist()
     except ValueError:
         return [-1] if len(files) == 1 else [_keys_now(state, [file])[0] for file in files]
     return keys

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +66,8 @@ class State:
         is_whole: bool,
     ) -> "State":
         catalogue = settings.with_own_classes(catalogue)
+        # Earlier formats did not save whether the range was guessed.
+        framing = framing and replace(framing, is_range_guessed=settings.value_range is None)
         device, head, classes = model.encoder.mean.device, model.head, list(catalogue.learned)
 
         def rows(places: np.ndarray) -> tuple[Tensor, Tensor]:

@@ -147,9 +147,7 @@ def _plot(evaluation: Evaluation, names: Mapping[int, str]) -> str:
 
 
 def _picture(source: Source, row: int, framing: Framing) -> Picture:
-    tile = Framing(
-        framing.channels, _TILE, _TILE, interpolation="bicubic", value_range=framing.value_range
-    )
+    tile = framing.tile(_TILE)
     pixels = (to_float(source.read(slice(row, row + 1), tile))[0] * 255).round().byte().cpu()
     shown = pixels[:3] if len(pixels) >= 3 else pixels[:1].expand(3, -1, -1)
     jpeg = io.BytesIO()
