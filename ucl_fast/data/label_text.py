@@ -5,8 +5,10 @@ import unicodedata
 from collections.abc import Sequence
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0*)?")
+_SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+0[0-5]")  # as NumPy's savetxt writes an id
 _INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{WORD JOINER}\N{SOFT HYPHEN}\ufeff"))
 _PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "<na>", "nat", "none", "null", "-", "?", ""}
+_SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]|#{3,}")
 
 
 def tidied(text: str) -> str:
@@ -21,13 +23,16 @@ def folded(text: str) -> str:
 
 def whole_number(text: str) -> int | None:
     """Returns the number that a spreadsheet would write as this text, such as 7 or 7.0."""
+    text = unicodedata.normalize("NFKC", text) if text.isdecimal() else text
+    if _SCIENTIFIC.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
+        return int(number)
     found = _WHOLE.fullmatch(text)
     return int(found[1]) if found else None
 
 
 def is_placeholder(text: str) -> bool:
     """Returns whether programs or people write this text in place of a missing value."""
-    return folded(text) in _PLACEHOLDERS
+    return folded(text) in _PLACEHOLDERS or bool(_SPREADSHEET_ERROR.fullmatch(text.strip()))
 
 
 def plain_labels(cells: Sequence[str], name: str) -> list[int] | list[str]:
