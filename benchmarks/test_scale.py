@@ -32,9 +32,15 @@ def learned(x, y, **settings):
     return learner
 
 
+def timed(call, *arguments):
+    start = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - start
+
+
 def megabytes(learner, folder):
     learner.save(folder)
-    return sum(path.stat().st_size for path in folder.iterdir()) / 1e6
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) / 1e6
 
 
 def test_the_saved_folder(benchmark, note, tmp_path):
@@ -62,9 +68,42 @@ def test_decide_on_one_row(benchmark, note, detector):
     note(f"decide on one row, {detector or 'by default'}: {ratio:.1f}x the time of predict.")
 
 
-def test_load_after_many_tasks(benchmark, note, tmp_path):
+@pytest.mark.parametrize("d", [64, 384])
+def test_one_more_row_for_a_large_class(benchmark, note, d):
+    def seconds(n):
+        x = made_up(n + 205, d, 1)[0]
+        learner = learned(np.r_[x[:n], x[n : n + 200] + 3], np.r_[[0] * n, [1, 2] * 100])
+        return np.median([timed(learner.learn, row[None], 0) for row in x[-5:]])
+
+    large, larger = benchmark.pedantic(lambda: (seconds(50_000), seconds(100_000)))
+    note(f"One more row for a class of 50,000 x {d}: {large:.2f} s; of 100,000: {larger:.2f} s.")
+
+
+@pytest.mark.parametrize("d", [64, 384])
+def test_two_rows_after_many_small_calls(benchmark, note, tmp_path, d):
+    x, y = made_up(1600, d, 5)
+    early, late = learned(x[:500], y[:500]), learned(x[:500], y[:500])
+    for start in range(500, 1500, 2):
+        late.learn(x[start : start + 2], y[start : start + 2])
+    late.save(tmp_path)
+
+    def both():
+        pairs = [(x[start : start + 2], y[start : start + 2]) for start in range(1500, 1600, 2)]
+        return np.median(
+            [[timed(each.learn, *pair) for each in (early, late)] for pair in pairs], 0
+        )
+
+    first, last = benchmark.pedantic(both)
+    note(
+        f"A learn of 2 x {d}: {1e3 * first:.0f} ms at first, and {1e3 * last:.0f} ms after 500 of "
+        f"them ({last / first:.1f}x), with {len([*tmp_path.glob('parts/*')])} files."
+    )
+
+
+@pytest.mark.parametrize("d", [384, 2048])
+def test_load_after_many_tasks(benchmark, note, tmp_path, d):
     """Both learners have the same classes and rows."""
-    tasks = [made_up(150, 2048, 5, 5 * task) for task in range(40)]
+    tasks = [made_up(150, d, 5, 5 * task) for task in range(40)]
     learned(*map(np.concatenate, zip(*tasks, strict=True))).save(tmp_path / "one")
     learner = learned(*tasks[0])
     for task in tasks[1:]:
@@ -72,7 +111,8 @@ def test_load_after_many_tasks(benchmark, note, tmp_path):
     learner.save(tmp_path / "forty")
     calls = {name: lambda name=name: uf.Learner.load(tmp_path / name) for name in ("one", "forty")}
     seconds = benchmark.pedantic(timing.take_turns, [calls])[1]
-    note(f"load after 40 tasks: {seconds['forty'] / seconds['one']:.2f}x the time after one.")
+    ratio = seconds["forty"] / seconds["one"]
+    note(f"load after 40 tasks of {d} features: {ratio:.2f}x the time after one.")
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,7 @@
 import copy
+import linecache
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -6,6 +9,7 @@ from torch import nn
 
 import ucl_fast as uf
 
+PACKAGE = str(Path(uf.__file__).parent)
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 
 
@@ -197,3 +201,32 @@ def blob_learner(**settings):
     learner = uf.Learner(**{"backbone": None, "memory": 400, **settings})
     learner.learn(*blobs(range(5), 80))
     return learner
+
+
+def interrupted(call, line, files=None):
+    """Presses Ctrl-C at this line of ours, counted from 0. Returns whether the call came so far.
+
+    Python looks for signals at calls and loops, and so never where a `with` block only lets go.
+    """
+    left = iter(range(line))
+
+    def on_line(frame, event, _):
+        source = linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+        is_exit = source.startswith(("with ", "try:"))
+        if event == "line" and not is_exit and next(left, None) is None:
+            raise KeyboardInterrupt
+        return on_line
+
+    def on_call(frame, *_):
+        name = frame.f_code.co_filename
+        return on_line if name.startswith(PACKAGE) and name.endswith(files or ".py") else None
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False

@@ -6,7 +6,9 @@ import torch
 from helpers import blob_learner, blobs
 
 import ucl_fast as uf
-from ucl_fast.cluster import whitening
+from ucl_fast.cluster import copies, whitening
+from ucl_fast.learner import upkeep
+from ucl_fast.models import prototypes
 
 
 def made_up(classes, count, d, seed=0):
@@ -36,6 +38,45 @@ def test_a_saved_learner_is_about_its_input_and_its_memory_grows(tmp_path):
     assert loaded.memory.capacity == 12_000
     fixed = uf.Learner(backbone=None, memory=800)
     assert fixed.learn(x, y) and len(fixed.memory) == 800
+
+
+def test_a_few_more_rows_for_a_large_class_cost_no_search_or_herding_of_it(monkeypatch):
+    (x, y), learner = made_up([0] * 16 + [1], 1000, 64), uf.Learner(backbone=None, memory=400)
+    learner.learn(x, y)
+    exemplars, sizes = learner.records().query("status == 'exemplar'").row, []
+
+    def noting(owner, name):
+        real = getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda x, *a, **k: sizes.append(len(x)) or real(x, *a, **k)
+        )
+
+    (
+        noting(copies, "neighbours"),
+        noting(upkeep, "herd_by_class"),
+        noting(prototypes, "class_moments"),
+    )
+    new = made_up([0], 700, 64, 1)[0] + 0.2
+    assert learner.learn(np.r_[new, x[:1] + 1e-3], 0).copies == 1 and 0 < max(sizes) <= 701
+    monkeypatch.undo()
+    now = learner.records().query("status == 'exemplar'").row
+    assert len(now) == 400 and 3 <= (~now.isin(exemplars)).sum() <= 16  # 200 x 700 / 16,650 is 8
+    updated = learner.head.weight.clone(), learner.head.scatter.clone()
+    learner.remove(x[:1] + 1e-3)  # which fits the head anew
+    torch.testing.assert_close(
+        updated, (learner.head.weight, learner.head.scatter), rtol=1e-4, atol=1e-4
+    )
+    learner.remove(now[:2])
+    assert len(learner.memory) == 400
+
+
+def test_small_blocks_are_joined(tmp_path):
+    learner = blob_learner(undo_depth=0)
+    for seed in range(1, 65):
+        learner.learn(*blobs([0, 1], 1, seed))
+    learner.save(tmp_path)
+    assert len([*tmp_path.glob("parts/*")]) <= 4 + 8
+    assert uf.Learner.load(tmp_path).records().equals(learner.records())
 
 
 def test_a_detector_is_fitted_once_until_something_changes(monkeypatch):

@@ -85,7 +85,7 @@ def embed(
     out = output_file(out, ".npz")
     if out.resolve() == Path(str(images).partition(":")[0]).expanduser().resolve():
         raise ValueError(f"--out is {out}, which is the input; choose another file")
-    source = open_images(images, skip_unreadable, input_column, label_column, class_level, True)
+    source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
     with terminal.bar("Reading") as progress:
         features = uf.Workspace(folder, device=device).embed(source, out, progress=progress)
     print(f"Wrote {len(features)} embeddings of {features.shape[1]} values to {out}")

@@ -74,7 +74,7 @@ def evaluate(
 
     workspace = uf.Workspace(folder, device=device)
     page = output_file(out, ".html") if out else workspace.folder / "evaluation.html"
-    source = open_images(images, skip_unreadable, input_column, label_column, class_level, True)
+    source = open_images(images, skip_unreadable, input_column, label_column, class_level, "test")
     with terminal.bar("Reading") as progress:
         learner, evaluation = workspace.evaluate(
             source, page, labels and map_npy(labels.expanduser()), progress=progress,

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 if TYPE_CHECKING:
     from ucl_fast.data.source import Source
+    from ucl_fast.data.sources import Split
 
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, mps, ...", show_default="cuda if any")
@@ -39,7 +40,7 @@ def open_images(
     input_columns: list[str] | None,
     label_column: str | None = None,
     class_level: int | None = None,
-    for_learning: bool = False,
+    labelled: "Split | None" = None,
 ) -> "Source":
     from ucl_fast.data.folders import ImageFolder
     from ucl_fast.data.sources import open_source
@@ -57,7 +58,7 @@ def open_images(
         raise ValueError("--skip-unreadable is for a folder; take those rows out of the table")
     elif input_columns or label_column:
         given = Table(images, inputs=input_columns, labels=label_column)
-    return open_source(given, for_learning=for_learning)
+    return open_source(given, labelled=labelled)
 
 
 def split_pairs(options: list[str] | None) -> list[tuple[str, str]]:

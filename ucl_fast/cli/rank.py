@@ -63,7 +63,7 @@ def rank(
     others: Any = novel
     if path.is_dir():
         given = uf.Workspace(path, device=device).load()
-        rows = known and open_images(known, *reading, for_learning=True)
+        rows = known and open_images(known, *reading, labelled="train")
         others = novel and open_images(novel, skip_unreadable, input_column)
     elif any(option not in (None, False) for option in reading):
         raise ValueError("the options for folders and tables are for a learner's images")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -22,16 +22,22 @@ from ucl_fast.data.tables import Table, is_from, is_table_path
 from ucl_fast.ops.inputs import as_tensor
 
 Inputs: TypeAlias = Any  # docs/inputs.md lists the kinds
+Split: TypeAlias = Literal["train", "test"]
 _INPUT_KEYS = ("x", "X", "images", "embeddings", "features")
 _LABEL_KEYS = ("y", "labels")
 _BATCH = 256
 
 
-def open_source(inputs: Inputs, *, for_learning: bool = False) -> Source:
+def open_source(inputs: Inputs, *, labelled: Split | None = None) -> Source:
+    """Opens any input that docs/inputs.md lists.
+
+    Args:
+        labelled: Also read an .npz file's labels, and take this split if it has several.
+    """
     if isinstance(inputs, Source):
         return inputs
     if isinstance(inputs, str | os.PathLike):
-        return _open_path(Path(inputs).expanduser(), for_learning)
+        return _open_path(Path(inputs).expanduser(), labelled)
     if isinstance(inputs, ImageFolder):
         return FolderSource(inputs)
     if isinstance(inputs, Image.Image):
@@ -106,7 +112,7 @@ def labelled_batches(given: Inputs, *, needs_labels: bool = True) -> Iterator[tu
     elif isinstance(given, str | os.PathLike | ImageFolder | Source | Table) or any(
         is_from(given, library) for library in ("pandas", "datasets")
     ):
-        source = open_source(given, for_learning=True)
+        source = open_source(given, labelled="train")
         if type(source) is ArraySource:
             labels = source.labels() if needs_labels or source.has_labels else None
             starts = range(0, len(source), _BATCH)
@@ -127,7 +133,7 @@ def labelled_batches(given: Inputs, *, needs_labels: bool = True) -> Iterator[tu
         yield as_tensor(x, "a batch's inputs"), labels
 
 
-def _open_path(path: Path, for_learning: bool) -> Source:
+def _open_path(path: Path, labelled: Split | None) -> Source:
     key = None
     if not path.exists() and ".npz:" in path.name:
         name, _, key = path.name.rpartition(":")
@@ -141,13 +147,13 @@ def _open_path(path: Path, for_learning: bool) -> Source:
     if path.suffix.lower() == ".npy":
         return ArraySource(map_npy(path), path.name)
     if path.suffix.lower() == ".npz":
-        return _open_npz(path, key, for_learning)
+        return _open_npz(path, key, labelled)
     return ItemsSource([path])
 
 
-def _open_npz(path: Path, key: str | None, for_learning: bool) -> Source:
+def _open_npz(path: Path, key: str | None, labelled: Split | None) -> Source:
     with Archive(path) as archive:
-        usual = [k for k in archive.keys if k in _INPUT_KEYS or (for_learning and k == "x_train")]
+        usual = [k for k in archive.keys if k in _INPUT_KEYS or k == f"x_{labelled}"]
         choices = [key] if key else usual or archive.keys
         if len(choices) != 1 or choices[0] not in archive.keys:
             raise ValueError(
@@ -155,7 +161,7 @@ def _open_npz(path: Path, key: str | None, for_learning: bool) -> Source:
                 f"as in {path.name}:NAME"
             )
         (key,) = choices
-        if not for_learning:
+        if not labelled:
             return ArraySource(archive[key], f"{path.name}:{key}")
         names = ["y" + key[1:]] if key.startswith("x_") else _LABEL_KEYS
         labels = next((archive[name] for name in names if name in archive.keys), None)

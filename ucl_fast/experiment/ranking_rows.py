@@ -232,7 +232,7 @@ def of_learner(
     state, notes = engine_of(learner).state, []
 
     def read(data: Any, name: str) -> Sample:
-        source = open_source(data, for_learning=name == "known")
+        source = open_source(data, labelled="train" if name == "known" else None)
         if len(source) == 0:
             raise ValueError(f"{name} is empty; expected at least one row")
         outputs = [out for _, out in passes(state, source, progress)]

@@ -169,13 +169,13 @@ class Engine:
             try:
                 self._method_before = method
                 outcome = work()
+                self._method_before = None
                 self._record(before, method, outcome)
             except BaseException:
+                self._method_before = None
                 if self.now is before:
                     self.method_state.restore(method)
                 raise
-            finally:
-                self._method_before = None
             return outcome
 
     @contextlib.contextmanager

@@ -206,7 +206,7 @@ class Learner:
         is moved, and a class that so loses all its images goes. A single label is every image's.
         Around a `classifier`, images with no labels take the learner's predictions.
         """
-        source = open_source(images, for_learning=True)
+        source = open_source(images, labelled="train")
         outcome = self._change(teaching.learn, source, labels, n_classes, progress)
         return _report(outcome, images)
 
@@ -270,7 +270,7 @@ class Learner:
         progress: Progress | None = None,
     ) -> Evaluation:
         """Accuracy and false alarms by class, and the main confusions, on labelled images."""
-        source = open_source(images, for_learning=True)
+        source = open_source(images, labelled="test")
         with no_autocast(self.device):
             return evaluating.evaluate(self._engine.scorer(), source, labels, accept, progress)
 

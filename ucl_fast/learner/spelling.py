@@ -155,14 +155,14 @@ class Spelling:
             return Reading(number, "" if is_csv else f"{doubt}; {either}")
         return Reading(new, f"{doubt}; {either}" if is_csv else "")
 
-    def write_data(self, label: int) -> str:
-        """Returns the plainest cell that `read_data` takes for this class."""
+    def write_data(self, label: int, *, is_csv: bool = True) -> str:
+        """Returns the plainest text that `read_data` takes for this class."""
         name = self._names.get(label)
         marked = [f"id:{label}", f"id: {label}"]
         for text in [str(label), *marked] if name is None else [name, f"name:{name}", *marked]:
             cell = "'" * text.startswith(_FORMULA) + text.lstrip(" ")
             try:
-                if self.read_data(cell, is_csv=True) == Reading(label):
+                if self.read_data(cell if is_csv else text, is_csv=is_csv) == Reading(label):
                     return text
             except ValueError:
                 continue

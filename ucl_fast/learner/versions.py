@@ -48,13 +48,10 @@ class Version:
         described: Mapping[str, Any], parts: Mapping[str, Part], blocks: Mapping[str, Block]
     ) -> "Version":
         return Version(
-            {key: described[key] for key in _VALUES},
+            {key: value for key, value in described.items() if key not in ("parts", "blocks")},
             {role: parts[name] for role, name in described["parts"].items()},
             tuple(blocks[name] for name in described["blocks"]),
         )
-
-
-_VALUES = "framing", "catalogue", "task_sizes", "revision", "width", "is_whole", "accepted"
 
 
 def stored_blocks(versions: Iterable[Version], folder: Path | None) -> dict[Block, Part]:
@@ -73,6 +70,7 @@ def values_of(state: State) -> dict[str, Any]:
         "framing": state.framing and dataclasses.asdict(state.framing),
         "catalogue": {f.name: getattr(state.catalogue, f.name) for f in _CATALOGUE},
         "task_sizes": state.model.head.task_sizes,
+        "frozen": [name for name, p in state.model.head.named_parameters() if not p.requires_grad],
         "revision": state.model.encoder.revision,
         "width": state.reference.features.shape[1],
         "is_whole": state.is_whole,
@@ -150,6 +148,9 @@ def network_of(
         if head:
             own = {name: t for name, t in model.head.state_dict().items() if name in _METRIC}
             load_weights(model.head, own | dict(head))
+        if head and "frozen" in values:  # earlier formats leave it to the head
+            for name, parameter in model.head.named_parameters():
+                parameter.requires_grad_(name not in values["frozen"])
     except RuntimeError as error:
         reason = " ".join(str(error).split()[5:])[:300]
         raise ValueError(f"the saved weights do not fit the backbone: {reason}") from None

@@ -69,7 +69,7 @@ class Workspace:
 
         Its backbone is then "dinov2-small" by default, or none for embeddings.
         """
-        source = open_source(images, for_learning=True)
+        source = open_source(images, labelled="train")
         with locked(self.folder):
             learner = self._loaded_or_new(source, settings)
             learned = learner.learn(source, labels, n_classes=n_classes, progress=progress)
@@ -284,7 +284,7 @@ class Workspace:
 
     def embed(self, images: Inputs, out: PathLike, *, progress: Progress | None = None) -> Array:
         """`Learner.embed`, also written as an .npz: `x`, and any `files` and labels `y`."""
-        source = open_source(images, for_learning=True)
+        source = open_source(images, labelled="train")
         return write_embeddings(Path(out).expanduser(), self.load(), source, progress)
 
     def evaluate(
@@ -293,7 +293,7 @@ class Workspace:
         """`Learner.evaluate` with these options, also written as a page."""
         from ucl_fast.review.evaluation_page import write_evaluation  # matplotlib is slow to load
 
-        learner, source = self._with_classes("evaluate"), open_source(images, for_learning=True)
+        learner, source = self._with_classes("evaluate"), open_source(images, labelled="test")
         evaluation = learner.evaluate(source, labels, **options)
         write_evaluation(Path(out).expanduser(), evaluation, learner, source)
         return learner, evaluation

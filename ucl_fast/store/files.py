@@ -41,8 +41,8 @@ def locked(folder: Path) -> Iterator[None]:
             os.fdopen(descriptor, "r+", encoding="utf-8", errors="replace") as file,
             _exclusive(file, folder),
         ):
-            _held.add(key)
             try:
+                _held.add(key)
                 file.truncate()
                 os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
                 yield
