@@ -137,7 +137,7 @@ def test_features_with_the_channels_last(shape):
     x, known, novel = (values.view(-1, *shape) for values in (x, known, novel))
     with pytest.raises(ValueError, match="channel_axis=-1"):
         detectors.KNN(nn.Identity(), 5).fit([(x, y)])
-    with pytest.warns(uf.InputWarning, match="channels may be the last axis"):
+    with pytest.raises(ValueError, match="channels may be the last axis"):
         detectors.KNN(None, 5).fit_features(x.relu() * torch.arange(32), y)
     stated = detectors.KNN(nn.Identity(), 5, channel_axis=-1).fit([(x, y)])
     assert uf.ood_metrics(stated(known), stated(novel)).auroc == 1

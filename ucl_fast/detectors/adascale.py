@@ -7,19 +7,19 @@ import torch
 from torch import Tensor
 
 from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import Detector
-from ucl_fast.detectors.maps import pooled
+from ucl_fast.detectors.factors import positive_ratio, refuse_overflow
+from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
 from ucl_fast.detectors.models import Model, call_model
-from ucl_fast.detectors.shaped import Scorer, head_of, known_rows, logits_of, scored
+from ucl_fast.detectors.shaped import Scorer, ScoresItsHead, head_of, known_rows, logits_of, scored
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import moved, no_autocast
 from ucl_fast.ops.inputs import Array, check_finite, check_real, like, result_dtype
-from ucl_fast.ops.shaping import check_fraction, shape
+from ucl_fast.ops.shaping import check_fraction
 
 _VARIANTS = ("adascale-a", "adascale-l")
 
 
-class AdaSCALE(Detector):
+class AdaSCALE(ScoresItsHead):
     """SCALE with a percentile for each input: the more known it looks, the higher.
 
     The input values that matter least to the winning logit take a step along its gradient's sign.
@@ -113,17 +113,21 @@ class AdaSCALE(Detector):
         kept_at = count - (count * (high - shares * (high - low))).round().long()
         kept = kept_at.clamp_min(1).to(places.device)[places]
         with torch.no_grad(), no_autocast(features.device):
-            ratio = shape(features, kept, "ratio", backend=self.backend)
+            ratio = positive_ratio(features, kept, self.backend)
             if self.variant == "adascale-a":
                 logits = logits_of(head, (features * ratio.exp()).to(features.dtype))
             else:
                 logits = logits_of(head, features.clone()) * ratio.square()
-            return scored(self, self.detector, logits).to(result_dtype(features.dtype, self.dtype))
+            scores = scored(self, self.detector, logits)
+        refuse_overflow(self, features, scores)
+        return scores.to(result_dtype(features.dtype, self.dtype))
 
     def _shifts(self, inputs: Tensor, output: Tensor) -> Tensor:
         """Q of each input."""
-        features = pooled(output, None)
-        logits = logits_of(head_of(self), features.clone())
+        remedy = "let the encoder return their mean, (n, d)"
+        doubt_the_channel_axis(output, remedy, inputs, by_values=not self.is_fitted)
+        features, head = pooled(output, None), head_of(self)
+        logits = self._checked_output(logits_of(head, features.clone()), head, features)
         if not logits.requires_grad or not output.requires_grad:
             raise ValueError("the logits have no gradient; AdaSCALE needs one by the input")
         (slopes,) = torch.autograd.grad(logits.max(1).values.sum(), inputs, retain_graph=True)

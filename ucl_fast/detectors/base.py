@@ -12,6 +12,7 @@ from torch import Tensor
 from ucl_fast.data.arrays import label_codes, label_vector
 from ucl_fast.data.sources import labelled_batches
 from ucl_fast.detectors import pytorch_ood
+from ucl_fast.detectors.logit_checks import Needs, are_plainly_logits, check_logits
 from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
 from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
@@ -56,6 +57,7 @@ class Detector(ABC):
     _model_attribute: ClassVar[str] = "model"
     _fitted: tuple[str, ...] = ()  # the tensors that fitting sets; found out if not given
     _was_fitted = False
+    _needs = Needs.NOTHING
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -162,6 +164,11 @@ class Detector(ABC):
         with no_autocast(outputs[0].device):
             return torch.cat(outputs), labels
 
+    def _checked_output(self, logits: Tensor, model: Model, x: Tensor) -> Tensor:
+        """Returns the logits that `model` made of `x`, if they are what this detector needs."""
+        check_logits(self, logits, self._needs, lambda: call_model(model, torch.zeros_like(x)))
+        return logits
+
     def _placed(self, value: Array, name: str) -> Tensor:
         tensor, device = as_tensor(value, name), self.device
         return tensor if device is None else moved(tensor, device)
@@ -183,10 +190,11 @@ class LogitsDetector(Detector):
         """Outlier scores of logits (n, classes)."""
 
     def predict(self, x: Array) -> Array:
-        return like(self.predict_logits(call_model(self._model(), self._placed(x, "x"))), x)
+        return like(self.predict_logits(self._logits_of(x)), x)
 
     def predict_logits(self, logits: Array) -> Array:
         z = self._placed(logits, "logits")
+        check_logits(self, z, self._needs)
         if z.ndim <= 2:
             return like(self.score_rows(z), logits)
         scores = self.score_rows(z.movedim(1, -1).flatten(0, -2))
@@ -206,19 +214,33 @@ class LogitsDetector(Detector):
 
         def logits(x: Tensor) -> Tensor:
             with torch.no_grad():
-                return call_model(self._model(), self._placed(x, "x")).clone()
+                return self._logits_of(x).clone()
 
         z, labels = self._gathered(data_loader, logits)
         return self.fit_logits(
             z, as_labels(label_vector(labels, "labels", len(z)), "labels", len(z)).to(z.device)
         )
 
+    def _score_once(self, logits: Array) -> Array:
+        """For a detector that is made anew for each call, and so cannot keep what a look showed."""
+        if isinstance(logits, Tensor) and (not logits.is_cpu or are_plainly_logits(logits)):
+            self._needs &= Needs.TWO_CLASSES
+        return self.predict_logits(logits)
+
+    def _logits_of(self, x: Array) -> Tensor:
+        inputs = self._placed(x, "x")
+        return self._from_model(call_model(self._model(), inputs), inputs)
+
+    def _from_model(self, output: Tensor, inputs: Tensor) -> Tensor:
+        return self._checked_output(output, self._model(), inputs)
+
 
 class FeaturesDetector(Detector):
     """Scores an encoder's features, after fitting on labelled ones. A label below 0 is unknown.
 
     Feature maps (n, d, h, w) are averaged over their pixels. For tokens (n, t, d), and other
-    features with the channels last, give `channel_axis=-1`. The scores carry no gradient.
+    features with the channels last, give `channel_axis=-1`, and for sequences (n, d, t) give 1. A
+    shape that could be either is refused without that. The scores carry no gradient.
     """
 
     requires_fit = True
@@ -297,13 +319,21 @@ class FeaturesDetector(Detector):
 
     def _encode(self, x: Array, fitting: bool = False) -> Tensor:
         """A copy: a class token is a view of all the tokens, and a buffer may be filled again."""
+        inputs = self._placed(x, "x")
         with torch.no_grad():
-            return self._rows(call_model(self._model(), self._placed(x, "x")), fitting).clone()
+            return self._rows(call_model(self._model(), inputs), fitting, inputs).clone()
 
-    def _rows(self, z: Array, fitting: bool = False) -> Tensor:
+    def _from_model(self, output: Tensor, inputs: Tensor) -> Tensor:
+        return self._rows(output, inputs=inputs)
+
+    def _rows(self, z: Array, fitting: bool = False, inputs: Tensor | None = None) -> Tensor:
         features = self._placed(z, "z")
-        if fitting and features.ndim > 2 and not self._map_shape:
-            if self.channel_axis is None:
-                doubt_the_channel_axis(features, "give the detector channel_axis=-1, or 1")
-            self._map_shape = tuple(features.shape[1:])
+        if features.ndim > 2 and features.shape[1:] != self._map_shape:
+            width = self._n_features if self.is_fitted and not fitting else None
+            is_settled = width == features.shape[1] != features.shape[-1]
+            if self.channel_axis is None and not is_settled:
+                remedy = "give the detector channel_axis=-1 if they are, as for tokens, or else 1"
+                doubt_the_channel_axis(features, remedy, inputs, by_values=fitting)
+            if fitting and not self._map_shape:
+                self._map_shape = tuple(features.shape[1:])
         return as_rows(pooled(features, self.channel_axis), "z")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
+from ucl_fast.detectors.logit_checks import UnsuitableError
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
@@ -63,7 +64,10 @@ class fDBD(_FromTheMean):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(linear_parts(self._head())[0]) < 2:
-            raise ValueError("head has 1 class; expected at least 2, to have a boundary")
+            raise UnsuitableError(
+                "head has 1 class, a single logit; expected at least 2, to have a boundary. For a "
+                "binary classifier, give a head with the weights (-w, w) / 2"
+            )
         self.train_mean = self._fit_layer(features)
         w = in_float64(self.weight)
         w = w - w.mean(0)

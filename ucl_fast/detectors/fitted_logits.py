@@ -11,6 +11,7 @@ from ucl_fast.data.arrays import label_vector
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import LogitsDetector
 from ucl_fast.detectors.last_layer import every_row_known, in_blocks
+from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, check_logits
 from ucl_fast.detectors.logits import MaxSoftmax
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
@@ -34,10 +35,12 @@ class FittedOnLogits(LogitsDetector):
     """Checks what is given for fitting and for scoring."""
 
     requires_fit = True
+    _needs = Needs.SOFTMAX
 
     def _known(self, logits: Array, y: Array, *, as_classes: bool = True) -> tuple[Tensor, Tensor]:
         """The logits and labels of the rows whose label is 0 or more."""
         z = as_logits(self._placed(logits, "logits")).detach()
+        check_logits(self, z, self._needs)
         is_whole = isinstance(y, Tensor) and not y.is_floating_point()
         labels = as_labels(y if is_whole else label_vector(y, "y", len(z)), "y", len(z))
         known = (labels := labels.to(z.device)) >= 0
@@ -90,7 +93,10 @@ class TemperatureScaling(FittedOnLogits):
         def slope(t: float) -> float:
             """Of the loss: (z_y - E[z]) / t^2, where E[z] is -energy - t * entropy."""
             if not t > 0:
-                raise ValueError(f"the steps reached a temperature of {t:.3g}; use converge=True")
+                raise UnsuitableError(
+                    f"the steps reached a temperature of {t:.3g}; use converge=True, as in "
+                    "TemperatureScaling(None, converge=True)"
+                )
             found = score_logits(z, ["energy", "entropy"], temperature=t, backend=self.backend)
             energies, entropies = (in_float64(values).mean() for values in found.values())
             return float(mean_own + energies + t * entropies) / t**2
@@ -174,6 +180,8 @@ class WeightedEBO(LogitsDetector):
     """The energy with a weight for each class, -log sum(relu(weights) * exp(logits)), as VOS
     learns them in training (Du et al. 2022). None weighs every class by 1."""
 
+    _needs = Needs.ENERGY
+
     def __init__(
         self,
         model: Model | None,
@@ -188,7 +196,7 @@ class WeightedEBO(LogitsDetector):
     @classmethod
     def score(cls, logits: Array, weights: Array) -> Array:
         """The outlier scores of `logits`, with no detector to set up."""
-        return cls(None, weights).predict_logits(logits)
+        return cls(None, weights)._score_once(logits)
 
     def score_rows(self, logits: Tensor) -> Tensor:
         z = as_logits(logits)

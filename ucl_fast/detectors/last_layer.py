@@ -100,7 +100,7 @@ class HeadDetector(FeaturesDetector):
         dtype = next(owner.parameters(), features).dtype if owner is not None else features.dtype
         with torch.no_grad():  # on a copy, since a head may work in place
             given = moved(features, device_of(head) or features.device).to(dtype, copy=True)
-            logits = call_model(head, given)
+            logits = self._checked_output(call_model(head, given), head, given)
         if logits.ndim != 2:
             raise ValueError(f"the head gave shape {tuple(logits.shape)}; expected (n, classes)")
         return logits.to(features)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.detectors.base import LogitsDetector
+from ucl_fast.detectors.logit_checks import Needs
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
@@ -31,12 +32,14 @@ class _Tempered(LogitsDetector):
     @classmethod
     def score(cls, logits: Array, t: float = 1.0) -> Array:
         """The outlier scores of `logits`, with no detector to set up."""
-        return cls(None, t).predict_logits(logits)
+        return cls(None, t)._score_once(logits)
 
 
 @register("max_softmax")
 class MaxSoftmax(_Tempered):
     """Minus the largest softmax probability at temperature `t` (Hendrycks and Gimpel 2017)."""
+
+    _needs = Needs.SOFTMAX
 
     def score_rows(self, logits: Tensor) -> Tensor:
         confidence = max_softmax(logits, temperature=self.t, dtype=self.dtype, backend=self.backend)
@@ -48,6 +51,8 @@ class MaxSoftmax(_Tempered):
 class EnergyBased(_Tempered):
     """The energy, -t * logsumexp(logits / t) (Liu et al. 2020)."""
 
+    _needs = Needs.ENERGY
+
     def score_rows(self, logits: Tensor) -> Tensor:
         scores: Tensor = energy(logits, temperature=self.t, dtype=self.dtype, backend=self.backend)
         return scores
@@ -57,7 +62,7 @@ class _Plain(LogitsDetector):
     @classmethod
     def score(cls, logits: Array) -> Array:
         """The outlier scores of `logits`, with no detector to set up."""
-        return cls(None).predict_logits(logits)
+        return cls(None)._score_once(logits)
 
     def _named_score(self, logits: Tensor, name: str) -> Tensor:
         scores: Tensor = score_logits(logits, [name], dtype=self.dtype, backend=self.backend)[name]
@@ -68,6 +73,8 @@ class _Plain(LogitsDetector):
 class MaxLogit(_Plain):
     """Minus the largest logit (Hendrycks et al. 2022)."""
 
+    _needs = Needs.ENERGY
+
     def score_rows(self, logits: Tensor) -> Tensor:
         return -self._named_score(logits, "max_logit")
 
@@ -75,6 +82,8 @@ class MaxLogit(_Plain):
 @register("entropy")
 class Entropy(_Plain):
     """The entropy of the softmax, in nats."""
+
+    _needs = Needs.SOFTMAX
 
     def score_rows(self, logits: Tensor) -> Tensor:
         return self._named_score(logits, "entropy")
@@ -89,6 +98,7 @@ class GEN(LogitsDetector):
         "gamma": [0.01, 0.1, 0.5, 1, 2, 5, 10],
         "M": [10, 50, 100, 200, 500, 1000],
     }
+    _needs = Needs.SOFTMAX
 
     def __init__(
         self,
@@ -105,7 +115,7 @@ class GEN(LogitsDetector):
     @classmethod
     def score(cls, logits: Array, gamma: float = 0.1, M: int | None = None) -> Array:
         """The outlier scores of `logits`, with no detector to set up."""
-        return cls(None, gamma, M).predict_logits(logits)
+        return cls(None, gamma, M)._score_once(logits)
 
     def score_rows(self, logits: Tensor) -> Tensor:
         scores: Tensor = generalised_entropy(
@@ -126,6 +136,8 @@ class TaskConfidence(LogitsDetector):
         weight_norms: In place of `head`, the length of each class's weights: ones for a cosine
             head.
     """
+
+    _needs = Needs.SOFTMAX | Needs.LEVEL  # each logit is divided by a norm of its own
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.detectors.base import Detector
+from ucl_fast.detectors.logit_checks import Needs
 from ucl_fast.detectors.logits import MaxSoftmax
 from ucl_fast.detectors.models import Model, call_model
 from ucl_fast.detectors.names import register
@@ -34,6 +35,7 @@ class ODIN(Detector):
         "eps": [0.0014, 0.0028],
     }
     _pytorch_ood_base = "GradientDetector"
+    _needs = Needs.SOFTMAX
 
     def __init__(
         self,
@@ -59,11 +61,13 @@ class ODIN(Detector):
 
     def _score_from(self, inputs: Tensor, logits: Tensor) -> Tensor:
         """The scores, given a forward pass that kept its graph."""
+        self._checked_output(logits, self._model(), inputs)
         if self.eps != 0:
             stepped = inputs.detach() + self._step(inputs, logits)
             with torch.no_grad():
                 logits = call_model(self._model(), stepped)
         scorer = MaxSoftmax(None, self.temperature, dtype=self.dtype, backend=self.backend)
+        scorer._needs = Needs.NOTHING
         scores: Tensor = scorer.predict_logits(logits.detach())
         return scores
 
@@ -77,7 +81,6 @@ class ODIN(Detector):
             # which vanishes for confident rows and in half precision.
             rivals = scaled.detach().scatter(1, predicted, -torch.inf)
             direction = (-rivals.softmax(1).nan_to_num(0)).scatter(1, predicted, 1.0)
-            direction = direction * (logits.shape[1] > 1)
             if (
                 logits.ndim > 2
             ):  # an image's pixels share its gradient, so their factors' ratios stay

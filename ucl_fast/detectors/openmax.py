@@ -7,8 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
+from ucl_fast.detectors.direction import auroc, evenly
 from ucl_fast.detectors.fitted_logits import FittedOnLogits
 from ucl_fast.detectors.last_layer import in_blocks
+from ucl_fast.detectors.logit_checks import Needs
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
@@ -18,6 +20,9 @@ from ucl_fast.ops.scores import energy
 
 _SHIFT = 10_000  # libMR moves a tail's least distance here before it fits
 _HELD = 1 << 20  # differences in memory at once
+# A row that the model has not seen may be only n / (n + this) as sure as one that it has, with n
+# the fitted rows of a class, or those of all classes. Both were set on heads of embeddings.
+_FOR_A_CLASS, _FOR_ALL = 32, 200
 
 
 @register("openmax")
@@ -28,8 +33,15 @@ class OpenMax(FittedOnLogits):
     logits lie from its class's mean logits. "How far" is a Weibull distribution, fitted to the
     class's `tailsize` largest distances. A class with no known row gives all that its rank allows.
 
+    Beyond its class's tail a row gives its largest logit away, so the surer it is, the more novel
+    it looks. Most known rows end up there if a class has few more rows than `tailsize`, or if the
+    model fits these rows far better than new ones. Fitting tries for that, and where the order is
+    backwards it drops the tails: `has_tails` is then False, and the score is d / (d + s), with d
+    the distance to the winning class's mean logits and s the mean distance between such means.
+
     Args:
         euclid_weight: The Euclidean distance's share; the cosine distance has the rest.
+        keep_tails: Never drop them, which gives pytorch-ood's values even where they are backwards.
     """
 
     hyperparameter_space = {  # noqa: RUF012
@@ -38,10 +50,12 @@ class OpenMax(FittedOnLogits):
         "euclid_weight": [0.0, 0.25, 0.5, 0.75, 1.0],
     }
     _fitted = ("centres", "mix", "starts", "shapes", "log_scales")
+    _needs = Needs.SOFTMAX | Needs.LEVEL
+    keep_tails = False
     centres: Tensor
     mix: Tensor  # euclid_weight as it was in fitting
     starts: Tensor  # each tail's least distance
-    shapes: Tensor
+    shapes: Tensor  # 0 if the tails were dropped; `log_scales` then has log(s)
     log_scales: Tensor  # less log(_SHIFT); -inf for a class with no row
 
     def __init__(
@@ -51,6 +65,7 @@ class OpenMax(FittedOnLogits):
         alpha: int = 10,
         euclid_weight: float = 1.0,
         *,
+        keep_tails: bool = False,
         dtype: Any = None,
         backend: Backend | None = None,
     ) -> None:
@@ -59,6 +74,12 @@ class OpenMax(FittedOnLogits):
         self.euclid_weight = check_real(euclid_weight, "euclid_weight", zero=True)
         if self.euclid_weight > 1:
             raise ValueError(f"euclid_weight is {euclid_weight}; expected a share from 0 to 1")
+        self.keep_tails = keep_tails
+
+    @property
+    def has_tails(self) -> bool:
+        """Whether it is fitted, and its scores are those of the Weibull tails."""
+        return self.is_fitted and bool(self.shapes.any())
 
     def fit_logits(self, logits: Array, y: Array) -> Self:
         z, labels = self._known(logits, y)
@@ -82,7 +103,32 @@ class OpenMax(FittedOnLogits):
 
         self.centres, self.mix, self.starts = centres, mix, for_all(tails[:, -1], 0)
         self.shapes, self.log_scales = for_all(shapes, 1), for_all(log_scales, -torch.inf)
+        # Rows far beyond the rest of most tails are unseen ones, among rows that made the head.
+        is_mixed = tails[:, 0].median() > 3 * tails[:, -1].median().maximum(distances.median())
+        if not self.keep_tails and self._is_backwards(z, labels, 0.5 if is_mixed else 1):
+            others = classes.roll(1)[:, None]
+            apart = _distances(means, others, centres, mix).mean().clamp_min(1e-30)
+            self.shapes = torch.zeros_like(self.shapes)
+            self.log_scales = for_all(apart.log().expand(len(classes)), -torch.inf)
         return self
+
+    def _is_backwards(self, z: Tensor, labels: Tensor, least: float) -> bool:
+        """Tells whether known rows look more novel than copies of them that are half as sure.
+
+        The known rows are tried as they are, and in steps down to as unsure as unseen ones may be,
+        or to `least` if that is lower.
+        """
+        n_classes = len(labels.unique())
+        rows, per_class = evenly(z, 256), len(z) / n_classes
+        if n_classes < 2 or (rows.argmax(1) == evenly(labels, 256)).float().mean() < 0.5:
+            return False  # the logits are sure of nothing, so there is no order to keep
+        middle = rows.mean(0)
+        least = min(least, per_class / (per_class + _FOR_A_CLASS), len(z) / (len(z) + _FOR_ALL))
+        for sureness in (1 - (1 - least) * step / 4 for step in range(5)):
+            both = torch.cat([middle + s * (rows - middle) for s in (sureness, sureness / 2)])
+            if auroc(*self.score_rows(both).chunk(2)) < (0.5 if sureness == 1 else 0.3):
+                return True
+        return False
 
     def score_rows(self, logits: Tensor) -> Tensor:
         z = self._checked(logits, self.centres)
@@ -101,7 +147,10 @@ class OpenMax(FittedOnLogits):
 
         energies = in_blocks(rest, z, classes, moved(tops - given, z.device).to(z), rows=256)
         log_odds = given.sum(1) + energies.to(device)
-        scores = torch.where(distances[:, 0].isfinite(), log_odds.sigmoid(), torch.nan)
+        winner, distance = at[:, 0], distances[:, 0]
+        plain = distance / (distance + self.log_scales[winner].exp()).clamp_min(1e-30)
+        scores = torch.where(self.shapes[winner] > 0, log_odds.sigmoid(), plain)
+        scores = torch.where(distance.isfinite(), scores, torch.nan)
         return scores.to(result_dtype(logits.dtype, self.dtype)).to(z.device)
 
 

@@ -32,6 +32,7 @@ class _Adapter:
         self.args_dict = dict(detector.hyperparameter_space)
         self._needs_fit = detector.requires_fit and not detector.is_fitted
         self._fit: Callable[[], object] | None = None
+        self._copy: Any = copy.copy(detector)  # one for all calls: its logits are checked once
 
     def setup(self, net: nn.Module, id_loader_dict: Any, ood_loader_dict: Any) -> None:
         if self.detector.requires_fit:
@@ -67,7 +68,11 @@ class _Adapter:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Its class is made when OpenOOD is at hand, so pickle cannot find that by name."""
-        return as_openood, (self.detector,), vars(self) | {"_fit": None}
+        return (
+            as_openood,
+            (self.detector,),
+            vars(self) | {"_fit": None, "_copy": copy.copy(self.detector)},
+        )
 
     def postprocess(self, net: nn.Module, data: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted classes, and confidences: higher means more known."""
@@ -90,7 +95,8 @@ class _Adapter:
 
     def _bound(self, net: nn.Module) -> Any:
         """Returns a copy of the detector that runs this network, or its own encoder."""
-        bound: Any = copy.copy(self.detector)
+        bound = self._copy
+        vars(bound).update(vars(self.detector))
         bound.model = net
         if getattr(bound, "encoder", net) is None:
             bound.encoder = lambda x: net(x, return_feature=True)[1]

@@ -10,6 +10,7 @@ from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.arrays import label_vector
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import LogitsDetector
+from ucl_fast.detectors.logit_checks import Needs, check_logits
 from ucl_fast.detectors.names import register
 from ucl_fast.ops.devices import in_float64, moved
 from ucl_fast.ops.inputs import Array, as_labels, as_logits, check_finite
@@ -25,6 +26,7 @@ class RelativeLogit(LogitsDetector):
     """
 
     requires_fit = True
+    _needs = Needs.ENERGY
     _fitted = ("levels",)
     levels: Tensor
 
@@ -36,6 +38,7 @@ class RelativeLogit(LogitsDetector):
         parts = []
         for logits, y in blocks:
             z = as_logits(self._placed(logits, "logits")).detach()
+            check_logits(self, z, self._needs)
             given = (
                 y
                 if isinstance(y, Tensor) and not y.is_floating_point()

@@ -4,13 +4,22 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
+from ucl_fast.detectors.factors import positive_ratio, refuse_overflow, seem_finite
 from ucl_fast.detectors.last_layer import HeadDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.detectors.pytorch_ood import with_their_keyword
-from ucl_fast.detectors.shaped import FeatureMapsDetector, Scorer, head_of, pools, scored
+from ucl_fast.detectors.shaped import (
+    FeatureMapsDetector,
+    Scorer,
+    ScoresItsHead,
+    head_of,
+    pools,
+    scored,
+)
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, as_rows, like
 from ucl_fast.ops.shaping import check_fraction, shape
@@ -21,6 +30,19 @@ _VARIANTS = {"ash-p": "prune", "ash-b": "binarise", "ash-s": "sharpen"}
 class _ByPercentile(FeatureMapsDetector):
     hyperparameter_space = {"percentile": [0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95]}  # noqa: RUF012
     percentile: float
+
+    def score_rows(self, features: Tensor) -> Tensor:
+        """A row with no positive activation, whose factor may be 0 / 0, counts as all zeros."""
+        scores = super().score_rows(features)
+        if seem_finite(scores):
+            return scores
+        rows = features.flatten(1)
+        is_dead = (rows.amax(1) <= 0) & rows.amin(1).isfinite()
+        is_dead = is_dead.view(-1, *[1] * (scores.ndim - 1))
+        blank = self._score_shaped(features.new_zeros(1, *features.shape[1:]), features.dtype)
+        scores = torch.where(is_dead & ~scores.isfinite(), blank, scores)
+        refuse_overflow(self, features, scores)
+        return scores
 
     def _by_rule(self, maps: Tensor, rule: str) -> Tensor:
         count = math.prod(maps.shape[1:])
@@ -91,9 +113,10 @@ class SCALE(_ByPercentile):
 
 
 @register("lts")
-class LTS(HeadDetector):
+class LTS(ScoresItsHead, HeadDetector):
     """Multiplies the logits by (the features' sum / the sum of their largest share `p`) squared
-    (Djurisic et al. 2024). In both sums a negative feature counts as zero.
+    (Djurisic et al. 2024). In both sums a negative feature counts as zero, and a row with no
+    positive one keeps its logits.
 
     `detector` scores those logits; the default is the energy.
     """
@@ -120,7 +143,7 @@ class LTS(HeadDetector):
         rows = as_rows(z, "z")
         count = rows.shape[1]
         kept = max(1, count - round(count * (1 - check_fraction(p, "p"))))
-        return like(shape(rows, kept, "ratio", backend=backend)[:, 0].square(), z)
+        return like(positive_ratio(rows, kept, backend)[:, 0].square(), z)
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
         return self

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ucl_fast.data.arrays import label_codes
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import Detector, FeaturesDetector
+from ucl_fast.detectors.logit_checks import Needs
 from ucl_fast.detectors.logits import EnergyBased
 from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
@@ -29,6 +30,11 @@ def logits_of(head: Model, activations: Tensor) -> Tensor:
     """A linear layer takes them in its own type, and as the means of maps (n, d, h, w)."""
     if isinstance(head, nn.Linear):
         activations = activations.mean((2, 3)) if pools(head, activations) else activations
+        if activations.ndim == 3:
+            raise ValueError(
+                f"the features have shape {tuple(activations.shape)}; a linear head expects (n, d) "
+                "or (n, d, h, w), so pool the tokens in the backbone or in the head"
+            )
         if activations.shape[-1] != head.in_features:
             raise ValueError(
                 f"the features have shape {tuple(activations.shape)}; expected "
@@ -44,8 +50,23 @@ def pools(head: Model, activations: Tensor) -> bool:
 
 def scored(detector: Detector, scorer: Scorer | None, logits: Tensor) -> Tensor:
     if scorer is None:
-        scorer = EnergyBased(None, dtype=detector.dtype, backend=detector.backend).predict_logits
+        energy = EnergyBased(None, dtype=detector.dtype, backend=detector.backend)
+        energy._needs = Needs.NOTHING  # the detector has checked its head's output
+        scorer = energy.predict_logits
     return scorer(logits)
+
+
+class ScoresItsHead(Detector):
+    """Hands its head's logits to `detector`, which checks them itself, or else to the energy."""
+
+    head: Model | None
+    detector: Scorer | None
+    _needs = Needs.ENERGY
+
+    def _checked_output(self, logits: Tensor, model: Model, x: Tensor) -> Tensor:
+        if self.detector is not None or type(model) is nn.Linear:
+            return logits
+        return super()._checked_output(logits, model, x)
 
 
 def known_rows(z: Tensor, y: Array) -> Tensor:
@@ -59,7 +80,7 @@ def known_rows(z: Tensor, y: Array) -> Tensor:
     return z[known]
 
 
-class FeatureMapsDetector(FeaturesDetector):
+class FeatureMapsDetector(ScoresItsHead, FeaturesDetector):
     """Changes a backbone's activations, and scores the logits that `head` makes of them.
 
     The activations are maps (n, d, h, w), or features (n, d). The head gets them in that shape,
@@ -128,12 +149,16 @@ class FeatureMapsDetector(FeaturesDetector):
         return like(scores.to(result_dtype(maps.dtype, self.dtype)).to(maps.device), z)
 
     def score_rows(self, features: Tensor) -> Tensor:
-        head, shaped = head_of(self), self.shaped(features)
-        if not isinstance(head, nn.Linear):
-            shaped = shaped.to(_type_of(head) or features.dtype)
-        return scored(self, self.detector, logits_of(head, shaped))
+        return self._score_shaped(self.shaped(features), features.dtype)
 
-    def _rows(self, z: Array, fitting: bool = False) -> Tensor:
+    def _score_shaped(self, shaped: Tensor, given: torch.dtype) -> Tensor:
+        head = head_of(self)
+        if not isinstance(head, nn.Linear):
+            shaped = shaped.to(_type_of(head) or given)
+        logits = self._checked_output(logits_of(head, shaped), head, shaped)
+        return scored(self, self.detector, logits)
+
+    def _rows(self, z: Array, fitting: bool = False, inputs: Tensor | None = None) -> Tensor:
         maps = self._placed(z, "z")
         if maps.ndim <= 2:
             return as_rows(maps, "z")

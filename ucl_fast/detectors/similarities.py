@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.base import FeaturesDetector
 from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, linear_parts
+from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, one_logit
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.detectors.neighbours import BankDetector
@@ -34,6 +35,7 @@ class NNGuide(HeadDetector, BankDetector):
     weighted by that row's own logsumexp (Park et al. 2023). The search is exact."""
 
     _fitted = ("bank", "longest")
+    _needs = Needs.ENERGY
     longest: Tensor
 
     def __init__(
@@ -74,8 +76,15 @@ class NNGuide(HeadDetector, BankDetector):
         if len(features) < self.k:
             raise ValueError(f"k is {self.k}; expected at most the {len(features)} known rows")
         x = self._widened(features)
-        weighted = in_blocks(lambda rows: unit_rows(rows) * self._confidence(rows)[:, None], x)
-        check_finite(weighted, "the head's output")
+        confidence = in_blocks(self._confidence, x)[:, None]
+        check_finite(confidence, "the head's output")
+        if (usual := float(confidence.median())) <= 0:
+            raise UnsuitableError(
+                f"NNGuide weighs each known row by its logits' logsumexp, which is {usual:.3g} for "
+                "the median row, and a negative weight turns the order round; add one constant to "
+                "all of the head's biases, which changes no prediction, or use KNN"
+            )
+        weighted = in_blocks(lambda rows, weights: unit_rows(rows) * weights, x, confidence)
         self.bank, self.longest = lifted(weighted)
 
     def score_rows(self, features: Tensor) -> Tensor:
@@ -143,6 +152,8 @@ class MCM(FeaturesDetector):
                 f"z has {features.shape[1]} features; expected {self.text_embeddings.shape[1]}, "
                 "as in text_embeddings"
             )
+        if len(self.text_embeddings) == 1:
+            raise one_logit(self)
         x = features.to(result_dtype(features.dtype, self.dtype))
         texts = unit_rows(moved(self.text_embeddings, x.device).to(x))
 

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from ucl_fast.cluster.whitening import check_width
 from ucl_fast.detectors import pytorch_ood
 from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
+from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, one_logit
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
@@ -145,7 +146,14 @@ class ViM(HeadDetector):
         if residual == 0:
             raise ValueError(f"the known features lie within {d} dimensions; expected a smaller d")
         top = largest_output(x, weight, bias, backend=self.backend)
-        self.alpha = (chosen_products(x, weight, top) + bias[top]).mean() / residual
+        level = (chosen_products(x, weight, top) + bias[top]).mean()
+        if level <= 0:
+            raise UnsuitableError(
+                "ViM weighs the distance from the subspace by the known rows' mean largest logit, "
+                f"which is {float(level):.3g}, so far rows would count as known; add one constant "
+                "to all of the head's biases, which changes no prediction, or use Mahalanobis"
+            )
+        self.alpha = level / residual
         self.weight, self.bias, (self.u, self.main_axes, self.other_axes) = weight, bias, parts
 
     def score_rows(self, features: Tensor) -> Tensor:
@@ -175,6 +183,7 @@ class PNML(HeadDetector):
     (Bibas et al. 2021). Probabilities are kept within [eps, 1 - eps]."""
 
     _fitted = ("whitening",)
+    _needs = Needs.SOFTMAX
     whitening: Tensor  # (axes, d): A^T A is the pseudo-inverse of the unit rows' Gram matrix
 
     def __init__(
@@ -212,7 +221,7 @@ class PNML(HeadDetector):
             units = unit_rows(rows)
             log_p = self._logits(units).log_softmax(1).clamp(least, math.log1p(-self.eps))
             if log_p.shape[1] < 2:
-                raise ValueError("the head gives 1 logit; expected at least 2")
+                raise one_logit(self)
             spread = (units @ whitening.T).square().sum(1, keepdim=True)
             # With g = s / (1 + s), p / (p + (1 - p) p^g) is 1 / (1 + (1 - p) p^(-1 / (1 + s))).
             odds = (log_p / (-1 - spread)).exp_().mul_(1 - log_p.exp())

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.detectors.maps import pooled
-from ucl_fast.detectors.models import Model, call_model, owner_of
+from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.models import Model, call_model, owner_of, uncompiled
 
 
-class TappedModel:
+class TappedModel(nn.Module):
     """A classifier whose features are what goes into `head`.
 
     With no head given, the first pass looks for an `nn.Linear` that gives the model's output. It
@@ -19,11 +19,12 @@ class TappedModel:
     """
 
     def __init__(self, model: Model, head: nn.Module | None = None) -> None:
+        super().__init__()
         self.model, self.head = model, head
         self.pooling: nn.Module | None = None
         self._has_looked = False
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return call_model(self.model, x)
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,7 +33,13 @@ class TappedModel:
             self._look(x[:2].clone())
         with _listening([self.head] if self.head is not None else []) as calls:
             logits = self(x.clone())
-        return logits[:, :0] if self.head is None else pooled(calls[-1][1], None), logits
+        if self.head is None:
+            return logits[:, :0], logits
+        features = calls[-1][1]
+        if isinstance(self.head, nn.Linear):  # which reads the last axis
+            return pooled(features, -1), logits
+        doubt_the_channel_axis(features, "give a head whose input is (n, d)", x)
+        return pooled(features, 1), logits
 
     def features(self, x: Tensor) -> Tensor:
         return self.outputs(x)[0]
@@ -79,6 +86,7 @@ def _listening(modules: list[Any]) -> Iterator[list[tuple[nn.Module, Tensor, Ten
         calls.append((module, (*arguments, *keywords.values())[0], output))
 
     with contextlib.ExitStack() as hooks:
+        hooks.enter_context(uncompiled())
         for module in modules:
             hooks.enter_context(module.register_forward_hook(note, with_kwargs=True))
         yield calls

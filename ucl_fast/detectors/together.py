@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ucl_fast.detectors.adascale import AdaSCALE
 from ucl_fast.detectors.base import Detector, FeaturesDetector, LogitsDetector
-from ucl_fast.detectors.models import Model, call_model, owner_of
+from ucl_fast.detectors.models import Model, call_model, owner_of, uncompiled
 from ucl_fast.detectors.odin import ODIN, differentiable_copy
 from ucl_fast.detectors.shaped import FeatureMapsDetector, logits_of
 from ucl_fast.ops.inputs import Array, as_tensor, like
@@ -67,9 +67,10 @@ def predict_together(
             if isinstance(detector, _ON_GRADIENTS):
                 scores[name] = like(detector._score_from(inputs, output), x)
                 continue
+            reader: Any = detector
             is_logits = isinstance(detector, LogitsDetector)
-            read = getattr(detector, "predict_logits" if is_logits else "predict_features")
-            scores[name] = like(read(output.detach()), x)
+            read = reader.predict_logits if is_logits else reader.predict_features
+            scores[name] = like(read(reader._from_model(output.detach(), inputs.detach())), x)
     return {name: scores[name] for name in detectors}
 
 
@@ -124,6 +125,7 @@ def _picking_up(
             owner = owner_of(part)
             if owner is None or isinstance(owner, torch.jit.ScriptModule):
                 continue
+            hooks.enter_context(uncompiled())
             if isinstance(part, nn.Module):
                 hooks.enter_context(part.register_forward_pre_hook(before, with_kwargs=True))
                 hooks.enter_context(part.register_forward_hook(after))

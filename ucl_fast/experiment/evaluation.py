@@ -83,6 +83,7 @@ def evaluate(
     scored = []
     for step in steps:
         step.figures["ood"] = {}
+        step.figures.pop("left_out", None)
         for name in [name for name in named if name not in left_out]:
             try:
                 step.figures["ood"] |= ood_by_detector({name: step.score(name)}, step.is_novel)
@@ -107,7 +108,7 @@ def _stored_steps(
     """Yields the steps that have novel images, scored on the logits and features in the folder."""
     described, theirs = describe_detectors(named), results["config"]["detectors"]
 
-    def scorer(record: StepRecord) -> Callable[[str], Tensor]:
+    def scorer(record: StepRecord, left_out: dict[str, str]) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
             if reads_outputs(named[name], None):
                 return prepared(named[name], record.knowledge, refit=True)(record.outputs)
@@ -117,14 +118,16 @@ def _stored_steps(
                     f"{name} needs the model and the images; give evaluate the run's data too, as "
                     "data= or --data"
                 )
+            if name in left_out:
+                raise ValueError(left_out[name])
             return record.scores[name]
 
         return score
 
     for index, figures in enumerate(results["steps"]):
-        if figures["ood"]:
+        if figures["ood"] is not None:
             record = folder.read_step(index)
-            yield _ScoredStep(figures, record.is_novel, scorer(record))
+            yield _ScoredStep(figures, record.is_novel, scorer(record, figures.get("left_out", {})))
 
 
 def _restored_steps(

@@ -170,6 +170,8 @@ def rank_detectors(
                 left_out[name] = str(error)
             between(progress, 0.2, 1)(place, n_trials * len(named))
     rows = [_averaged(name, turns) for name, turns in results.items() if name not in left_out]
+    if not rows:
+        raise ValueError(f"no detector applies. {' '.join(left_out_lines(left_out))}")
     return Ranking(sorted(rows, key=lambda row: -row.auroc), left_out, notes + material.notes)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -26,6 +26,10 @@ from ucl_fast.ops.inputs import as_rows, check_finite
 
 Batches: TypeAlias = Callable[[], Iterator[Tensor]]
 _KEYS = {"features", "logits", "labels"}
+_BINARY = (
+    "there is a single logit for two classes, and a detector would take one of them for novel; "
+    "for that logit z, give torch.cat([-z, z], 1) / 2"
+)
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,8 @@ class Material:
     model: Model | None = None
     fit_inputs: Batches | None = None
     notes: list[str] = field(default_factory=list)
+    unusable_logits: str = ""
+    """Why the model's logits were set aside, if they were."""
 
 
 def of_model(
@@ -86,6 +92,8 @@ def of_model(
         _check_like(samples[name], samples["known"], name)
         if progress:
             progress(len(samples), len(given))
+    if unusable := _BINARY * _is_binary(samples):
+        samples = {name: replace(s, logits=s.logits[:, :0]) for name, s in samples.items()}
     known, train = samples["known"], samples.get("train")
     known, train, n_classes = _numbered(known, train, "novel" in given)
     novel, notes = [samples["novel"]] if "novel" in given else [], []
@@ -103,11 +111,19 @@ def of_model(
     if known.labels is not None and known.logits.shape[1]:
         right = (known.logits.argmax(1).numpy(force=True) == known.labels).mean()
         notes.append(f"The largest logit is the label's for {right:.1%} of the scored known rows.")
-    layer = _linear_head(tapped.head if tapped else head, train)
+    layer = unusable or _linear_head(tapped.head if tapped else head, train)
     norms = torch.ones(n_classes) if isinstance(layer, str) else layer.weight.detach().norm(dim=1)
     targets = torch.from_numpy(train.labels).to(train.features.device)
     fit = Knowledge(train.features, targets, train.logits, norms.to(targets.device), [n_classes])
-    return Material(fit, np.arange(n_classes), known, novel, layer, tapped, train.inputs, notes)
+    classes = np.arange(n_classes)
+    return Material(fit, classes, known, novel, layer, tapped, train.inputs, notes, unusable)
+
+
+def _is_binary(samples: Mapping[str, Sample]) -> bool:
+    """Tells whether one logit stands for the two classes 0 and 1."""
+    labelled = (s.labels for name, s in samples.items() if name != "novel" and s.labels is not None)
+    largest = max((y.max() for y in labelled if y.dtype.kind != "U"), default=0)
+    return samples["known"].logits.shape[1] == 1 and bool(largest == 1)
 
 
 def _run(model: TappedModel, data: Any, labels: Any, name: str) -> Sample:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ucl_fast import detectors
 from ucl_fast.detectors.linear import linear_layer
-from ucl_fast.detectors.models import Model, call_model, evaluating
+from ucl_fast.detectors.models import Model, evaluating
 from ucl_fast.detectors.taps import TappedModel
 from ucl_fast.experiment.ranking_rows import Material, Sample, some_of
 from ucl_fast.learner.novelty import Knowledge, lacks_head, prepared, reads_outputs
@@ -113,6 +113,8 @@ def measure(detector: Any, trial: Trial) -> Result:
 def _on_outputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
     material = trial.material
     known, field = material.known, "logits" if hasattr(detector, "predict_logits") else "features"
+    if material.unusable_logits and (field == "logits" or lacks_head(detector)):
+        raise ValueError(material.unusable_logits)
     if not getattr(known, field).shape[1]:
         hint = "; give the model's last layer as head" * (material.model is not None)
         raise ValueError(f"it reads {field}, and there are none{hint}")
@@ -161,7 +163,7 @@ def _on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
 def _with_columns(model: Model, kept: Tensor | None) -> Model:
     if kept is None or not isinstance(model, TappedModel):  # a learner's has lost them already
         return model
-    return lambda x: call_model(model, x)[:, kept]
+    return _Columns(model, kept)
 
 
 def _made(name: str, material: Material) -> Any:

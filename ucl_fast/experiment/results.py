@@ -57,11 +57,13 @@ def ood_by_detector(scores: Mapping[str, Tensor], is_novel: Tensor) -> dict[str,
 
 
 def average_steps(steps: list[dict[str, Any]]) -> dict[str, Any]:
-    scored = [step["ood"] for step in steps if step["ood"]]
+    """Returns the means over the steps, for the detectors that every scored step has."""
+    scored = [step["ood"] for step in steps if step["ood"] is not None]
     later = [step["accuracy"] for step in steps[1:]]
     ood = {
         name: {key: statistics.fmean(step[name][key] for step in scored) for key in metrics}
         for name, metrics in (scored[0] if scored else {}).items()
+        if all(name in step for step in scored)
     }
     return {
         "accuracy": statistics.fmean(step["accuracy"] for step in steps),

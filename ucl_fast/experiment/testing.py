@@ -11,6 +11,7 @@ from ucl_fast.data.datasets import Dataset
 from ucl_fast.data.images import to_float
 from ucl_fast.data.rows import Rows
 from ucl_fast.data.source import ArraySource
+from ucl_fast.detectors.logit_checks import UnsuitableError
 from ucl_fast.experiment.run_folder import StepRecord
 from ucl_fast.learner.scoring import Scorer
 from ucl_fast.learner.state import State, read_rows
@@ -39,6 +40,7 @@ class StepTest:
         self.labels = torch.from_numpy(labels)
         self.is_novel = torch.from_numpy(~np.isin(labels, np.concatenate(self.learned_tasks)))
         self.outputs = state.model.outputs(self.images, ranks)
+        self.left_out: dict[str, str] = {}
 
     def score(self, detector: Any) -> Tensor:
         """Returns each image's outlier score. A detector that needs fitting is fitted anew."""
@@ -46,7 +48,10 @@ class StepTest:
         return scorer(self.images, self.outputs).cpu()
 
     def accuracies(self, earlier: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Returns the figures on the known images. Forgetting needs the `earlier` steps' too."""
+        """Returns the figures on the known images. Forgetting needs the `earlier` steps' too.
+
+        After `record`, "left_out" has the reason for each detector that did not suit this step.
+        """
         known = ~self.is_novel
         labels = self.labels[known].numpy()
         hits = matched_hits(self.outputs.logits.argmax(1).cpu()[known], labels)
@@ -56,17 +61,23 @@ class StepTest:
             "accuracy": float(hits.mean()),
             "task_accuracies": by_task,
             "forgetting": forgetting([*(step["task_accuracies"] for step in earlier), by_task]),
+            **({"left_out": self.left_out} if self.left_out else {}),
         }
 
     def record(self, detectors: dict[str, Any]) -> StepRecord:
         """Returns the arrays that a run folder keeps. The last step has no scores."""
-        scored = detectors if self.is_novel.any() else {}
+        scores = {}
+        for name, detector in detectors.items() if self.is_novel.any() else ():
+            try:
+                scores[name] = self.score(detector)
+            except UnsuitableError as error:  # which is no reason to lose the training
+                self.left_out[name] = str(error)
         return StepRecord(
             outputs=self.outputs,
             labels=self.labels,
             is_novel=self.is_novel,
             knowledge=self.state.knowledge,
-            scores={name: self.score(detector) for name, detector in scored.items()},
+            scores=scores,
             samples=_first_exemplars(self.state),
         )
 

@@ -86,6 +86,17 @@ def reads_outputs(detector: Any, model: Network | None) -> bool:
     return False
 
 
+def is_on_trial(detector: Any) -> bool:
+    """Tells whether a learner tries the detector's direction before it trusts it.
+
+    That is for ours that read the head, since they assume how it was trained. Those that are or
+    were a method's default were chosen for our heads, and stored learners rely on them.
+    """
+    reads_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
+    is_default = isinstance(detector, detectors.TaskConfidence | detectors.RelativeLogit)
+    return reads_head and not is_default and type(detector).__module__.startswith("ucl_fast.")
+
+
 def lacks_head(detector: Any) -> bool:
     """Whether it needs the last layer, and was given neither that nor texts in its place."""
     own = (getattr(detector, name, None) for name in ("head", "text_embeddings"))

@@ -1,7 +1,7 @@
 """A detector applied to what a learner knows, with the threshold of its held-out rows."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.data.source import Source
 from ucl_fast.detectors.calibration import Calibrated, calibrate
+from ucl_fast.detectors.direction import evenly, refuse_backwards
 from ucl_fast.detectors.for_model import ForModel
 from ucl_fast.learner import novelty
 from ucl_fast.learner.around import Classified
@@ -27,6 +28,7 @@ _NO_IMAGES = (
     "the detector needs images, and a frozen backbone keeps only features; choose a detector that "
     "reads logits or features"
 )
+_FEWEST_TRIED = 8
 
 
 class Decisions(NamedTuple):
@@ -54,7 +56,10 @@ class Explained(NamedTuple):
 
 
 class Scorer:
-    """The detector is fitted once, here, if it needs that."""
+    """The detector is fitted once, here, if it needs that. Several threads may share a scorer.
+
+    One that ranks backwards is refused; but not with `refit`, which is for measuring it.
+    """
 
     def __init__(
         self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
@@ -67,6 +72,17 @@ class Scorer:
             self.detector = self.detector.made(state.model, lambda: _exemplar_inputs(state))
         elif novelty.reads_outputs(self.detector, state.model):
             self._of_outputs = novelty.prepared(self.detector, state.knowledge, refit=refit)
+            if not refit and novelty.is_on_trial(self.detector):
+                self._try(self._of_outputs)
+
+    def _try(self, score: Callable[[Outputs], Tensor]) -> None:
+        state = self.state
+        known = evenly(state.knowledge.features)
+        if len(state.held_out) >= _FEWEST_TRIED:
+            known = state.model.encoder.features_of(state.stored(evenly(state.held_out)))
+        if len(known) >= _FEWEST_TRIED:
+            name = type(self.detector).__name__
+            refuse_backwards(name, lambda x: score(state.model.outputs(Rows(x, True))), known)
 
     def __call__(self, rows: Rows, outputs: Outputs | None = None) -> Tensor:
         model = self.state.model
@@ -91,10 +107,10 @@ class Scorer:
                 stacklevel=4,
             )
             accept = n / (n + 1) - 1e-9
-        if accept not in self._guards:
-            scores = self.known_scores()
-            self._guards = {accept: calibrate(lambda given: given, scores, accept=accept)}
-        return self._guards[accept]
+        if (guard := self._guards.get(accept)) is None:  # read once: other threads replace it
+            guard = calibrate(lambda given: given, self.known_scores(), accept=accept)
+            self._guards = {accept: guard}
+        return guard
 
     def known_scores(self) -> Tensor:
         """Of the held-out rows."""
