@@ -213,10 +213,11 @@ def test_a_row_of_zeros_in_an_exported_file(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ASH", "SCALE"])
-def test_a_factor_that_overflows_is_refused(name):
-    row = torch.tensor([0.1] + [-0.011] * 10 + [-5.0] * 21)
-    with pytest.raises(ValueError, match="scales row 2 by overflows"):
-        getattr(detectors, name)(None, linear()).predict_features(torch.cat([X[:2], row[None]]))
+def test_a_row_whose_factor_overflows_is_not_scaled(name):
+    row = torch.tensor([[0.1] + [-0.011] * 10 + [-5.0] * 21])
+    detector = getattr(detectors, name)(None, linear())
+    expected = torch.cat([detector.predict_features(X[:2]), uf.energy(linear()(row))])
+    torch.testing.assert_close(detector.predict_features(torch.cat([X[:2], row])), expected)
 
 
 def classifier():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.factors import positive_ratio, refuse_overflow
+from ucl_fast.detectors.factors import or_unscaled, positive_ratio
 from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
 from ucl_fast.detectors.models import Model, call_model
 from ucl_fast.detectors.shaped import Scorer, ScoresItsHead, head_of, known_rows, logits_of, scored
@@ -118,8 +118,11 @@ class AdaSCALE(ScoresItsHead):
                 logits = logits_of(head, (features * ratio.exp()).to(features.dtype))
             else:
                 logits = logits_of(head, features.clone()) * ratio.square()
-            scores = scored(self, self.detector, logits)
-        refuse_overflow(self, features, scores)
+            scores = or_unscaled(
+                scored(self, self.detector, logits),
+                features,
+                lambda: scored(self, self.detector, logits_of(head, features.clone())),
+            )
         return scores.to(result_dtype(features.dtype, self.dtype))
 
     def _shifts(self, inputs: Tensor, output: Tensor) -> Tensor:

@@ -1,17 +1,17 @@
 """The factors that detectors scale a row by, where they are undefined or overflow."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.logit_checks import UnsuitableError
 from ucl_fast.detectors.models import can_read
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.shaping import shape
 
 
-def seem_finite(values: Tensor) -> bool:
+def _seem_finite(values: Tensor) -> bool:
     """Tells whether the values can be read, and their sum shows that all are finite."""
     return can_read(values) and math.isfinite(values.detach().sum())
 
@@ -22,20 +22,20 @@ def positive_ratio(rows: Tensor, kept: int | Tensor, backend: Backend | None) ->
     A row with no positive value gets 1, the least that any row can have.
     """
     ratio = shape(rows, kept, "ratio", backend=backend)
-    if ratio.is_cpu and seem_finite(ratio):
+    if ratio.is_cpu and _seem_finite(ratio):
         return ratio
     is_finite = rows.sum(1, keepdim=True, dtype=ratio.dtype).isfinite()
     return torch.where(ratio.isnan() & is_finite, 1, ratio)
 
 
-def refuse_overflow(detector: object, activations: Tensor, scores: Tensor) -> None:
-    """Raises an `UnsuitableError` if a row of finite activations has a score that is not."""
-    if not can_read(scores) or seem_finite(scores):
-        return
-    is_bad = ~scores.isfinite().reshape(len(scores), -1).all(1)
-    if (rows := (is_bad & activations.flatten(1).isfinite().all(1)).nonzero()).numel():
-        raise UnsuitableError(
-            f"the factor that {type(detector).__name__} scales row {int(rows[0])} by overflows. It "
-            "is meant for activations after a ReLU, of which a few are large; lower percentile, "
-            "keep the head in float32, or use ReAct or a detector on features"
-        )
+def or_unscaled(scores: Tensor, activations: Tensor, unscaled: Callable[[], Tensor]) -> Tensor:
+    """Returns the scores, with those of `unscaled` for finite rows whose own are not finite.
+
+    The factor is 0 / 0 for a row of zeros, and can overflow where the largest activations sum to
+    less than zero. It then says nothing of the row.
+    """
+    if _seem_finite(scores):
+        return scores
+    rows = activations.flatten(1)
+    is_sound = (rows * 0).sum(1).view(-1, *[1] * (scores.ndim - 1)) == 0
+    return torch.where(is_sound & ~scores.isfinite(), unscaled(), scores)

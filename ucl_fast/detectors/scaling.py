@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterable
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
-from ucl_fast.detectors.factors import positive_ratio, refuse_overflow, seem_finite
+from ucl_fast.detectors.factors import or_unscaled, positive_ratio
 from ucl_fast.detectors.last_layer import HeadDetector
 from ucl_fast.detectors.models import Model
 from ucl_fast.detectors.names import register
@@ -32,17 +31,10 @@ class _ByPercentile(FeatureMapsDetector):
     percentile: float
 
     def score_rows(self, features: Tensor) -> Tensor:
-        """A row with no positive activation, whose factor may be 0 / 0, counts as all zeros."""
-        scores = super().score_rows(features)
-        if seem_finite(scores):
-            return scores
-        rows = features.flatten(1)
-        is_dead = (rows.amax(1) <= 0) & rows.amin(1).isfinite()
-        is_dead = is_dead.view(-1, *[1] * (scores.ndim - 1))
-        blank = self._score_shaped(features.new_zeros(1, *features.shape[1:]), features.dtype)
-        scores = torch.where(is_dead & ~scores.isfinite(), blank, scores)
-        refuse_overflow(self, features, scores)
-        return scores
+        def unscaled() -> Tensor:
+            return self._score_shaped(features.clone(), features.dtype)
+
+        return or_unscaled(super().score_rows(features), features, unscaled)
 
     def _by_rule(self, maps: Tensor, rule: str) -> Tensor:
         count = math.prod(maps.shape[1:])
