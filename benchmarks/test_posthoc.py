@@ -60,7 +60,9 @@ def job(library, name, case):
     def run():
         if name == "ODIN":
             return library.ODIN(nn.Identity())(case.query_logits)
-        detector = getattr(library, name)(None, *arguments)
+        is_ours = library is not theirs  # whose OpenMax would drop tails that rank backwards
+        options = {"keep_tails": True} if is_ours and name == "OpenMax" else {}
+        detector = getattr(library, name)(None, *arguments, **options)
         if hasattr(detector, "fit_logits"):
             return detector.fit_logits(case.logits, case.y).predict_logits(case.query_logits)
         return detector.fit_features(case.x, case.y).predict_features(case.queries)

@@ -343,3 +343,11 @@ def test_threads_that_share_a_scorer_each_get_their_own_threshold():
     state = engine_of(blob_learner()).state
     expected = Scorer(state, "knn").calibrated(0.9).threshold
     assert Interrupted(state, "knn").calibrated(0.9).threshold == expected
+
+
+def test_a_report_names_the_detectors_that_a_run_left_out(tmp_path):
+    names, arrays = ("x_train", "y_train", "x_test", "y_test"), (*blobs(range(3), 20),) * 2
+    learner = uf.Learner(backbone=None, method="distill", epochs=1)
+    options = {"step_size": 2, "first_task": 1, "detectors": ["max_softmax", "knn"]}
+    uf.run(learner, dict(zip(names, arrays, strict=True)), out=tmp_path, **options)
+    assert "max_softmax was left out after task 1" in (tmp_path / "report.html").read_text()

@@ -98,11 +98,12 @@ def _with_intervals(
 def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[Section]:
     sections = [Section("After each task", rows=files.table("steps", tables.step_table(results)))]
     scored = [index for index, step in enumerate(results["steps"]) if step["ood"]]
-    if scored:
+    if results["average"]["ood"]:
         sections.append(_with_intervals(run, results, scored, files))
         record = run.read_step(scored[-1])
         # In the run's order, so that a detector has one colour in all plots.
-        ordered = {name: record.scores[name] for name in results["config"]["detectors"]}
+        names = (name for name in results["config"]["detectors"] if name in record.scores)
+        ordered = {name: record.scores[name] for name in names}
         record = replace(record, scores=ordered)
         when = f"after task {scored[-1] + 1}"
         images = [
@@ -116,6 +117,8 @@ def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[Sec
         note = "Known: the test images of all tasks so far. Novel: those of the next task."
         rows = files.table("detectors", tables.detector_table(results))
         sections.append(Section("Detectors, averaged over the steps", note, images, rows))
+    if reasons := tables.left_out(results):
+        sections.append(Section("Detectors that were left out", " ".join(reasons)))
     later = ((index + 1, run.read_step(index)) for index in range(1, len(results["steps"])))
     sheets = [
         files.image(f"clusters-{task:02}", f"Task {task}", figures.cluster_sheet(record))

@@ -95,3 +95,12 @@ def difference_table(runs: dict[str, dict[str, Any]]) -> list[list[str]]:
     keys = (key for key, value in configs[0].items() if not isinstance(value, list | dict))
     rows = ([key, *(str(config.get(key)) for config in configs)] for key in keys)
     return [["Setting", *runs], *(row for row in rows if len(set(row[1:])) > 1)]
+
+
+def left_out(results: dict[str, Any]) -> list[str]:
+    """Returns a sentence for each detector that did not suit a step, with the first reason."""
+    sentences: dict[str, str] = {}
+    for task, step in enumerate(results["steps"], 1):
+        for name, reason in step.get("left_out", {}).items():
+            sentences.setdefault(name, f"{name} was left out after task {task}: {reason}.")
+    return [*sentences.values()]

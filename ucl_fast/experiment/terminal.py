@@ -11,7 +11,7 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColum
 from rich.table import Column, Table
 
 from ucl_fast.experiment.run_folder import TRUE_LABELS
-from ucl_fast.experiment.tables import UPPER_BOUND, detector_table, step_table
+from ucl_fast.experiment.tables import UPPER_BOUND, detector_table, left_out, step_table
 
 
 @contextlib.contextmanager
@@ -65,5 +65,7 @@ def show_results(results: dict[str, Any]) -> None:
     show_table("After each task", step_table(results))
     if results["average"]["ood"]:
         show_table("Known against the next task, averaged", detector_table(results))
+    for sentence in left_out(results):
+        print(sentence)
     if results["config"].get(TRUE_LABELS):
         print(UPPER_BOUND)

@@ -58,7 +58,8 @@ class Learner:
     Wherever it takes images, it takes an array, a folder, a table, a dataset, a list of images or
     paths, or one image. Arrays are uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in
     [0, 1]; with no backbone, embeddings (n, d). A call that raises leaves the
-    learner as it was. `progress` is called with the work done and the work in all.
+    learner as it was, and threads may share one. `progress` is called with the work done and the
+    work in all.
 
     Args:
         backbone: "resnet32", trained from scratch; a pretrained "dinov2-small", "timm:NAME" or
@@ -89,13 +90,13 @@ class Learner:
             threshold between known and novel.
         image_size: The side that images are scaled and cropped to. The default is a pretrained
             backbone's own; for others the first image's, or 32 for a folder and ResNet-32.
-        value_range: Black and white in grey image files of more than 8 bits. The default is the
-            fewest bits that hold the first task's values, or 0 to 1 for floats.
+        value_range: Black and white in grey image files of more than 8 bits. The default is a scale
+            that fits the first task; later images that do not fit it are refused.
         epochs: For each task. `first_epochs` sets the first task's apart.
         schedule: "one_cycle" rises to `lr` over 15% of the steps and falls along a cosine. "step"
             starts at `lr` and divides it by 10 after each quarter.
-        augment: True for `CropFlip()`, False for none, or a function of a float batch and a
-            `torch.Generator`.
+        augment: True for `CropFlip()`, False for none, a function of a float batch and a
+            `torch.Generator`, or a transform of one image, such as torchvision's.
         mixed_precision: Trains the backbone in bfloat16.
         cuda_graph: Replays each step, with its augmentation and SGD, as one CUDA graph.
         process_group: Shares `learn`, `observe` and `accept` among its ranks. All make the same
@@ -149,7 +150,10 @@ class Learner:
 
     @property
     def model(self) -> Network:
-        """Maps float images (n, c, h, w) in [0, 1] to logits, in the order of `classes`."""
+        """Maps float images (n, c, h, w) in [0, 1] to logits, in the order of `classes`.
+
+        It stays the same object, and has the latest weights after each change.
+        """
         return self._engine.live_model
 
     @property

@@ -85,7 +85,7 @@ class Encoder(nn.Module):
             came = getattr(features, "shape", type(features).__name__)
             raise ValueError(f"backbone returned {came}; expected (n, d) or (n, d, h, w)")
         if not self.training:
-            doubt_the_channel_axis(features, "let the backbone return their mean, (n, d)")
+            doubt_the_channel_axis(features, "let the backbone return their mean, (n, d)", x)
         return pooled(features, 1)
 
     def features_of(self, rows: Rows, ranks: Sharing | None = None) -> Tensor:
