@@ -49,7 +49,7 @@ def one_group(workspace: Folder, images: str) -> None:
     workspace.discover(images)
     desk, asked = Desk(workspace), {"action": "group", "name": "all"}
     for key, place in dict(desk.view.board.places).items():
-        if place.kind != "known" and desk.view.board.counts[key]:
+        if place.kind != "known" and desk.view.board.count(key):
             step = desk.step(desk.view.revision, asked | {"place": key})
             asked = {"action": "move", "to": step.edits[0][1]}
 

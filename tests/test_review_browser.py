@@ -225,7 +225,7 @@ def test_a_second_tab_is_told_and_overwrites_nothing(context, url):
 
 
 def test_only_the_tiles_in_view_exist(context, url):
-    listed = {"rows": [*map(str, range(50_000))], "copies": {}, "moved": []}
+    listed = {"rows": [*map(str, range(50_000))], "copies": {}, "moved": [0, 0]}
     context.route("**/places/proposal-5", lambda route: route.fulfill(json=listed))
     page = opened(context, url)
     press(page, "Space", "Shift+End")

@@ -94,10 +94,15 @@ def history(folder: Folder) -> None:
         print("There is no change to undo.")
 
 
-def undo(folder: Folder, device: Device = None) -> None:
+def undo(
+    folder: Folder,
+    device: Device = None,
+    discard_edits: Annotated[
+        bool, Option("--discard-edits", help="Go on though that loses an earlier review's work.")
+    ] = False,
+) -> None:
     """Take back the latest change."""
-    with uf.Workspace(folder, device=device).editing() as learner:
-        change = learner.undo()
+    change = uf.Workspace(folder, device=device).undo(discard_edits=discard_edits)
     print(f"Undid the change of {change.time}: {change.what}")
 
 

@@ -76,7 +76,29 @@ def accept(
     """Returns the next state, and a task whose `ids` are the classes of the batch's rows."""
     check_discovery(found, state := engine.begun)
     verdict = verdict_on(found, state, classes, labels, corrected, names)
-    engine.check_room(len({*verdict.ids[verdict.ids >= 0]} - state.catalogue.taken))
+    return _accepted(engine, found, verdict, progress)
+
+
+def accept_exactly(
+    engine: Engine, found: Discovery, labels: Mapping[int, int | str], names: Mapping[int, str]
+) -> Outcome:
+    """Gives these rows these labels, which may be REJECTED, and pools the batch's other rows.
+
+    Unlike `accept`, it infers nothing about a row that is not listed.
+    """
+    check_discovery(found, state := engine.begun)
+    given = [POOL if label == REJECTED else label for label in labels.values()]
+    columns = {"labels": (given, len(given))}
+    (ids,), new_names = verdict_ids(columns, state.catalogue, found.new_classes, names)
+    ids[[label == REJECTED for label in labels.values()]] = REJECTED
+    verdict = Verdict(np.array([*labels], np.int64), ids, new_names | dict(names))
+    return _accepted(engine, found, verdict, None)
+
+
+def _accepted(
+    engine: Engine, found: Discovery, verdict: Verdict, progress: Progress | None
+) -> Outcome:
+    engine.check_room(len({*verdict.ids[verdict.ids >= 0]} - engine.begun.catalogue.taken))
     after = applied(task := engine.task(progress), found, verdict)
     task.ids = torch.from_numpy(given_labels(found, after))
     what = f"accept {len(task.ids)} rows: {classes_text(task, after)}"
@@ -209,7 +231,7 @@ def applied(task: Task, found: Discovery, verdict: Verdict) -> State:
     loose = discovering.keyed_rows(found, state, keys[aside])
     if len(learned):
         rows = discovering.keyed_rows(found, state, keys[learned])
-        state = corrections.taught(task, rows, ids[learned], {}, found.new_classes)
+        state = corrections.taught(task, rows, ids[learned], {}, discovered={*ids.tolist()})
     catalogue = state.catalogue
     for number, name in verdict.names.items():
         catalogue = catalogue.renamed(catalogue.find(number), name)

@@ -1,7 +1,6 @@
 """Holds a learner's state, and replaces it whole. Readers take no lock, and writers take turns."""
 
 import contextlib
-import datetime
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from torch import Tensor
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.source import Source
 from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.history import Change, Past, past_of
+from ucl_fast.learner.history import Change, Past, Timeline, new_change, past_of
 from ucl_fast.learner.live_model import LiveModel
 from ucl_fast.learner.novelty import reads_outputs
 from ucl_fast.learner.scoring import Scorer
@@ -46,6 +45,7 @@ class Snapshot:
     """The tokens of the latest discoveries whose batches were taken in."""
     erased: tuple[np.ndarray, ...] = ()
     """The ids of removed rows, for each removal that can no longer be undone."""
+    n_changes: int = 0
     scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict, init=False)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -63,6 +63,10 @@ class Snapshot:
         if not self.begun.catalogue.learned:
             raise ValueError(_NOTHING)
         return self.begun
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline([past.change for past in self.history], self.n_changes)
 
     def with_history(self, history: tuple[Past, ...], depth: int) -> "Snapshot":
         """Returns the snapshot with the last `depth` of these changes."""
@@ -208,9 +212,9 @@ class Engine:
             self._draft = _Draft(draft.thread, after, (*draft.removed, *outcome.removed))
             return self._show()
         if outcome.what is not None and outcome.state is not before.learned:
-            time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+            after = replace(after, n_changes=before.n_changes + 1)
             past = past_of(
-                Change(outcome.what, time),
+                new_change(outcome.what, after.n_changes),
                 before.learned,
                 outcome.state,
                 method=method,
@@ -244,7 +248,13 @@ class Engine:
                 )
             past, method = before.history[-1], self.method_state.capture()
             state = state_of(self.settings, past.version, self.device, before.begun.model.encoder)
-            after = Snapshot(state, before.history[:-1], past.remembered, before.erased)
+            after = replace(
+                before,
+                learned=state,
+                history=before.history[:-1],
+                remembered=past.remembered,
+                n_changes=before.n_changes - 1,
+            )
             try:
                 self.method_state.restore(past.version.method)
                 self._publish(after)

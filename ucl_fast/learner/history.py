@@ -1,5 +1,7 @@
 """What `undo` needs to take one change back."""
 
+import datetime
+import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +23,40 @@ class Change:
     what: str
     time: str
     """In UTC, as 2026-01-31T09:30:00+00:00."""
+    id: str = ""
+    """Tells it from every other change: its number, counted from 1, and some random digits."""
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Which changes a learner has had, for the files that refer to one."""
+
+    changes: Sequence[Change]
+    """Those that can be undone."""
+    count: int
+    """How many it has had, without those that were undone."""
+
+    @property
+    def latest_id(self) -> str:
+        return self.changes[-1].id if self.changes else f"{self.count}-"
+
+    def has(self, change_id: str) -> bool:
+        """Returns whether this change stands: it was saved, and has not been undone."""
+        is_too_old = int(change_id.partition("-")[0]) <= self.count - len(self.changes)
+        return is_too_old or any(change.id == change_id for change in self.changes)
+
+    def id_of(self, what: str, time: str) -> str:
+        """Returns the id of a change that a file of format 1 gives by its text and its time."""
+        for change in reversed(self.changes):
+            if (change.what, change.time) == (what, time):
+                return change.id
+        is_too_old = not self.changes or time < self.changes[0].time
+        return "0-" if is_too_old else f"{self.count + 1}-"
+
+
+def new_change(what: str, number: int) -> Change:
+    time = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    return Change(what, time, f"{number}-{secrets.token_hex(4)}")
 
 
 @dataclass(frozen=True)

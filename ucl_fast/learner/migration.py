@@ -1,5 +1,6 @@
 """Learners, checkpoints and discoveries of earlier formats, as today's objects."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from ucl_fast.learner.discovering import Discovery, Group, completed
 from ucl_fast.learner.ledger import HELD_OUT, Index, Keyed, Ledger, file_array, keys_of
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import Reference, State
-from ucl_fast.store.files import section
+from ucl_fast.store.files import digest, section
 
 
 def _keyed(values: Tensor) -> Keyed:
@@ -48,14 +49,18 @@ def old_state(
     )
 
 
-def with_remembered(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Adds to a learner of format 3 the discoveries that its history shows it took in."""
+def with_history_of_today(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Gives a learner before format 4 ids for its changes, and the discoveries that it took in."""
+    if values["format"] >= 4:
+        return values
     history, tokens = [], dict[str, None]()
-    for past in values["history"]:
+    for number, past in enumerate(values.get("history", ()), 1):
         tokens[past["before"]["accepted"]] = None
-        history.append(past | {"remembered": [*filter(None, tokens)]})
-    tokens[values["accepted"]] = None
-    return {**values, "history": history, "remembered": [*filter(None, tokens)]}
+        change_id = f"{number}-{digest(json.dumps(past).encode())[:8]}"
+        history.append(past | {"id": change_id, "remembered": [*filter(None, tokens)]})
+    tokens[values.get("accepted", "")] = None
+    added = {"history": history, "changes": len(history), "remembered": [*filter(None, tokens)]}
+    return {**values, **added}
 
 
 def old_discovery(values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Discovery:

@@ -15,7 +15,7 @@ from ucl_fast.learner import migration
 from ucl_fast.learner.blocks import Block
 from ucl_fast.learner.discovery_storage import erase_from_discovery
 from ucl_fast.learner.engine import Engine, Seen, Snapshot
-from ucl_fast.learner.history import Change, Past
+from ucl_fast.learner.history import Change, Past, Timeline
 from ucl_fast.learner.ledger import Ledger
 from ucl_fast.learner.state import State
 from ucl_fast.learner.versions import Version, state_of, stored_blocks, values_of, version_of
@@ -108,13 +108,12 @@ class Saved:
         engine.seen[self.path.parent.resolve()] = Seen((self.values["checksum"],), self.stamps)
 
     def _snapshot(self, engine: Engine) -> tuple[Snapshot, dict[str, Tensor]]:
-        is_old = self.values["format"] == 3  # whose paths are whole
-        values = migration.with_remembered(self.values) if is_old else self.values
-        folder = None if is_old else self.path.parent
+        values = migration.with_history_of_today(self.values)
+        folder = None if values["format"] == 3 else self.path.parent  # whose paths are whole
         blocks = {name: Block(part, folder) for name, part in self.parts.items()}
         history = tuple(
             Past(
-                Change(past["what"], past["time"]),
+                Change(past["what"], past["time"], past["id"]),
                 Version.of(past["before"], self.parts, blocks),
                 tuple(past["remembered"]),
             )
@@ -122,7 +121,17 @@ class Saved:
         )
         version = Version.of(values, self.parts, blocks)
         state = state_of(engine.settings, version, engine.device)
-        return Snapshot(state, history, tuple(values["remembered"])), version.method
+        snapshot = Snapshot(
+            state, history, tuple(values["remembered"]), n_changes=values["changes"]
+        )
+        return snapshot, version.method
+
+
+def read_timeline(folder: Path) -> Timeline:
+    """Returns the changes of a saved learner, without loading it."""
+    values = migration.with_history_of_today(_read_values(learner_bundle(folder).path))
+    changes = [Change(past["what"], past["time"], past["id"]) for past in values["history"]]
+    return Timeline(changes, values["changes"])
 
 
 def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
@@ -145,8 +154,8 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
             for past in now.history
         ]
         values: dict[str, Any] = {"format": FORMAT, "settings": engine.settings.stored()}
-        values |= version.described(blocks) | {"remembered": now.remembered, "history": history}
-        values = sealed(values)
+        values |= version.described(blocks) | {"remembered": now.remembered}
+        values = sealed(values | {"changes": now.n_changes, "history": history})
         stamps, n_erased = (dict(seen.stamps), seen.n_erased) if seen else ({}, 0)
         # Noted first, since a write that fails may have landed.
         checksums = (values["checksum"], *([held["checksum"]] if held else []))

@@ -41,13 +41,17 @@ def step_for(board: Board, asked: Mapping[str, Any], splitter: Splitter) -> Step
             raise ValueError("only a proposal can be rejected; remove the images, or junk them")
         return Step(_VERDICTS[verdict].format(place.shown), [["set", key, {"verdict": verdict}]])
     rows = _rows(board, key, asked.get("rows"))
-    these = images(len(rows)) if len(rows) < board.counts[key] else f"all of {place.shown}"
+    these = images(len(rows)) if len(rows) < board.count(key) else f"all of {place.shown}"
     if action == "move":
         to = _place(board, asked.get("to"))
         if to.kind not in (*GROUPS, "known", REMOVED, JUNKED) or asked["to"] == key:
             raise ValueError(f"images cannot be moved from {place.shown} to {to.shown}")
         bins = {REMOVED: f"Remove {these}", JUNKED: f"Mark {these} as junk"}
-        return Step(bins.get(to.kind, f"Move {these} to {to.shown}"), [["move", asked["to"], rows]])
+        edits: list[list[Any]] = [["move", asked["to"], rows]]
+        if place.name and to.kind in GROUPS and not to.name and len(rows) == board.count(key):
+            carried = {"name": place.name, "verdict": place.verdict}
+            edits += [["set", asked["to"], carried], ["set", key, {"name": ""}]]
+        return Step(bins.get(to.kind, f"Move {these} to {to.shown}"), edits)
     if action == "put back":
         if not (rows := [row for row in rows if row in board.moved]):
             raise ValueError("none of these images was moved")
@@ -115,8 +119,8 @@ def _rows(board: Board, key: str, given: object) -> list[int]:
     if given is not None:
         if not isinstance(given, list) or not all(isinstance(row, str) for row in given):
             raise ValueError("rows is not a list of ids as text")
-        wanted = {*given}
-        rows = [row for row in rows if str(row) in wanted]
+        wanted = {int(row) if row.isdecimal() else row for row in given}
+        rows = [row for row in rows if row in wanted]
         if len(rows) < len(wanted):
             raise ValueError(f"some of those images are not in {board.places[key].shown}")
     if not rows:

@@ -5,15 +5,17 @@ import hashlib
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ucl_fast.learner import discovering, previews
+from ucl_fast.learner import accepting, discovering, previews
 from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.ledger import POOL
 from ucl_fast.review import actions
 from ucl_fast.review import draft as drafts
 from ucl_fast.review.board import Board
 from ucl_fast.review.discovery_files import Corrections, DiscoveryFiles
-from ucl_fast.review.places import Homes
+from ucl_fast.review.places import REMOVED, Homes
+from ucl_fast.review.plan import Plan, plan_of
 from ucl_fast.review.thumbnails import Thumbnails
 from ucl_fast.review.workspace import Workspace
 from ucl_fast.store.files import locked
@@ -32,6 +34,7 @@ class View:
     thumbnails: Thumbnails
     draft: drafts.Draft
     board: Board
+    plan: Plan
     revision: str
     is_current: bool
     is_pending: bool
@@ -39,6 +42,17 @@ class View:
     """Whether the classes are still those that the discovery was made with."""
     spare: str | None
     """If discovery.csv was changed, the file that a regrouping would keep it as."""
+    table_problem: str
+    """Why discovery.csv cannot be read, if it cannot."""
+    redo: str | None
+    """The change to the learner that this page undid last, if nothing has happened since."""
+
+
+class _Undone(NamedTuple):
+    """The learner and the draft before a change was undone."""
+
+    learner: Learner
+    draft: drafts.Draft
 
 
 class Desk:
@@ -49,12 +63,14 @@ class Desk:
         """The stamps of the files that `view` shows."""
         self._changing, self._computing = threading.RLock(), threading.Lock()
         self._taken: tuple[object, dict[str, dict[int, float]]] = None, {}
+        self._undone: list[_Undone] = []
         self._load()
 
     def refreshed(self) -> View:
         """With what other programs have done to the folder meanwhile."""
         with self._changing:
             if self._stamps() != self._seen:
+                self._undone = []
                 self._load()
             return self.view
 
@@ -68,7 +84,8 @@ class Desk:
             step = actions.step_for(view.board, asked, split)
             _check_readable(view, step)
             undone = [old for old in view.draft.undone if old.from_table]  # see has_work
-            self._keep(replace(view.draft, steps=[*view.draft.steps, step], undone=undone))
+            draft = replace(view.draft, steps=[*view.draft.steps, step], undone=undone)
+            self._keep(draft, view.board.after(step))
             return step
 
     def undo(self, revision: object) -> drafts.Step:
@@ -91,28 +108,24 @@ class Desk:
     def apply(self, revision: object) -> str:
         """Makes the draft one change to the learner, and says how many classes that added."""
         with self._editing(revision) as view:
-            plan = view.board.plan()
-            if plan.problems:
-                raise ValueError("; ".join(text for _, text in plan.problems))
-            if not (plan.corrections or view.is_pending):
+            plan, old = view.plan, view.draft
+            if problems := [text for _, text in plan.problems] + [
+                *filter(None, [view.table_problem])
+            ]:
+                raise ValueError("; ".join(problems))
+            if not (plan.lines or view.is_pending):
                 raise ValueError("there is nothing to apply")
-            draft = replace(view.draft, steps=[], undone=[], table={})
-            self._seen = None  # so that the folder is read again after a failure
+            self._seen, self._undone = None, []  # so that the folder is read again after a failure
             with self._computing, self.workspace.editing() as learner:
-                learner.accept(
-                    view.found, classes=[], corrections=plan.corrections, names=plan.names
-                )
-                # Noted before the learner's save, so that a kill between the two can be mended.
-                table = {int(row): label for row, label in view.draft.table.items()}
-                self._files.note_applied(view.found, learner, Corrections(table))
-                done = [
-                    drafts.Round(view.draft.steps, [change.what, change.time], view.draft.table)
-                    for change in learner.history[-1:]
-                ]
-                if done:
-                    replace(draft, rounds=[*draft.rounds, *done]).save(self.folder)
-            draft.rounds = [*draft.rounds, *(replace(each, is_saved=True) for each in done)]
-            draft.save(self.folder)
+                engine, given = engine_of(learner), (view.found, plan.labels, plan.names)
+                engine.change(lambda: accepting.accept_exactly(engine, *given))
+                # Noted before the learner's save. They count only once that has the change.
+                table = {int(row): label for row, label in old.table.items()}
+                removed: dict[int, int | str] = dict.fromkeys(plan.kept[REMOVED][1], POOL)
+                self._files.note_applied(view.found, learner, Corrections(table, removed))
+                done = drafts.Round(old.steps, engine.now.timeline.latest_id, old.table, old.kept)
+                emptied = replace(old, steps=[], undone=[], table={}, kept=plan.kept)
+                replace(emptied, rounds=[*old.rounds, done]).save(self.folder)
             self._load(learner)
             count = len({*learner.classes} - {*view.learner.classes})
             return f"{count} new class" + "es" * (count != 1)
@@ -129,16 +142,31 @@ class Desk:
                 learner, found = self.workspace.regroup(
                     asked["fineness"], discard_edits=asked.get("discard") is True
                 )
+            self._undone = []
             self._load(learner)
             return f"{len(found.new_classes)} proposal" + "s" * (len(found.new_classes) != 1)
 
     def take_back(self, revision: object) -> str:
         """Undoes the learner's last change. If that was a draft, its steps return."""
-        with self._editing(revision, even_stale=True):
+        with self._editing(revision, even_stale=True) as view:
             with self._computing, self.workspace.editing() as learner:
                 change = learner.undo()
+            self._undone.append(_Undone(view.learner, view.draft))
             self._load(learner)
             return change.what
+
+    def take_again(self, revision: object) -> str:
+        """Redoes the change to the learner that `take_back` undid last."""
+        with self._editing(revision, even_stale=True):
+            if not self._undone:
+                raise ValueError("there is no change to redo")
+            learner, draft = self._undone[-1]
+            with self._computing:
+                draft.save(self.folder)
+                learner.save(self.folder, overwrite=True)  # the folder is as the undo left it
+            self._undone.pop()
+            self._load(learner)
+            return learner.history[-1].what
 
     def taken(self, view: View) -> dict[str, dict[int, float]]:
         """For each group that is to be learned, the share that it would take of known classes."""
@@ -177,33 +205,48 @@ class Desk:
         self._seen = None  # so that a failure is tried again
         seen, learner = self._stamps(), learner or self.workspace.load()
         found, state = self._files.load(), engine_of(learner).begun
-        homes = Homes(learner, found, self.workspace.drift_marks())
-        draft = drafts.read(self.folder)
-        if draft is None or draft.token != found.token:
-            draft = drafts.Draft(found.token)
-        has_changed = draft.follow(learner.history)
-        is_current = discovering.is_current(found, state)
-        if is_current:
-            has_changed |= _take_table(draft, homes, self._files.waiting(found, learner).table)
+        draft = drafts.read(self.folder) or drafts.Draft(found.token)
+        draft = draft if draft.token == found.token else draft.for_another(found.token)
+        has_changed = draft.follow(engine_of(learner).now.timeline)
+        homes = Homes(learner, found, self.workspace.drift_marks(), draft.kept)
+        is_current, table_problem = discovering.is_current(found, state), ""
+        try:
+            if is_current:
+                has_changed |= _take_table(draft, homes, self._files.waiting(found, learner).table)
+        except ValueError as error:
+            table_problem = str(error)
         if has_changed:
             with locked(self.folder):
                 if self._stamps() != seen:
                     return self._load()
                 draft.save(self.folder)
                 seen = self._stamps()
+        board = Board(homes, draft.steps)
         self.view = View(
-            learner, found, Thumbnails(state, found, homes.files), draft, Board(homes, draft.steps),
-            _revision(seen), is_current, discovering.is_pending(found, state),
-            discovering.is_current(found, replace(state, accepted="")),
-            self._files.spare_path().name if self._files.is_changed() else None,
-        )  # fmt: skip
+            learner,
+            found,
+            Thumbnails(state, found, homes.files),
+            draft,
+            board,
+            plan_of(board),
+            revision=_revision(seen),
+            is_current=is_current,
+            is_pending=discovering.is_pending(found, state),
+            can_regroup=discovering.is_current(found, replace(state, accepted="")),
+            spare=self._files.spare_path().name if self._files.is_changed() else None,
+            table_problem=table_problem,
+            redo=self._undone[-1].learner.history[-1].what if self._undone else None,
+        )
         self._seen = seen
 
-    def _keep(self, draft: drafts.Draft) -> None:
-        board = Board(self.view.board.homes, draft.steps)
+    def _keep(self, draft: drafts.Draft, board: Board | None = None) -> None:
+        board = board or Board(self.view.board.homes, draft.steps)
         draft.save(self.folder)
-        self._seen = self._stamps()
-        self.view = replace(self.view, draft=draft, board=board, revision=_revision(self._seen))
+        self._seen, self._undone = self._stamps(), []
+        plan, revision = plan_of(board), _revision(self._seen)
+        self.view = replace(
+            self.view, draft=draft, board=board, plan=plan, revision=revision, redo=None
+        )
 
 
 def _check_readable(view: View, step: drafts.Step) -> None:

@@ -13,12 +13,15 @@ from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.learner.ledger import JUNK
 from ucl_fast.learner.spelling import Label, Spelling
+from ucl_fast.learner.storage import read_timeline
 from ucl_fast.review import listings
 from ucl_fast.review.contact_sheets import write_contact_sheets
 from ucl_fast.review.folder_edits import SortedFolders
 from ucl_fast.review.spreadsheets import write_csv
 from ucl_fast.review.table_edits import read_table
 from ucl_fast.store.files import Bundle, digest, read_file, read_json, staged, write_whole
+
+_FORMAT = 2
 
 
 @dataclass
@@ -135,15 +138,15 @@ class DiscoveryFiles:
 
     def note_applied(self, found: Discovery, learner: Learner, edits: Corrections) -> None:
         """Between the change and its save. A note counts only while the history has its change."""
-        history, ids = _stamps(learner), _ids(learner)
+        timeline, ids = engine_of(learner).now.timeline, _ids(learner)
         record = {
-            "change": history[-1] if history else ["", ""],
+            "change": timeline.latest_id,
             "missing": edits.missing,
             "made": [(ids[name], name) for name in {*edits.together().values()} if name in ids],
             "table": [(row, ids.get(to, to)) for row, to in edits.table.items()],
             "folders": [(row, ids.get(to, to)) for row, to in edits.folders.items()],
         }
-        self._save(found, applied=[*self._standing(found, learner, history[:-1]), record])
+        self._save(found, applied=[*self._standing(found, learner), record])
 
     def count_unapplied(self, found: Discovery, learner: Learner) -> int:
         """A script may have applied edits itself, so those that the learner shows do not count."""
@@ -160,19 +163,17 @@ class DiscoveryFiles:
             self.folder, found, engine
         )
 
-    def _standing(self, found: Discovery, learner: Learner, changes: list[list[str]]) -> list[Any]:
-        if discovering.is_pending(found, engine_of(learner).begun):
+    def _standing(self, found: Discovery, learner: Learner) -> list[Any]:
+        """Returns the records of the applied edits that no `undo` has taken back."""
+        now = engine_of(learner).now
+        if discovering.is_pending(found, now.begun):
             return []
-        return [
-            record
-            for record in self._notes(found).get("applied", ())
-            if record["change"] in changes or not changes or record["change"][0] < changes[0][0]
-        ]
+        return [r for r in self._notes(found).get("applied", ()) if now.timeline.has(r["change"])]
 
     def _applied(self, found: Discovery, learner: Learner) -> tuple[Corrections, dict[int, str]]:
         """With the classes that they made, by the names that the edits have for them."""
         applied, made = Corrections(), dict[int, str]()
-        for record in self._standing(found, learner, _stamps(learner)):
+        for record in self._standing(found, learner):
             applied.table |= dict(record["table"])
             applied.folders |= dict(record["folders"])
             applied.missing = record["missing"]
@@ -181,16 +182,15 @@ class DiscoveryFiles:
 
     def _notes(self, found: Discovery | None = None) -> dict[str, Any]:
         """Empty for a discovery of the first release."""
-        notes = read_json(self._notes_path, 1) if self._notes_path.exists() else {}
+        notes = read_json(self._notes_path, _FORMAT) if self._notes_path.exists() else {}
+        for record in notes.get("applied", ()) if notes.get("format") == 1 else ():
+            time, what = record["change"]
+            record["change"] = read_timeline(self.folder).id_of(what, time)
         return notes if found is None or notes.get("discovery") == found.token else {}
 
     def _save(self, found: Discovery, **changed: Any) -> None:
-        notes = {**self._notes(found), "format": 1, "discovery": found.token, **changed}
+        notes = {**self._notes(found), "format": _FORMAT, "discovery": found.token, **changed}
         write_whole(self._notes_path, json.dumps(notes).encode())
-
-
-def _stamps(learner: Learner) -> list[list[str]]:
-    return [[change.time, change.what] for change in learner.history]
 
 
 def _ids(learner: Learner) -> dict[Label, int]:

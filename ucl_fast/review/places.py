@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -43,8 +44,14 @@ class Place:
         return self.name or self.title
 
 
+Kept: TypeAlias = dict[str, tuple[Place, list[int]]]
+"""By its key, each place that outlasts an Apply, with its rows."""
+
+
 class Homes:
-    def __init__(self, learner: Learner, found: Discovery, drift: Mapping[int, str]) -> None:
+    def __init__(
+        self, learner: Learner, found: Discovery, drift: Mapping[int, str], kept: Kept | None = None
+    ) -> None:
         self.places: dict[str, Place] = {}
         self.rows: dict[str, list[int]] = {}
         self.of: dict[int, str] = {}
@@ -75,27 +82,13 @@ class Homes:
         for key, title, status in bins:
             rows = records["row"][(records["status"] == status) & records["row"].isin(ours)]
             self._add(key, Place(key, title), rows.tolist())
-        sure = confidences(found)
-        for label in found.new_classes:
-            if label not in answer:
-                group = found.groups[label]
-                near, mark = answer.get(group.nearest_known), drift.get(label, "")
-                place = Place(
-                    "proposal",
-                    f"Proposal {label}",
-                    label,
-                    "",
-                    "learn",
-                    near,
-                    "",
-                    mark,
-                    sure.get(label),
-                )
-                self._add(f"proposal-{label}", place, group.rows)
-        for number, group in enumerate(found.watch, 1):
-            near = answer.get(group.nearest_known)
-            place = Place("watch", f"Watched {number}", None, "", "later", near, group.reason)
-            self._add(f"watch-{number}", place, group.rows)
+        for key, (place, rows) in _groups(found, drift, answer).items():
+            self._add(key, place, rows if kept is None else ())  # or else an Apply has placed them
+        for key, (place, rows) in (kept or {}).items():
+            if place.label not in answer:
+                self.places[key] = place
+                self.rows.setdefault(key, [])
+                self._put(key, (row for row in rows if row in self.known))
         order = np.argsort(-np.asarray(found.scores), kind="stable")
         batch, labels = batch[order], labels[order]
         for label in classes:
@@ -113,3 +106,25 @@ class Homes:
             if row not in self.of:
                 self.of[row] = key
                 self.rows[key].append(row)
+
+
+def _groups(found: Discovery, drift: Mapping[int, str], answer: Mapping[int, int]) -> Kept:
+    """Returns the proposals that are no class yet, and the watched groups, as they were found."""
+    groups, sure = {}, confidences(found)
+    for label in found.new_classes:
+        if label not in answer:
+            place = Place(
+                "proposal",
+                f"Proposal {label}",
+                label,
+                verdict="learn",
+                near=answer.get(found.groups[label].nearest_known),
+                drift=drift.get(label, ""),
+                confidence=sure.get(label),
+            )
+            groups[f"proposal-{label}"] = place, found.groups[label].rows
+    for number, group in enumerate(found.watch, 1):
+        near = answer.get(group.nearest_known)
+        place = Place("watch", f"Watched {number}", verdict="later", near=near, reason=group.reason)
+        groups[f"watch-{number}"] = place, group.rows
+    return groups

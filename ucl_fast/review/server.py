@@ -149,13 +149,13 @@ def _routes(desk: Desk) -> flask.Blueprint:
     def taken() -> dict[str, Any]:
         return answers.shares(view := desk.view, desk.taken(view))
 
-    @routes.post("/api/<any(step, undo, redo, apply, take_back, regroup):verb>")
+    @routes.post("/api/<any(step, undo, redo, apply, take_back, take_again, regroup):verb>")
     def change(verb: str) -> dict[str, Any]:
         if not isinstance(asked := flask.request.get_json(), dict):
             raise ValueError("the request is not a JSON object")
         revision = asked.get("revision")
-        if verb in ("apply", "take_back"):
-            what = desk.apply(revision) if verb == "apply" else desk.take_back(revision)
+        if verb in ("apply", "take_back", "take_again"):
+            what = getattr(desk, verb)(revision)
         elif verb == "regroup":
             what = desk.regroup(revision, asked)
         elif verb == "step":

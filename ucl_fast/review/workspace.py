@@ -16,6 +16,7 @@ from ucl_fast.learner import accepting, discovering, storage
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.drift import drift_marks
 from ucl_fast.learner.evaluating import Evaluation
+from ucl_fast.learner.history import Change
 from ucl_fast.learner.labels import spelling_of
 from ucl_fast.learner.learner import LearnedTask, Learner, engine_of
 from ucl_fast.learner.scoring import NO_THRESHOLD, Decisions, Explained
@@ -176,12 +177,14 @@ class Workspace:
                 )
             edits = self._files.waiting(found, learner, sorted_, missing)
             corrections = self._files.settled(found, learner) | edits.together()
-            options = {"classes": classes, "corrections": corrections, "progress": progress}
-            learned = _accept_and_name(learner, found, names or {}, options)
+            left = draft.left_to_accept(self.folder, found, classes)
+            corrections = left.rows | corrections
+            options = {"classes": left.classes, "corrections": corrections, "progress": progress}
+            learned = _accept_and_name(learner, found, {**left.names, **(names or {})}, options)
             self._files.note_applied(found, learner, edits)
             learner.save(self.folder)
             if discard_edits:
-                draft.discard(self.folder)
+                draft.discard_steps(self.folder)
         return Accepted(learner, learned, edits.together())
 
     def observe(self, batch: Inputs, **options: Any) -> tuple[Learner, Discovery]:
@@ -205,6 +208,22 @@ class Workspace:
             learner = self.load()
             yield learner
             learner.save(self.folder)
+
+    def undo(self, *, discard_edits: bool = False) -> Change:
+        """`Learner.undo`, and a save.
+
+        Args:
+            discard_edits: Go on though the change is a review that a later discovery has replaced.
+                Its names and corrections are then lost.
+        """
+        with self.editing() as learner:
+            change = learner.undo()
+            if not discard_edits and change.id in draft.replaced_reviews(self.folder):
+                raise FileExistsError(
+                    f"the last change, {change.what!r}, is a review that a later discovery has "
+                    f"replaced, so its names and corrections would be lost; pass {_DISCARD}"
+                )
+        return change
 
     def clear_history(self) -> int:
         """Erases what only `undo` needed, removed rows included. Returns how many changes went."""

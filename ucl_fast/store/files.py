@@ -11,7 +11,7 @@ import secrets
 import shutil
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, TextIO
 
@@ -211,9 +211,16 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def sealed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """With a checksum of the values, so that other line ends or spacing do not break it."""
-    plain = json.loads(json.dumps({k: v for k, v in values.items() if k != "checksum"}))
+def sealed(
+    values: Mapping[str, Any], default: Callable[[Any], Any] | None = None
+) -> dict[str, Any]:
+    """With a checksum of the values, so that other line ends or spacing do not break it.
+
+    Args:
+        default: Makes JSON values of other objects, as for `json.dumps`.
+    """
+    given = {key: value for key, value in values.items() if key != "checksum"}
+    plain = json.loads(json.dumps(given, default=default))
     return {**plain, "checksum": digest(json.dumps(plain, sort_keys=True).encode())}
 
 

@@ -11,13 +11,13 @@ const TALLEST = 16e6; // pixels: Firefox lays out nothing much taller
 /** One tile for each row, or for each row with its near-copies. */
 export function tilesOf({ rows, copies, moved }, stacked) {
   const tiles = new Map();
-  const newcomers = new Set(moved);
-  for (const row of rows) {
+  for (let place = 0; place < rows.length; place++) {
+    const row = rows[place];
     const key = (stacked && copies[row]) || row;
     if (!tiles.has(key)) tiles.set(key, { rows: [], moved: false });
     const tile = tiles.get(key);
     tile.rows.push(row);
-    tile.moved ||= newcomers.has(row);
+    tile.moved ||= moved[0] <= place && place < moved[1];
   }
   return [...tiles.values()];
 }
