@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 from ucl_fast.learner import accepting, discovering, previews
 from ucl_fast.learner.learner import Learner, engine_of
-from ucl_fast.learner.ledger import POOL
 from ucl_fast.review import actions
 from ucl_fast.review import draft as drafts
 from ucl_fast.review.board import Board
 from ucl_fast.review.discovery_files import Corrections, DiscoveryFiles
-from ucl_fast.review.places import REMOVED, Homes
+from ucl_fast.review.places import Homes
 from ucl_fast.review.plan import Plan, plan_of
 from ucl_fast.review.thumbnails import Thumbnails
 from ucl_fast.review.workspace import Workspace
@@ -121,8 +120,7 @@ class Desk:
                 engine.change(lambda: accepting.accept_exactly(engine, *given))
                 # Noted before the learner's save. They count only once that has the change.
                 table = {int(row): label for row, label in old.table.items()}
-                removed: dict[int, int | str] = dict.fromkeys(plan.kept[REMOVED][1], POOL)
-                self._files.note_applied(view.found, learner, Corrections(table, removed))
+                self._files.note_applied(view.found, learner, Corrections(table))
                 done = drafts.Round(old.steps, engine.now.timeline.latest_id, old.table, old.kept)
                 emptied = replace(old, steps=[], undone=[], table={}, kept=plan.kept)
                 replace(emptied, rounds=[*old.rounds, done]).save(self.folder)

@@ -5,7 +5,7 @@ async function call(path, options) {
   try {
     response = await fetch(`api/${path}`, options);
   } catch {
-    throw new Error("The server does not answer. The earlier steps are saved: run ucl-fast review again");
+    throw new Error("the server does not answer. The earlier steps are saved: run ucl-fast review again");
   }
   const answer = await response.json().catch(() => ({ error: response.statusText }));
   if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });

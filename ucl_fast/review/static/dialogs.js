@@ -1,6 +1,7 @@
 // The dialogs. Each resolves to its answer, or to a false value if it is dismissed.
 
 import { $, counted, isGroup, make, percent } from "./dom.js";
+import { playHeldKeys } from "./typeahead.js";
 
 function open(dialog, wire) {
   return new Promise((resolve) => {
@@ -11,6 +12,7 @@ function open(dialog, wire) {
     dialog.onclose = () => dialog.open || resolve(null);
     dialog.showModal();
     wire(end);
+    playHeldKeys();
   });
 }
 
@@ -20,14 +22,14 @@ function ask(title, body, yes, { focus = "#yes", wire } = {}) {
   Object.assign($("#yes"), { textContent: yes ?? "", hidden: !yes });
   return open($("#question"), (end) => {
     $("#no").onclick = () => end(false);
-    $("#yes").onclick = () => end(true);
+    $("#yes").onclick = ({ detail }) => detail > 1 || end(true); // not a double click on the dialog before
     $(yes ? focus : "#no").focus();
     wire?.(end);
   });
 }
 
-/** One of the places as {to}, or a new group as {name}. */
-export function pickTarget(title, targets, typed) {
+/** One of the places as {to}, or a new group as {name}. With `prefersNew`, only a whole name finds a place first. */
+export function pickTarget(title, targets, typed, prefersNew) {
   const query = Object.assign($("#query"), { value: typed });
   $("#picker-title").textContent = title;
   return open($("#picker"), (end) => {
@@ -40,14 +42,15 @@ export function pickTarget(title, targets, typed) {
     };
     query.oninput = () => {
       const name = query.value.trim();
-      const rank = ({ shown }) => (shown === name ? -1 : shown.toLowerCase().indexOf(name.toLowerCase()) ? 1 : 0);
-      const matches = targets.filter(({ shown }) => shown.toLowerCase().includes(name.toLowerCase()));
-      options = matches.sort((a, b) => rank(a) - rank(b)).map((place) => ({
+      const lower = name.toLowerCase();
+      const rank = ({ shown }) => (shown === name ? -2 : shown.toLowerCase() === lower ? -1 : shown.toLowerCase().startsWith(lower) ? 0 : 1);
+      const matches = targets.filter(({ shown }) => shown.toLowerCase().includes(lower)).sort((a, b) => rank(a) - rank(b));
+      options = matches.map((place) => ({
         text: place.shown,
         note: isGroup(place) ? `group of ${counted(place.count)}` : "known class",
         answer: { to: place.key },
       }));
-      if (name && !matches.some(({ shown }) => shown === name)) options.push({ text: name, note: "new class", answer: { name } });
+      if (name && !matches.some((place) => rank(place) < 0)) options[prefersNew ? "unshift" : "push"]({ text: name, note: "new class", answer: { name } });
       $("#options").replaceChildren(...options.map(({ text, note, answer }, index) =>
         make("div", { id: `option-${index}`, role: "option", onclick: () => end(answer) },
           make("span", {}, text), make("span", { className: "soft" }, note))));
@@ -61,6 +64,7 @@ export function pickTarget(title, targets, typed) {
       else end(options[chosen].answer);
     };
     query.oninput();
+    query.select();
   });
 }
 
@@ -84,23 +88,23 @@ export async function askParts(place) {
 
 /** True to apply, or the key of a place that needs a look first. `taken` is a promise, or null with no known class. */
 export function confirmApply({ plan, problems, isPending }, places, taken) {
-  const items = new Map(plan.map(([key, text]) => {
+  const items = plan.map(([key, text]) => {
     const { drift, verdict } = places.get(key);
-    return [key, make("li", {}, text, drift && verdict === "learn" && make("small", { className: "warn" }, `Possible drift. ${drift}`))];
-  }));
+    return make("li", {}, text, drift && verdict === "learn" && make("small", { className: "warn" }, `Possible drift. ${drift}`));
+  });
   const status = taken && make("p", { className: "soft" }, "Working out what this would take from the known classes…");
   taken?.then((shares) => {
     for (const [key, parts] of Object.entries(shares)) {
       const text = parts.map(({ title, share }) => `${percent(share)} of ${title}`).join(", ");
       const className = parts[0]?.share >= 0.1 ? "warn" : "";
-      items.get(key)?.append(make("small", { className }, `Takes ${text || "nothing from the known classes"}`));
+      items[plan.findIndex(([own]) => own === key)]?.append(make("small", { className }, `Takes ${text || "nothing from the known classes"}`));
     }
     status.remove();
   }, (error) => (status.textContent = `No preview: ${error.message}`));
-  const buttons = problems.map(() => make("button", {}, "Show"));
+  const buttons = problems.map(([key]) => make("button", { hidden: !key }, "Show"));
   const body = [
     ...problems.map(([, text], at) => make("p", { className: "warning" }, make("span", {}, text), buttons[at])),
-    make("ul", {}, ...items.values(), isPending && make("li", {}, "Put the batch's other images in the pool")),
+    make("ul", {}, ...items, isPending && make("li", {}, "Put the batch's other images in the pool")),
     status,
     make("p", { className: "soft" }, "This is one change to the learner. History can undo it."),
   ];
@@ -118,16 +122,30 @@ export function confirmRegroup({ steps, hasWork, spare }) {
   return ask("Discard your work, and group anew?", body, "Discard and regroup", { focus: "#no" });
 }
 
-/** True to undo the learner's last change. */
-export function showHistory({ steps, history }) {
+/** True to undo the learner's last change, or "redo" for the one that was undone. */
+export function showHistory({ steps, history, changeToRedo }) {
+  const redo = make("button", {}, "Redo");
   const list = (items, whenEmpty) => (items.length ? make("ul", {}, ...items.reverse()) : make("p", { className: "soft" }, whenEmpty));
   const body = [
     make("h3", {}, "The draft, not applied yet"),
     list(steps.map((what) => make("li", {}, what)), "No steps."),
     make("h3", {}, "Changes to the learner"),
+    changeToRedo && make("p", { className: "warning" }, make("span", {}, `Undone: ${changeToRedo}`), redo),
     list(history.map(({ what, time }) => make("li", {}, what, make("small", {}, new Date(time).toLocaleString()))), "None that can be undone."),
   ];
-  return ask("History", body, history.length ? "Undo the learner's last change" : null, { focus: "#no" });
+  const wire = (end) => (redo.onclick = () => end("redo"));
+  return ask("History", body, history.length ? "Undo the learner's last change…" : null, { focus: "#no", wire });
+}
+
+/** True to undo the change that it names. */
+export function confirmUndo({ history, undoLoses }) {
+  const { what, time } = history.at(-1);
+  const body = [
+    make("ul", {}, make("li", {}, what, make("small", {}, new Date(time).toLocaleString()))),
+    make("p", { className: undoLoses ? "warning" : "" }, undoLoses ?? "The discovery comes back as it was before that."),
+    make("p", { className: "soft" }, "History can redo it, until you take another step or stop the server."),
+  ];
+  return ask("Undo this change to the learner?", body, "Undo it", { focus: "#no" });
 }
 
 const KEYS = [

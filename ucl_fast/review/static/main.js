@@ -2,11 +2,13 @@
 
 import { get, post } from "./api.js";
 import { drawBeside, takenAt } from "./beside.js";
-import { askParts, confirmApply, confirmRegroup, pickTarget, showHistory, showKeys, whileWorking } from "./dialogs.js";
+import { askParts, confirmApply, confirmRegroup, confirmUndo, pickTarget, showHistory, showKeys, whileWorking } from "./dialogs.js";
 import { $, counted, isGroup, make, number, toast } from "./dom.js";
 import { Grid, tilesOf } from "./grid.js";
+import { NameField } from "./naming.js";
 import { Selection } from "./selection.js";
 import { drawSidebar } from "./sidebar.js";
+import { holdKeysWhile, playHeldKeys } from "./typeahead.js";
 
 const ABOUT = {
   proposal: "the most typical first",
@@ -29,21 +31,37 @@ const selection = new Selection(grid, {
   drop: (to) => run(() => step("move", { to })),
 });
 
+const nameField = new NameField({
+  save: (key, name) => run(() => change("step", { action: "name", place: key, name })),
+  leave: () => grid.element.focus(),
+});
+
 // Tasks run one after another, so that keys typed ahead act on what the step before has left.
 let queue = Promise.resolve();
 let waiting = 0;
+holdKeysWhile(() => waiting > 0);
 
+/** Returns a promise of whether the task went well. */
 function run(task) {
   waiting++;
   document.body.setAttribute("aria-busy", true);
-  queue = queue.then(task).catch(report).finally(() => document.body.setAttribute("aria-busy", --waiting > 0));
+  const outcome = queue.then(task).then(() => true, (error) => report(error).then(() => false));
+  queue = outcome.finally(() => {
+    waiting--;
+    queueMicrotask(() => {
+      playHeldKeys();
+      document.body.setAttribute("aria-busy", waiting > 0);
+    });
+  });
+  return outcome;
 }
 
-async function report(error) {
-  const text = error.message.charAt(0).toUpperCase() + error.message.slice(1);
-  if (error.status !== 409) return toast(`${text}.`, true);
+/** A message may begin with a name or a path, so its letters stay as they are. */
+async function report({ message, status }) {
+  if (!overview) return $("#notices").replaceChildren(make("p", {}, `This review cannot be shown: ${message}`));
+  if (status !== 409) return toast(`Not done: ${message}.`, true);
   await get("overview").then(take).catch(() => {});
-  toast(`${text}, so that step was not taken. The page now shows the change.`, true);
+  toast(`Not done: ${message}. The page now shows that change.`, true);
 }
 
 async function take(latest) {
@@ -51,9 +69,10 @@ async function take(latest) {
   const isRegrouped = overview && latest.fineness !== overview.fineness;
   const position = isRegrouped ? 0 : Math.max(0, order.indexOf(place?.key));
   const wanted = isRegrouped ? null : place?.key ?? location.hash.slice(1);
+  if (isRegrouped) nameField.forget();
   overview = latest;
   places = new Map(overview.places.map((each) => [each.key, each]));
-  order = drawSidebar(places, wanted, visit);
+  if (!places.has(wanted)) order = drawSidebar(places, wanted, visit);
   drawToolbar();
   await show(places.has(wanted) ? wanted : order[Math.min(position, order.length - 1)], isRegrouped);
 }
@@ -68,7 +87,7 @@ async function show(key, anew = false) {
   drawHead();
   drawTiles(isSame);
   drawBeside(place, places, overview);
-  if (!$("dialog[open]")) grid.element.focus();
+  if (!$("dialog[open]") && !document.activeElement.matches("#name, #fineness")) grid.element.focus();
 }
 
 function visit(key) {
@@ -108,7 +127,7 @@ function drawFineness(value) {
 function drawHead() {
   const group = isGroup(place);
   Object.assign($("#heading"), { hidden: group, textContent: place.title });
-  Object.assign($("#name"), { hidden: !group, value: place.name, placeholder: `Name ${place.title} (N)`, disabled: !overview.isCurrent });
+  nameField.draw(place, group, overview.isCurrent);
   $("#verdicts").hidden = !group;
   $("[data-do=reject]").hidden = place.kind !== "proposal";
   for (const button of $("#verdicts").children) {
@@ -180,19 +199,19 @@ function step(action, body, options) {
   return change("step", { action, place: place.key, rows, ...body }, options);
 }
 
-function rename(typed) {
-  $("#name").focus();
-  if (typed) $("#name").value = typed;
-  else $("#name").select();
-}
+// A new name that was refused is offered again, to be mended.
+let refusedName = "";
 
-async function move(typed) {
+async function move(prefersNew) {
   const count = selection.rows.length;
   const isNear = ({ key }) => key === `known-${place.near}`;
   const all = [...places.values()].filter(({ key }) => key !== place.key);
   const targets = [...all.filter(isNear), ...all.filter(isGroup), ...all.filter((each) => each.kind === "known" && !isNear(each))];
-  const answer = await pickTarget(count ? `Move ${counted(count)} to` : `Merge ${place.shown} into`, targets, typed);
+  const title = prefersNew ? `Name ${counted(count)}` : count ? `Move ${counted(count)} to` : `Merge ${place.shown} into`;
+  const answer = await pickTarget(title, targets, refusedName, prefersNew);
+  refusedName = answer?.name ?? "";
   if (answer) await step(answer.to ? "move" : "group", answer);
+  refusedName = "";
 }
 
 async function split() {
@@ -203,7 +222,9 @@ async function split() {
 
 async function apply() {
   const knowsSome = overview.places.some(({ kind }) => kind === "known");
-  const answer = await confirmApply(overview, places, knowsSome ? takenAt(overview.revision) : null);
+  const refused = nameField.refused.filter(([key]) => places.has(key));
+  const problems = [...overview.problems, ...refused.map(([key, name]) => [key, `${places.get(key).title} could not be named ${name}. Mend the name, or press Escape in it`])];
+  const answer = await confirmApply({ ...overview, problems }, places, knowsSome ? takenAt(overview.revision) : null);
   if (answer === true) await change("apply", {}, { working: "Learning…", said: "Applied: " });
   else if (answer) await show(answer);
 }
@@ -227,8 +248,10 @@ function turn(way) {
   };
 }
 
-async function takeBack() {
-  if (await showHistory(overview)) await change("take_back", {}, { working: "Undoing…", said: "Undone: " });
+async function openHistory() {
+  const answer = await showHistory(overview);
+  if (answer === "redo") await change("take_again", {}, { working: "Redoing…", said: "Redone: " });
+  else if (answer && (await confirmUndo(overview))) await change("take_back", {}, { working: "Undoing…", said: "Undone: " });
 }
 
 const some = () => overview.isCurrent && selection.indices.size > 0;
@@ -238,8 +261,8 @@ const verdict = (value, can = whole) => ({ can, act: () => place.verdict !== val
 const neighbour = (offset) => ({ can: always, act: () => show(order.at((order.indexOf(place.key) + offset) % order.length)) });
 
 const COMMANDS = {
-  name: { can: () => some() || whole(), act: (typed) => (some() ? move(typed) : rename(typed)) },
-  move: { can: () => some() || whole(), act: move },
+  name: { can: () => some() || whole(), act: () => (some() ? move(true) : nameField.edit()) },
+  move: { can: () => some() || whole(), act: () => move(false) },
   split: { can: () => some() || (overview.isCurrent && place.count > 1 && place.kind !== "known"), act: split },
   remove: { can: () => some() && (isGroup(place) || place.kind === "known"), act: () => step("move", { to: "removed" }) },
   junk: { can: () => some() && place.kind !== "junk", act: () => step("move", { to: "junk" }) },
@@ -253,7 +276,7 @@ const COMMANDS = {
   apply: { can: () => overview.canApply, act: apply },
   coarser: turn(-1),
   finer: turn(1),
-  history: { can: always, act: takeBack },
+  history: { can: always, act: openHistory },
   help: { can: always, act: showKeys },
   previous: neighbour(-1),
   next: neighbour(1),
@@ -264,17 +287,11 @@ const KEYS = {
   "ctrl+z": "undo", "ctrl+shift+z": "redo", "ctrl+y": "redo", "ctrl+enter": "apply",
 };
 
-// The letters of a name that are typed before its field is there must not act as commands.
-let typedAhead = null;
-
 function command(name) {
-  if (["name", "move"].includes(name)) typedAhead = "";
   run(async () => {
-    const typed = typedAhead ?? "";
-    if (["name", "move"].includes(name)) typedAhead = null;
     if (!place || !COMMANDS[name].can()) return;
-    await COMMANDS[name].act(typed);
-    if (document.activeElement !== $("#name")) grid.element.focus();
+    await COMMANDS[name].act();
+    if (!nameField.isFocused) grid.element.focus();
   });
 }
 
@@ -292,32 +309,16 @@ addEventListener("keydown", (event) => {
     return;
   }
   if ($("dialog[open]")) return;
-  if (typedAhead !== null) {
-    if (key.length === 1) typedAhead += key;
-    return event.preventDefault();
-  }
   const isTyped = event.getModifierState("AltGraph") || "[]".includes(key); // on many keyboards these need Alt
   if (altKey && !isTyped) return;
   const held = (ctrlKey && !altKey) || metaKey ? `ctrl+${shiftKey ? "shift+" : ""}` : "";
   const name = KEYS[held + key.toLowerCase()];
   if (name) command(name);
   else if (target.matches("input") || (target.matches("button") && [" ", "Enter"].includes(key))) return;
-  else if (waiting && /^(Arrow|Page|Home|End| )/.test(key)) run(() => selection.key(event));
   else if (!selection.key(event)) return;
   event.preventDefault();
 });
 
-$("#name").onkeydown = (event) => {
-  if (event.key === "Escape") event.target.value = place.name;
-  if (!["Enter", "Escape"].includes(event.key) || event.isComposing) return;
-  event.preventDefault();
-  grid.element.focus();
-};
-$("#name").onblur = ({ target }) => {
-  const [name, { key }] = [target.value.trim(), place];
-  if (name === place.name || !document.hasFocus()) return;
-  run(() => change("step", { action: "name", place: key, name }).finally(() => (target.value = place.name)));
-};
 $("#viewer").onclick = () => $("#viewer").close();
 $("#fineness").oninput = ({ target }) => drawFineness(target.valueAsNumber);
 $("#fineness").onchange = ({ target: { valueAsNumber } }) => run(() => regroup(valueAsNumber));

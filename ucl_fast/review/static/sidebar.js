@@ -20,11 +20,12 @@ function groupParts(place, places) {
   ];
 }
 
-function plainParts(place, count) {
+/** A known class has the number of its learned images, and under its name that of the batch's. */
+function plainParts(place, seen) {
   return [
-    make("span", { className: "label" }, make("span", {}, place.shown)),
+    make("span", { className: "label" }, make("span", {}, place.shown), seen?.count > 0 && make("small", {}, `${number(seen.count)} in this batch`)),
     place.kind === "known" && place.added > 0 && chip("added", `+${number(place.added)}`),
-    make("span", { className: "count" }, number(count)),
+    make("span", { className: "count" }, number(place.count)),
   ];
 }
 
@@ -36,7 +37,7 @@ export function drawSidebar(places, current, go) {
     const isCurrent = [place.key, seen?.key].includes(current);
     const key = seen?.count && !place.added ? seen.key : place.key;
     keys.push(isCurrent ? current : key);
-    const parts = isGroup(place) ? groupParts(place, places) : plainParts(place, (seen || place).count);
+    const parts = isGroup(place) ? groupParts(place, places) : plainParts(place, seen);
     const button = make("button", { className: "place", onclick: () => go(key) }, ...parts);
     button.dataset.drop = place.key;
     button.setAttribute("aria-current", isCurrent);
@@ -50,7 +51,7 @@ export function drawSidebar(places, current, go) {
     ...section("Proposals, by confidence", ["proposal", "made"], "None to review."),
     ...section("Watch list", ["watch"], "Empty."),
     ...section("In no group", ["outliers", "removed", "junk"]),
-    ...section("Known, in this batch", ["known"], "No class is known yet."),
+    ...section("Known classes", ["known"], "No class is known yet."),
   );
   return keys;
 }
