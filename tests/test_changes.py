@@ -75,6 +75,24 @@ def test_a_reader_that_has_begun_keeps_its_state_while_the_backbone_trains(shape
     assert len(learner.classes) == 4
 
 
+def test_learners_in_two_threads_leave_the_global_generator_as_it_was():
+    before, first_has_ended = torch.get_rng_state(), threading.Event()
+    both_have_begun = threading.Barrier(2)
+
+    def learn(seed):
+        def wait(*_):
+            both_have_begun.wait(30)
+            if seed:
+                first_has_ended.wait(30)
+
+        uf.Learner(backbone=None, seed=seed).learn(*blobs([0, 1], 10), progress=wait)
+        first_has_ended.set()
+
+    with ThreadPoolExecutor(2) as pool:
+        [*pool.map(learn, (0, 1))]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_other_threads_see_all_of_one_change_or_none():
     learner = blob_learner()
     with ThreadPoolExecutor(2) as pool:

@@ -10,6 +10,7 @@ from helpers import blob_learner, blobs, small_backbone, task
 from PIL import Image
 
 import ucl_fast as uf
+from ucl_fast.cli import main
 
 NO_BREAK = "\N{NO-BREAK SPACE}"
 ODD_NAMES = ["1", "007", "NA", "=a", "'=a", " pad ", "id:12", "name:x", "junk", "-1", "A", "a"]
@@ -96,6 +97,7 @@ def test_cells_mean_the_learners_classes(csv, known, cells, ids, new):
         (["cat", "dog"], {2: "owl", 3: "Owl"}, "'owl' is also spelled 'Owl'"),
         (["1", "2", "3"], {0: "0", 1: "1"}, "0 may be the id of class '1'"),
         ([0, "0"], {0: "0"}, "write id:0 or name:0"),
+        (["1.5", "2.5"], {0: "1.50"}, "1.50 may be class '1.5'"),
         ([0, 1], {0: "-1"}, "expected ids of 0 or more"),
     ],
 )
@@ -112,7 +114,19 @@ def test_a_column_of_numbers_is_read_as_a_whole(tmp_path):
     for table in (tmp_path / "names.parquet", frame({0: 0, 1: 1, 2: 2}, 2)):
         assert learner.learn(table).labels[::5].tolist() == [0, 1, 2]
     with pytest.raises(ValueError, match="1 may be an id, or the class of that name"):
-        learner.learn(frame({0: 1, 1: 2}, 3))
+        learner.learn(some := frame({0: 1, 1: 2}, 3))
+    some.to_parquet(tmp_path / "some.parquet")
+    assert learner.evaluate(some, accept=0.8).accuracy == 1
+    assert learner.learn(tmp_path / "some.parquet").labels[::5].tolist() == [0, 1]
+
+
+def test_a_file_of_labels_is_read_as_a_files_own_labels_are(tmp_path):
+    named(["1", "2", "3"]).save(model := tmp_path / "model")
+    x, y = blobs(range(4), 5, 1)
+    np.save(tmp_path / "x.npy", x), np.save(tmp_path / "y.npy", y + 1)
+    assert main(["learn", str(model), f"{tmp_path}/x.npy", "--labels", f"{tmp_path}/y.npy"]) == 0
+    learner = uf.Learner.load(model)
+    assert learner.names[3] == "4" and learner.predict(x).tolist() == y.tolist()
 
 
 def test_in_a_program_the_type_decides():

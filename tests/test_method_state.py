@@ -1,10 +1,13 @@
 """A method's own state is saved, resumed and undone; and a head's weights are the real ones."""
 
+import collections
 import copy
+import random
 from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from helpers import blob_learner, blobs, same_state, snapshot
 from torch.nn import functional as F
@@ -109,6 +112,48 @@ def test_a_learner_whose_method_saved_nothing_answers_and_does_not_train(tmp_pat
     assert uf.Learner.load(tmp_path, method=method).learn(*blobs([2], 20)).classes == [2]
 
 
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (collections.deque, lambda kept: kept.append(torch.ones(2))),
+        (lambda: np.random.default_rng(0), lambda kept: kept.random()),
+        (lambda: random.Random(0), lambda kept: kept.random()),
+        (torch.Generator, lambda kept: torch.rand(1, generator=kept)),
+    ],
+)
+def test_a_change_inside_an_attribute_is_seen(make, use):
+    class Keeping(uf.Distill):
+        def conclude(self, head, features, targets):
+            use(self.kept)
+
+    (method := Keeping()).kept = make()
+    (learner := new(method)).learn(*blobs([0, 1], 20))
+    learner.undo()
+    with pytest.raises(ValueError, match="saves none"):
+        learner.learn(*blobs([0, 1], 20))
+
+
+def test_undo_takes_away_an_attribute_that_the_first_task_made():
+    class Lazy(uf.Distill):
+        def conclude(self, head, features, targets):
+            self.counts = getattr(self, "counts", collections.Counter())
+            self.counts["tasks"] += 1
+
+        def state_dict(self):
+            return {"counts": self.counts}
+
+        def load_state_dict(self, state):
+            self.counts = state["counts"]
+
+    learner = new(method := Lazy())
+    learner.learn(*blobs([0, 1], 20))
+    learner.undo()
+    learner.learn(*blobs([0, 1], 20))
+    learner.learn(*blobs([2], 20))
+    learner.undo()
+    assert type(method.counts) is collections.Counter and method.counts["tasks"] == 1
+
+
 def test_a_registered_method_is_not_shared_between_learners(tmp_path):
     @uf.register_method("counting")
     @dataclass
@@ -159,7 +204,12 @@ def in_place(head):
         head.weight[-2:].mul_(3)
 
 
-@pytest.mark.parametrize("scale", [by_data, by_assignment, in_place])
+def by_operator(head):
+    with torch.no_grad():
+        head.weight *= torch.tensor([1] * 5 + [3] * 2)[:, None]
+
+
+@pytest.mark.parametrize("scale", [by_data, by_assignment, in_place, by_operator])
 @pytest.mark.parametrize("base", [uf.Distill, uf.Lucir, uf.Prototypes])
 def test_a_change_to_a_heads_weight_changes_the_head(base, scale):
     learner = blob_learner(method=base(), epochs=1)
@@ -168,6 +218,25 @@ def test_a_change_to_a_heads_weight_changes_the_head(base, scale):
     scale(head := copy.deepcopy(learner.head))
     before[-2:] *= 3
     assert torch.equal(torch.cat(list(head.blocks)), before)
+
+
+def test_a_heads_weight_is_saved_and_wrapped_as_any_tensor_is(tmp_path):
+    learner = blob_learner(method="distill", epochs=1)
+    learner.learn(*blobs([5, 6], 20))
+    weight = learner.head.weight
+    torch.save(weight, tmp_path / "weight.pt")
+    safetensors.torch.save_model(learner.head, tmp_path / "head.safetensors")
+    for same in (torch.load(tmp_path / "weight.pt"), torch.nn.Parameter(weight)):
+        assert torch.equal(same, weight)
+
+
+def test_the_threshold_follows_a_change_to_the_weights(tmp_path):
+    learner, x = blob_learner(method="distill", epochs=3), blobs(range(7), 20, 1)[0]
+    learner.learn(*blobs([5, 6], 80))
+    learner.decide(x)
+    learner.head.weight.data[-2:] *= 0.2
+    learner.save(tmp_path)
+    np.testing.assert_array_equal(learner.decide(x), uf.Learner.load(tmp_path).decide(x))
 
 
 def test_conclude_can_align_the_weights():

@@ -66,6 +66,26 @@ def test_an_accepted_batch_is_not_pooled_again_after_a_drop(workspace):
     assert n_pooled(workspace) == 0
 
 
+@pytest.mark.parametrize("is_accepted", [False, True])
+def test_rows_that_were_removed_since_a_discovery_do_not_come_back(workspace, is_accepted):
+    x = blobs([7], 30)[0]
+    workspace.observe(x[:10])
+    workspace.discover(x)
+    with workspace.editing() as learner:
+        learner.remove(x[:4])
+    workspace.accept() if is_accepted else workspace.discover(blobs([0], 3, 1)[0])
+    assert len(workspace.load().records()) == 400 + 26
+
+
+def test_a_damaged_discovery_does_not_stop_an_erasure(workspace):
+    workspace.observe(x := blobs([7], 30)[0])
+    (tensors,) = workspace.folder.glob("discovery-*")
+    tensors.write_bytes(tensors.read_bytes()[:-9])
+    with workspace.editing() as learner:
+        learner.drop(5)
+    assert workspace.clear_history() == 3 and n_on_disk(workspace.folder, x) == 0
+
+
 def test_another_learners_batch_is_not_pooled(workspace):
     workspace.discover(blobs([7], 8)[0])
     other, (x, y) = uf.Learner(backbone=None), blobs(range(3), 80)

@@ -69,7 +69,7 @@ def evaluate(
         raise ValueError("--detector is for a run's folder alone; a learner has its own")
     if data:
         raise ValueError("--data is for a run's folder alone; a learner is judged on IMAGES")
-    from ucl_fast.data.arrays import map_npy
+    from ucl_fast.data.arrays import FileLabels, map_npy
     from ucl_fast.review import evaluation_page
 
     workspace = uf.Workspace(folder, device=device)
@@ -77,7 +77,7 @@ def evaluate(
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "test")
     with terminal.bar("Reading") as progress:
         learner, evaluation = workspace.evaluate(
-            source, page, labels and map_npy(labels.expanduser()), progress=progress,
+            source, page, labels and FileLabels(map_npy(labels.expanduser())), progress=progress,
             **given_settings(accept=accept),
         )  # fmt: skip
     print(*evaluation_page.summary(evaluation), sep="\n")

@@ -60,10 +60,10 @@ def learn(
     settings: dict[str, Any],
 ) -> None:
     """Learn from labelled images, one folder a class. The first call makes the learner."""
-    from ucl_fast.data.arrays import map_npy
+    from ucl_fast.data.arrays import FileLabels, map_npy
 
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
-    own_labels = labels and map_npy(labels.expanduser())
+    own_labels = labels and FileLabels(map_npy(labels.expanduser()))
     with announced(workspace := uf.Workspace(folder, device=device)):
         with terminal.bar("Learning") as progress:
             learner, learned = workspace.learn(

@@ -6,7 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -46,6 +46,12 @@ class Archive:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+
+
+class FileLabels(NamedTuple):
+    """Labels in a file of their own, which a learner resolves as it does an input's own."""
+
+    values: np.ndarray
 
 
 def map_npy(path: Path) -> np.ndarray:

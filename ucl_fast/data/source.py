@@ -1,7 +1,7 @@
 """Rows of images or embeddings that are read in batches; and arrays as such rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import numpy as np
 from torch import Tensor
@@ -11,6 +11,8 @@ from ucl_fast.data.deep_grey import Span, ValueRange
 from ucl_fast.data.framing import Framing, check_value_range
 from ucl_fast.data.images import MAX_CHANNELS, OVERSHOOT, as_embeddings, as_images
 from ucl_fast.ops.inputs import Array, as_tensor
+
+LabelOrigin: TypeAlias = Literal["code", "frame", "csv", "file"]
 
 
 def some(names: Sequence[str], most: int = 5) -> str:
@@ -27,8 +29,8 @@ class Source:
     """The name of each whole-number label, where the input says."""
     has_labels = True
     """False where `labels` would raise for want of a column."""
-    label_origin: Literal["code", "file", "csv"] = "code"
-    """Where its own labels come from: a program, a folder or a table with types, or a CSV file."""
+    label_origin: LabelOrigin = "code"
+    """Where its own labels come from: a program, a table in memory, a CSV file, or another file."""
 
     def __len__(self) -> int:
         raise NotImplementedError

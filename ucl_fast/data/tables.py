@@ -16,7 +16,7 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.label_text import plain_labels
 from ucl_fast.data.number_text import is_list, read_numbers, split_list
 from ucl_fast.data.parquet_files import folder_and_split, is_parquet, read_parquet
-from ucl_fast.data.source import ArraySource, Source, some
+from ucl_fast.data.source import ArraySource, LabelOrigin, Source, some
 
 _STATE_IT = "name it with Table(..., {0}=NAME) or --{1}-column"
 
@@ -51,8 +51,10 @@ class Table:
         self._roots: list[Path] = [Path()]
         self._separator: str | None = None
         self._class_names: dict[str, list[str]] = {}
+        self._origin: LabelOrigin = "frame"
         if isinstance(table, str | os.PathLike):
             table = self._read(Path(table).expanduser(), given, labels)
+            self._origin = "csv" if self._is_text else "file"
         self._table, self._is_split = table, is_from(table, "datasets")
         if self._is_split and isinstance(table, dict):
             raise ValueError(f"the dataset has the splits {list(table)}; give one of them")
@@ -185,7 +187,7 @@ class Table:
         source = self._rows()
         source.labels = self._labels  # type: ignore[method-assign]
         source.label_cells = self._label_cells  # type: ignore[method-assign]
-        source.label_origin = "csv" if self._is_text else "file"
+        source.label_origin = self._origin
         source.has_labels = bool(self._label_columns)
         if len(self._label_columns) == 1:
             (column,) = self._label_columns

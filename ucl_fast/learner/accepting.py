@@ -12,7 +12,7 @@ from ucl_fast.data.source import Source
 from ucl_fast.learner import corrections, discovering
 from ucl_fast.learner.discovering import Discovery, Options
 from ucl_fast.learner.editing import classes_text
-from ucl_fast.learner.engine import Engine, Outcome
+from ucl_fast.learner.engine import Engine, Outcome, Snapshot
 from ucl_fast.learner.labels import verdict_ids
 from ucl_fast.learner.ledger import JUNK, POOL, REJECTED, Index
 from ucl_fast.learner.pool import pooled
@@ -95,11 +95,18 @@ def accept_exactly(
     return _accepted(engine, found, verdict, None)
 
 
+def without_removed(now: Snapshot, found: Discovery) -> Discovery:
+    """Returns the discovery with the rows that were removed since it was made marked as erased."""
+    later = now.history[max(0, len(now.history) - (now.n_changes - found._n_changes)) :]
+    removed = np.concatenate([np.empty(0, np.int64), *(past.removed for past in later)])
+    return replace(found, _erased=(*found._erased, *removed.tolist())) if len(removed) else found
+
+
 def _accepted(
     engine: Engine, found: Discovery, verdict: Verdict, progress: Progress | None
 ) -> Outcome:
     engine.check_room(len({*verdict.ids[verdict.ids >= 0]} - engine.begun.catalogue.taken))
-    after = applied(task := engine.task(progress), found, verdict)
+    after = applied(task := engine.task(progress), without_removed(engine.now, found), verdict)
     task.ids = torch.from_numpy(given_labels(found, after))
     what = f"accept {len(task.ids)} rows: {classes_text(task, after)}"
     return Outcome(after, what, task, remembered=(found.token,))
@@ -111,12 +118,13 @@ def reject(engine: Engine, found: Discovery, classes: Iterable[int], junk: bool)
     keys = np.array([key for c in chosen for key in found.groups[c].rows], np.int64)
     verdict.set(np.setdiff1d(keys, verdict.keys), JUNK if junk else REJECTED)
     what = f"reject the proposed {chosen}" + " as junk" * junk
-    return Outcome(applied(engine.task(None), found, verdict), what, remembered=(found.token,))
+    after = applied(engine.task(None), without_removed(engine.now, found), verdict)
+    return Outcome(after, what, remembered=(found.token,))
 
 
 def remember(engine: Engine, found: Discovery) -> Outcome:
     """Puts a discovery's batch in the pool and learns nothing, however old the discovery is."""
-    rows = discovering.batch_rows(found)
+    rows = discovering.batch_rows(without_removed(engine.now, found))
     after = pooled(engine.task(None), engine.begun, rows)
     return Outcome(after, f"remember {len(rows)} rows", remembered=(found.token,))
 
@@ -164,7 +172,9 @@ def verdict_on(
         "the discovery's corrections": ([*found.corrections.values()], len(found.corrections)),
         "corrections": ([*own.values()], len(own)),
     }
-    ids, new_names = verdict_ids(columns, state.catalogue, found.new_classes, names)
+    ids, new_names = verdict_ids(
+        columns, state.catalogue, found.new_classes, names, {*proposed.tolist()}
+    )
     edited, given, noted, corrected = ids
     verdict, is_edit = Verdict(names=new_names | dict(names)), edited != proposed
     if labels is not None and (is_edit & (edited != given)).any():
@@ -220,8 +230,11 @@ def _follow_the_batch(found: Discovery, state: State, verdict: Verdict) -> None:
 
 def applied(task: Task, found: Discovery, verdict: Verdict) -> State:
     """The batch's other rows go to the pool."""
-    is_left = ~np.isin(verdict.keys, found._erased)
+    is_left = ~np.isin(verdict.keys, discovering.gone_rows(found, task.before))
     state, keys, ids = task.before, verdict.keys[is_left], verdict.ids[is_left]
+    valid = {*state.catalogue.taken, *found.new_classes, *verdict.names}
+    if gone := {*ids[ids >= 0].tolist()} - valid:
+        raise ValueError(f"the classes {sorted(gone)} have gone since this discovery was made")
     if unused := sorted({*verdict.names} - {*ids.tolist(), *state.catalogue.answers}):
         raise ValueError(f"names has {unused}, which no row is learned as")
     is_change = (ids >= 0) | (state.ledger.labels_of(keys) != ids)

@@ -38,8 +38,10 @@ def taught(
             f"every row of {shown} comes again under another label; expected one label for a row"
         )
     places = ledger.find(seen.keys)
-    is_there = places >= 0
-    is_there[is_there] = answers(ledger.labels[places[is_there]]) == answers(ids[is_there])
+    own = np.flatnonzero(ledger.alive & np.isin(ledger.keys, seen.keys))  # a key may have several
+    wanted = answers(ids[Index(seen.keys)(ledger.keys[own])])
+    misplaced = ledger.keys[own[answers(ledger.labels[own]) != wanted]]
+    is_there = (places >= 0) & ~np.isin(seen.keys, misplaced)
     task.copies, task.before = int(is_there.sum()), _following_files(state, seen, places, is_there)
     if is_there.all():
         return task.before

@@ -86,6 +86,7 @@ class Discovery:
     _earlier: Keyed | None = field(default=None, repr=False)  # the pool's rows
     _labels: np.ndarray | None = field(default=None, repr=False)  # as they were proposed
     _erased: tuple[int, ...] = field(default=(), repr=False)  # rows that were removed since
+    _n_changes: int = field(default=0, repr=False)  # that the learner had had
 
     @property
     def confidence(self) -> dict[int, float]:
@@ -130,12 +131,18 @@ def batch_rows(found: Discovery) -> Keyed:
     return found._rows[~np.isin(found._rows.keys, found._erased)]
 
 
+def gone_rows(found: Discovery, state: State) -> np.ndarray:
+    """Returns the ids of the rows that were removed since, and have not come again."""
+    erased = np.array(found._erased, np.int64)
+    return erased[state.ledger.find(erased) < 0]
+
+
 def keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> Keyed:
     """Rows of the batch, of a group or of the ledger, in this order."""
     parts, places, left = [], [], np.arange(len(keys))
     for held in (found._rows, found._earlier):
         assert held is not None
-        index = Index(held.keys)(keys[left])
+        index = np.where(np.isin(keys[left], found._erased), -1, Index(held.keys)(keys[left]))
         parts.append(held[index[index >= 0]])
         places.append(left[index >= 0])
         left = left[index < 0]

@@ -34,6 +34,7 @@ def packed_discovery(
         "learner": found._fingerprint,
         "row_kind": _row_kind(engine),
         "erased": found._erased,
+        "changes": found._n_changes,
     }
     tensors = {name: as_tensor(getattr(found, name), name) for name in _ARRAYS}
     tensors["labels"] = as_tensor(found._labels, "labels")
@@ -89,7 +90,7 @@ def load_discovery(folder: Path) -> Discovery:
         held("batch"), values["learner"], arrays[0], arrays[1], arrays[2], groups,
         [Group(**own) for own in values["watch"]], copies=dict(values["copies"]),
         fineness=values["fineness"], _search=section(tensors, "search"),
-        _erased=tuple(values.get("erased", ())),
+        _erased=tuple(values.get("erased", ())), _n_changes=values.get("changes", 0),
     )  # fmt: skip
     return completed(found, labels, held("earlier"))
 
@@ -102,11 +103,16 @@ def erase_from_discovery(folder: Path, keys: np.ndarray) -> None:
     bundle = Bundle(folder, "discovery")
     if not len(keys) or not bundle.exists():
         return
-    values, tensors = bundle.read()
-    if values["format"] == 1:  # which has no ids, and holds only rows that were to be learned
-        if np.isin(keys_of(tensors["rows"]), keys).any():
-            (folder / PAGE).unlink(missing_ok=True)
-            bundle.remove()
+    try:
+        values, tensors = bundle.read()
+        # Format 1 has no ids, and holds only rows that were to be learned.
+        goes = values["format"] == 1 and bool(np.isin(keys_of(tensors["rows"]), keys).any())
+    except (ValueError, FileNotFoundError):  # it is of no use, and may hold those rows
+        goes = True
+    if goes:
+        (folder / PAGE).unlink(missing_ok=True)
+        bundle.remove()
+    if goes or values["format"] == 1:
         return
     erased: set[int] = set()
     for name in ("batch", "earlier"):

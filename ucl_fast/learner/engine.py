@@ -177,8 +177,7 @@ class Engine:
                 self._record(before, method, outcome)
             except BaseException:
                 self._method_before = None
-                if self.now is before:
-                    self.method_state.restore(method)
+                self._settle(before, method)
                 raise
             return outcome
 
@@ -198,9 +197,7 @@ class Engine:
                     self._record(before, method, Outcome(state, what, None, draft.removed, taken))
             except BaseException:
                 self._draft = outer
-                if self.now is before:
-                    self.method_state.restore(method)
-                    self._show()
+                self._settle(before, method)
                 raise
 
     def _record(self, before: Snapshot, method: Mapping[str, Tensor], outcome: Outcome) -> None:
@@ -223,6 +220,12 @@ class Engine:
             )
             after = after.with_history((*before.history, past), self.settings.undo_depth)
         self._publish(after)
+
+    def _settle(self, before: Snapshot, method: Mapping[str, Tensor]) -> None:
+        """Brings the method and the live model in line with whichever state an error has left."""
+        if self.now is before:
+            self.method_state.restore(method)
+        self._show()
 
     def _publish(self, snapshot: Snapshot) -> None:
         self._published = snapshot
@@ -259,8 +262,7 @@ class Engine:
                 self.method_state.restore(past.version.method)
                 self._publish(after)
             except BaseException:
-                if self.now is before:
-                    self.method_state.restore(method)
+                self._settle(before, method)
                 raise
             return past.change
 
@@ -287,10 +289,13 @@ class Engine:
             return Scorer(state, detector)  # it has a model of its own, which may change
         own = [v for name, v in getattr(given, "__dict__", {}).items() if not name.startswith("_")]
         versions = sum(parameter._version for parameter in state.model.parameters())
-        key = (versions, *(v if isinstance(v, int | float | str) else id(v) for v in (given, *own)))
-        if (found := kept.get(key)) is None:
+        # A user who holds the model may change its head through `data`, which no version counts.
+        edits = float(state.model.head.weight.data.square().sum()) if self._live else None
+        settings = (v if isinstance(v, int | float | str) else id(v) for v in (given, *own))
+        if (found := kept.get(key := (versions, edits, *settings))) is None:
+            knowledge = replace(state.knowledge, weight_norms=state.model.head.weight_norms())
             # The objects are held, so that their ids are not used again.
-            found = kept[key] = Scorer(state, detector), [given, *own]
+            found = kept[key] = Scorer(replace(state, knowledge=knowledge), detector), [given, *own]
             for old in list(kept)[:-_KEPT_SCORERS]:
                 kept.pop(old, None)
         return found[0]

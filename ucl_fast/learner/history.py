@@ -73,6 +73,11 @@ class Past:
         part = self.version.parts.get(_REMOVED)
         return part.tensors["keys"].numpy() if part else np.empty(0, np.int64)
 
+    def removing(self, keys: np.ndarray) -> "Past":
+        """Returns the entry with these as its `removed`."""
+        parts = {_REMOVED: Part({"keys": torch.from_numpy(keys)})} if len(keys) else {}
+        return replace(self, version=replace(self.version, parts=self.version.parts | parts))
+
 
 def past_of(
     change: Change,
@@ -84,13 +89,11 @@ def past_of(
     removed: Sequence[np.ndarray],
 ) -> Past:
     """Returns the entry of a change. It holds the backbone only if the change trained that."""
-    parts = {}
     if before is None or before.is_blank:
         version = blank_version(after, method)
     else:
         version = version_of(before, method, is_past=True)
         if after.model.encoder is not before.model.encoder:
-            parts["encoder"] = encoder_part(before)
-    if removed:
-        parts[_REMOVED] = Part({"keys": torch.from_numpy(np.concatenate(removed))})
-    return Past(change, replace(version, parts=version.parts | parts), remembered)
+            version = replace(version, parts=version.parts | {"encoder": encoder_part(before)})
+    keys = np.concatenate([np.empty(0, np.int64), *removed])
+    return Past(change, version, remembered).removing(keys)

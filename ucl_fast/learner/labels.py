@@ -1,13 +1,13 @@
 """From the labels of an input, or those given beside it, to class ids."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from ucl_fast.data.arrays import label_vector
+from ucl_fast.data.arrays import FileLabels, label_vector
 from ucl_fast.data.items import FolderSource
 from ucl_fast.data.label_text import is_placeholder, no_label, tidied, whole_number
 from ucl_fast.data.shared_folders import NO_CLASS, shared_labels
@@ -77,6 +77,8 @@ def read_labels(
             and no class has is read as a folder's name is, and may so be an id.
     """
     spelling, origin = spelling_of(catalogue), source.label_origin if given is None else "code"
+    if isinstance(given, FileLabels):
+        given, origin = given.values, "file"
     if given is None and origin == "csv":
         cells, index = np.unique(np.array(source.label_cells(), str), return_inverse=True)
         return _from_text(cells.tolist(), index, spelling, is_csv=True)
@@ -91,7 +93,7 @@ def read_labels(
     if listed and 0 <= distinct[0] <= distinct[-1] < len(listed) == len(set(listed)):
         return _from_listed({n: str(listed[n]) for n in distinct}, index, catalogue)
     if origin != "code" and is_numbered:
-        return Labels(distinct, _from_numbers(distinct, spelling, catalogue), index)
+        return _from_numbers(distinct, index, catalogue, is_frame=origin == "frame")
     if origin != "code" or not makes_classes:
         return _from_text(distinct, index, spelling, is_csv=False)
     beside = {*distinct}
@@ -139,20 +141,27 @@ def _check_placeholders(labels: Labels, *, is_csv: bool) -> None:
             raise ValueError(f"{error}{remedy}")
 
 
-def _from_numbers(numbers: list[int], spelling: Spelling, catalogue: Catalogue) -> list[Reading]:
-    """Reads a column of whole numbers, which pandas also makes of the names 1, 2 and 3."""
+def _from_numbers(
+    numbers: list[int], index: np.ndarray, catalogue: Catalogue, *, is_frame: bool
+) -> Labels:
+    """Reads a column of whole numbers, which pandas also makes of the names 1, 2 and 3.
+
+    It is read as a CSV file's is, except that a DataFrame may be `records`, which has ids.
+    """
+    spelling = spelling_of(catalogue)
     named = [spelling.named_by(number) for number in numbers]
     clashes = [n for n, classes in zip(numbers, named, strict=True) if classes - {n}]
-    are_names, are_ids = all(len(c) == 1 for c in named), {*numbers} <= catalogue.taken
-    if clashes and are_names and not are_ids:
-        return [Reading(min(classes)) for classes in named]
-    doubt = ""
-    if clashes and are_names == are_ids:
-        doubt = (
-            f"{clashes[0]} may be an id, or the class of that name; give the column as labels: "
-            "whole numbers for ids, or text for names"
-        )
-    return [Reading(number, doubt) for number in numbers]
+    may_be_ids = is_frame and {*numbers} <= catalogue.taken
+    if not clashes or (may_be_ids and not all(named)):
+        return Labels([*numbers], [*map(Reading, numbers)], index)
+    labels = _from_text([*map(str, numbers)], index, spelling, is_csv=True)
+    if not may_be_ids:
+        return labels
+    doubt = (
+        f"{clashes[0]} may be an id, or the class of that name; give the column as labels: whole "
+        "numbers for ids, or text for names"
+    )
+    return replace(labels, readings=[reading._replace(doubt=doubt) for reading in labels.readings])
 
 
 def _from_listed(names: dict[int, str], index: np.ndarray, catalogue: Catalogue) -> Labels:
@@ -243,12 +252,14 @@ def verdict_ids(
     catalogue: Catalogue,
     proposed: Collection[int],
     names: Mapping[int, str],
+    gone: Collection[int] = (),
 ) -> tuple[list[np.ndarray], dict[int, str]]:
     """Resolves the labels that were given to a discovery. Returns their ids, and the new names.
 
     Args:
         columns: The labels and how many are expected, by what an error calls them.
         names: Those of proposed classes.
+        gone: Ids that the discovery itself has, though their classes may have gone since.
     """
     spelling = spelling_of(catalogue, {number: names.get(number) for number in proposed})
     valid = {*catalogue.taken, *proposed, POOL, JUNK}
@@ -260,7 +271,7 @@ def verdict_ids(
             return JUNK if label == str(JUNK) else spelling.read_edit(label)
         if isinstance(label, str):
             return spelling.read_name(label, beside)
-        if label not in valid:
+        if label not in valid and label not in gone:
             raise ValueError(
                 f"the label {label} is no known or proposed id; expected one of those, a name, -1 "
                 f"or JUNK. The proposed ids are {sorted(proposed)}"

@@ -310,10 +310,12 @@ class Learner:
         options = discovering.Options(
             accept, min_size, _fineness(given[2]), settings.seed, settings.pool_size
         )
+        n_changes = self._engine.now.n_changes
         with no_autocast(self.device):
             found = accepting.discover(self._engine, open_source(batch), options, progress, ranks)
         arrays = ("labels", "is_novel", "scores", "p_values", "runners_up")
-        return replace(found, **{name: _like(getattr(found, name), batch) for name in arrays})
+        found = replace(found, **{name: _like(getattr(found, name), batch) for name in arrays})
+        return replace(found, _n_changes=n_changes)
 
     def regroup(self, found: Discovery, fineness: float) -> Discovery:
         """The same batch in coarser or finer classes, with no new search and without its edits."""

@@ -11,6 +11,7 @@ from torch import Tensor
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner import versions
 from ucl_fast.learner.discovering import Discovery, Group, completed
+from ucl_fast.learner.history import Past
 from ucl_fast.learner.ledger import HELD_OUT, Index, Keyed, Ledger, file_array, keys_of
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import Reference, State
@@ -61,6 +62,21 @@ def with_history_of_today(values: Mapping[str, Any]) -> Mapping[str, Any]:
     tokens[values.get("accepted", "")] = None
     added = {"history": history, "changes": len(history), "remembered": [*filter(None, tokens)]}
     return {**values, **added}
+
+
+def with_removed_rows(history: tuple[Past, ...], latest: versions.Version) -> tuple[Past, ...]:
+    """Gives the changes of format 3 the rows that they removed. An accept only ages rows out."""
+
+    def keys(version: versions.Version) -> np.ndarray:
+        ledger = Ledger.from_parts(version.blocks, version.parts["marks"])
+        return ledger.keys[ledger.alive]
+
+    return tuple(
+        past
+        if past.change.what.startswith(("accept", "reject"))
+        else past.removing(np.setdiff1d(keys(past.version), keys(after)))
+        for past, after in zip(history, [*(p.version for p in history[1:]), latest], strict=False)
+    )
 
 
 def old_discovery(values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Discovery:

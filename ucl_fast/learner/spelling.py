@@ -71,7 +71,7 @@ class Spelling:
         self._exact: dict[str, set[int]] = defaultdict(set)
         self._same: dict[str, set[int]] = defaultdict(set)
         self._alike: dict[str, set[int]] = defaultdict(set)
-        self._numbers: dict[float, set[int]] = defaultdict(set)
+        self._numbers: dict[float | None, set[int]] = defaultdict(set)
         self._all_names = {**(written or {}), **names}
         for label, name in [*names.items(), *(written or {}).items()]:
             if label in self._ids or name not in names.values():
@@ -123,6 +123,10 @@ class Spelling:
         if number is not None:
             return self._number_of_data(text, number, is_csv, beside)
         if plain not in self._same:
+            for label in self._numbers.get(_as_number(plain), ()):
+                if (name := self._all_names[label]) not in beside:
+                    doubt = f"{plain} may be class {name!r}; spell it so, or write name:{plain}"
+                    return Reading(label, doubt)
             title = re.fullmatch("class ([0-9]{1,18})", plain)  # as other tools are told
             if title and int(title[1]) in self._ids and int(title[1]) not in self._names:
                 return Reading(int(title[1]))

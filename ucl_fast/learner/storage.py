@@ -120,6 +120,8 @@ class Saved:
             for past in values["history"]
         )
         version = Version.of(values, self.parts, blocks)
+        if folder is None:
+            history = migration.with_removed_rows(history, version)
         state = state_of(engine.settings, version, engine.device)
         snapshot = Snapshot(
             state, history, tuple(values["remembered"]), n_changes=values["changes"]
@@ -144,7 +146,10 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
     versions = [version, *(past.version for past in now.history)]
     with locked(folder):
         seen = engine.seen.get(folder.resolve())
-        held = _read_values(bundle.path) if bundle.exists() and not overwrite else None
+        try:
+            held = _read_values(bundle.path) if bundle.exists() and not overwrite else None
+        except ValueError as error:
+            raise ValueError(f"{error}; to replace it, pass overwrite=True") from None
         if held:
             _check_replaceable(folder, held, engine, seen)
         blocks = stored_blocks(versions, folder)
@@ -164,6 +169,8 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
             kept = [block.tensors["keys"].numpy() for block in blocks.values()]
             keys = np.setdiff1d(np.concatenate(erased), np.concatenate([erased[0][:0], *kept]))
             erase_from_discovery(folder, keys)
+            if len(keys):
+                (folder / "evaluation.html").unlink(missing_ok=True)  # which may show them
         parts = [part for each in versions for part in each.parts.values()]
         commit(bundle.path, values, [*parts, *blocks.values()], stamps)
         engine.seen[folder.resolve()] = Seen(checksums[:1], stamps, len(now.erased))

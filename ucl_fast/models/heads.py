@@ -1,12 +1,12 @@
 """Classifiers that grow by one block of classes a task."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ucl_fast.models.joined_weights import joined_weights
+from ucl_fast.models.joined_weights import copy_weights, joined_weights
 
 
 class Head(nn.Module):
@@ -27,6 +27,12 @@ class Head(nn.Module):
     def weight(self) -> Tensor:
         """The weights (classes, d) themselves: a change to them changes the head."""
         return joined_weights(list(self.blocks))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":  # as `head.weight *= 2` ends with
+            copy_weights(self.weight, value)
+        else:
+            super().__setattr__(name, value)
 
     def weight_norms(self) -> Tensor:
         """What task confidence divides each logit by."""

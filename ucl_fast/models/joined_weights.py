@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ucl_fast.ops.operators import is_transformed
+
+_buffers = WeakIdKeyDictionary()  # by a head's first block; a copy of the head makes its own
 
 
 class _Weights(Tensor):
@@ -20,31 +23,41 @@ class _Weights(Tensor):
 
     @property
     def data(self) -> Tensor:
-        return self.detach()
+        return Tensor.detach(self)
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        if values.shape != self.shape:
-            raise ValueError(
-                f"the weights have shape {tuple(self.shape)}; got {tuple(values.shape)}"
-            )
-        self.detach().copy_(values.detach())
+        copy_weights(self, values)
+
+    def detach(self) -> Tensor:
+        return self.data.as_subclass(_Weights)  # as nn.Parameter expects
 
     def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone()
+        return self.data.clone().requires_grad_(self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.data.clone().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
 class _Joined(torch.autograd.Function):
-    """Gives the buffer's rows the gradient that `torch.cat` of the blocks would have."""
+    """Gives the buffer the gradient that `torch.cat` of the blocks would have."""
 
     @staticmethod
-    def forward(context: Any, *blocks: Tensor) -> Tensor:
+    def forward(context: Any, buffer: Tensor, *blocks: Tensor) -> Tensor:
         context.sizes = [len(block) for block in blocks]
-        return _buffer_of(blocks).detach()
+        return buffer.detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, ...]:
-        return gradient.split(context.sizes)
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *gradient.split(context.sizes)
+
+
+def copy_weights(weights: Tensor, values: Tensor) -> None:
+    if values.shape != weights.shape:
+        raise ValueError(
+            f"the weights have shape {tuple(weights.shape)}, not {tuple(values.shape)}"
+        )
+    weights.data.copy_(values.data)
 
 
 def joined_weights(blocks: Sequence[Tensor]) -> Tensor:
@@ -53,26 +66,28 @@ def joined_weights(blocks: Sequence[Tensor]) -> Tensor:
         return torch.cat(list(blocks))
     if len(blocks) == 1:
         return blocks[0]
-    if not _are_adjacent(blocks):
-        with torch.inference_mode(False):
-            buffer = torch.cat([block.detach() for block in blocks])
-            for block, rows in zip(blocks, buffer.split([*map(len, blocks)]), strict=True):
-                block.data = rows
+    buffer = _buffers.get(blocks[0])
+    if buffer is None or not _holds(buffer, blocks):
+        buffer = _buffers[blocks[0]] = _packed(blocks)
     has_gradient = torch.is_grad_enabled() and any(block.requires_grad for block in blocks)
-    joined: Tensor = _Joined.apply(*blocks) if has_gradient else _buffer_of(blocks)
+    joined: Tensor = _Joined.apply(buffer, *blocks) if has_gradient else buffer
     return joined.as_subclass(_Weights)
 
 
-def _are_adjacent(blocks: Sequence[Tensor]) -> bool:
-    first = blocks[0]
-    end = first.data_ptr()
+def _holds(buffer: Tensor, blocks: Sequence[Tensor]) -> bool:
+    end = buffer.data_ptr()
     for block in blocks:
         if block.data_ptr() != end or not block.is_contiguous():
             return False
         end += block.nbytes
-    return end <= first.untyped_storage().data_ptr() + first.untyped_storage().nbytes()
+    return end == buffer.data_ptr() + buffer.nbytes
 
 
-def _buffer_of(blocks: Sequence[Tensor]) -> Tensor:
-    shape = sum(map(len, blocks)), *blocks[0].shape[1:]
-    return blocks[0].detach().as_strided(shape, blocks[0].stride())
+@torch.inference_mode(False)
+def _packed(blocks: Sequence[Tensor]) -> Tensor:
+    """Moves the blocks into a new buffer. Each has a storage of its own, as file formats expect."""
+    buffer, start = torch.cat([block.detach() for block in blocks]), 0
+    for block in blocks:
+        storage = buffer.untyped_storage()[start : (start := start + block.nbytes)]
+        block.data = buffer.new_empty(0).set_(storage, 0, block.shape, buffer.stride())
+    return buffer

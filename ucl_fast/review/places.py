@@ -6,7 +6,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ucl_fast.learner.discovering import Discovery
+from ucl_fast.learner.accepting import without_removed
+from ucl_fast.learner.discovering import Discovery, gone_rows
 from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.learner.spelling import class_name
 from ucl_fast.review.listings import confidences
@@ -66,6 +67,8 @@ class Homes:
         groups = [*found.groups.values(), *found.watch]
         batch, labels = np.asarray(found.rows), np.asarray(found.labels)
         ours = list(dict.fromkeys([*batch.tolist(), *(row for g in groups for row in g.rows)]))
+        now = engine_of(learner).now
+        self._gone = {*gone_rows(without_removed(now, found), now.begun).tolist()}
         self.known = {*ours, *records["row"].tolist()}
         """The rows whose images may be served."""
 
@@ -103,7 +106,7 @@ class Homes:
 
     def _put(self, key: str, rows: Iterable[int]) -> None:
         for row in rows:
-            if row not in self.of:
+            if row not in self.of and row not in self._gone:
                 self.of[row] = key
                 self.rows[key].append(row)
 

@@ -118,13 +118,14 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged(folder: Path, last: str) -> Iterator[Path]:
+def staged(folder: Path, last: str, like: str = "learner.json") -> Iterator[Path]:
     """Yields a place to write files, which replace those in the folder once all are whole.
 
     So a full disk changes nothing. The caller holds the folder's lock.
 
     Args:
-        last: The file that is moved after the others, and whose permissions new files take.
+        last: The file that is moved after the others.
+        like: A file that replaces none takes the permissions of `last`, or else of this one.
     """
     stage = folder / ".staged"
     shutil.rmtree(stage, ignore_errors=True)
@@ -132,10 +133,10 @@ def staged(folder: Path, last: str) -> Iterator[Path]:
     try:
         yield stage
         for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
-            likes = (folder / file.name, folder / last)
-            if like := next((p for p in likes if p.is_file() and not p.is_symlink()), None):
+            likes = (folder / file.name, folder / last, folder / like)
+            if model := next((p for p in likes if p.is_file() and not p.is_symlink()), None):
                 with contextlib.suppress(OSError):  # some shares have no permissions
-                    shutil.copymode(like, file)
+                    shutil.copymode(model, file)
             file.replace(folder / file.name)
         _sync_folder(folder)
     finally:

@@ -16,12 +16,17 @@ _DEPTH = 12
 _LIBRARIES = ("builtins", "torch", "sklearn", "ucl_fast", "logging")  # whose code is left out
 
 
-def fingerprint(value: Any) -> str:
-    """Of its attributes, closure, defaults and code, as far as they can be seen."""
-    return digest("\n".join(_words(value, {}, 0)).encode(errors="backslashreplace"))[:16]
+def fingerprint(value: Any, *, pickled: bool = False) -> str:
+    """Of its attributes, closure, defaults and code, as far as they can be seen.
+
+    Args:
+        pickled: Also of what pickling would save, such as a deque's items or a generator's state.
+    """
+    words = _words(value, {}, 0, pickled)
+    return digest("\n".join(words).encode(errors="backslashreplace"))[:16]
 
 
-def _words(value: Any, seen: dict[int, Any], depth: int) -> Iterator[str]:
+def _words(value: Any, seen: dict[int, Any], depth: int, pickled: bool) -> Iterator[str]:
     if isinstance(value, _PLAIN | np.generic):
         yield repr(value)
     elif isinstance(value, Tensor):
@@ -34,8 +39,18 @@ def _words(value: Any, seen: dict[int, Any], depth: int) -> Iterator[str]:
         yield getattr(value, "__qualname__", type(value).__qualname__)
         if id(value) not in seen and depth < _DEPTH:
             seen[id(value)] = value  # held, so that its id is not used again
-            for part in _parts(value):
-                yield from _words(part, seen, depth + 1)
+            for part in _parts(value) + (_pickled_state(value) if pickled else []):
+                yield from _words(part, seen, depth + 1, pickled)
+
+
+def _pickled_state(value: Any) -> list[Any]:
+    if callable(value) or inspect.ismodule(value) or isinstance(value, Mapping | list | tuple):
+        return []  # `_parts` sees all of these
+    try:
+        _, *parts = value.__reduce_ex__(2)
+    except Exception:  # an open file, a lock and the like
+        return []
+    return [list(part) if isinstance(part, Iterator) else part for part in parts]
 
 
 def _parts(value: Any) -> list[Any]:

@@ -1,9 +1,10 @@
 """The surroundings of training: its device, its clock, and the global state that it must keep."""
 
 import contextlib
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,9 @@ import torch
 
 from ucl_fast.ops.devices import no_autocast, synchronise
 from ucl_fast.training.allocator import warm_heap
+
+_holding = threading.Lock()
+_holders: dict[object, list[tuple[object, Any]]] = {}  # by setting: who has changed it, from what
 
 
 def check_device(device: str | torch.device | None) -> torch.device:
@@ -33,19 +37,37 @@ def training_context(seed: int, device: torch.device) -> Iterator[None]:
     Our own code has generators of its own; a user's backbone or augmentation may use these.
     """
     generators = global_generators(device)
-    before = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
+    with contextlib.ExitStack() as stack:
+        for name, generator in zip(("cpu", device), generators, strict=False):
+            stack.enter_context(_restored(name, generator.get_state, generator.set_state))
             generator.manual_seed(seed)
         # A caller's autocast would go on using its cached casts of the first step's weights.
-        with (
-            torch.inference_mode(False), torch.enable_grad(), warm_heap(), no_autocast(device),
-            _repeatable_cudnn(),
-        ):  # fmt: skip
-            yield
+        for context in (torch.inference_mode(False), torch.enable_grad(), no_autocast(device)):
+            stack.enter_context(context)
+        stack.enter_context(warm_heap())
+        # Some of cuDNN's backward passes add with float atomics, and its timed search varies.
+        stack.enter_context(_restored("cudnn", _cudnn_flags, _set_cudnn_flags))
+        _set_cudnn_flags((True, False))
+        yield
+
+
+@contextlib.contextmanager
+def _restored(name: object, get: Callable[[], Any], put: Callable[[Any], Any]) -> Iterator[None]:
+    """Gives a global setting back. Of several threads, the last to end gives back the first's."""
+    token = object()
+    try:
+        with _holding:
+            _holders.setdefault(name, []).append((token, get()))
+        yield
     finally:
-        for generator, state in zip(generators, before, strict=True):
-            generator.set_state(state)
+        with _holding:
+            held = _holders.get(name, [])
+            for place in [place for place, (own, _) in enumerate(held) if own is token]:
+                _, value = held.pop(place)
+                if place == len(held):
+                    put(value)
+                else:
+                    held[place] = held[place][0], value
 
 
 def global_generators(device: torch.device) -> list[Any]:
@@ -63,16 +85,12 @@ def global_generators(device: torch.device) -> list[Any]:
     return [torch.default_generator, own]
 
 
-@contextlib.contextmanager
-def _repeatable_cudnn() -> Iterator[None]:
-    """Some of cuDNN's backward passes add with float atomics, and its timed search varies."""
-    cudnn = torch.backends.cudnn
-    before = cudnn.deterministic, cudnn.benchmark
-    cudnn.deterministic, cudnn.benchmark = True, False
-    try:
-        yield
-    finally:
-        cudnn.deterministic, cudnn.benchmark = before
+def _cudnn_flags() -> tuple[bool, bool]:
+    return torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark
+
+
+def _set_cudnn_flags(flags: tuple[bool, bool]) -> None:
+    torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = flags
 
 
 class Clock:

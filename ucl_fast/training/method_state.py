@@ -1,6 +1,7 @@
 """What a method keeps from task to task, as tensors that can be saved and gone back to."""
 
 import copy
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,9 @@ from ucl_fast.training.methods import Method
 from ucl_fast.training.trainer import Keeper
 
 _LAYOUT, _UNSAVED = "layout", "unsaved"
+_BLANK = "blank"
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
+_MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 
 
 def attributes_of(method: Method) -> str:
@@ -28,7 +31,7 @@ def attributes_of(method: Method) -> str:
         if isinstance(value, list | dict | set | Tensor) and not name.startswith("__")
     ]
     slots = [getattr(method, name, None) for name in getattr(method, "__slots__", ())]
-    return fingerprint([sorted(vars(method).items()), slots, shared])
+    return fingerprint([sorted(vars(method).items()), slots, shared], pickled=True)
 
 
 class MethodState:
@@ -42,6 +45,7 @@ class MethodState:
         self._method, self._device = method, device
         self._is_saved = type(method).state_dict is not Method.state_dict
         self._first_attributes = attributes_of(method)
+        self._first_names = {*vars(method)}
         self._lost: str | None = None
         self._first = self.capture()
 
@@ -55,7 +59,7 @@ class MethodState:
         except AttributeError:  # it may read an attribute that only training sets
             if attributes_of(self._method) != self._first_attributes:
                 raise
-            return {}
+            return {_BLANK: torch.empty(0)}
         tensors: dict[str, Tensor] = {}
         return {_LAYOUT: as_bytes(self._layout_of(state, tensors)), **tensors}
 
@@ -68,6 +72,9 @@ class MethodState:
                     f"the method had a state_dict when it was saved, and {self._name} has none"
                 )
             self._method.load_state_dict(self._value_of(from_bytes(captured[_LAYOUT]), captured))
+        elif _BLANK in captured:
+            for name in vars(self._method).keys() - self._first_names:
+                del vars(self._method)[name]
         elif not self._is_saved or _UNSAVED in captured:
             then = from_bytes(captured[_UNSAVED]) if captured else self._first_attributes
             self._lost = None if then == attributes_of(self._method) else then
@@ -112,23 +119,22 @@ class MethodState:
             tensors[key] = tensor.cpu().clone(memory_format=torch.contiguous_format)
             is_channels_last = tensor.ndim == 4 and not tensor.is_contiguous()
             return [kind, key, is_channels_last]
-        if isinstance(value, Mapping):
-            return ["dict", *(self._layout_of(pair, tensors) for pair in value.items())]
-        for kind, container in _CONTAINERS.items():
-            if isinstance(value, container):
-                return [kind, *(self._layout_of(item, tensors) for item in value)]
+        if (kind := type(value).__name__) in _MAPPINGS:
+            return [kind, *(self._layout_of(pair, tensors) for pair in value.items())]
+        if kind in _CONTAINERS:
+            return [kind, *(self._layout_of(item, tensors) for item in value)]
         raise TypeError(
-            f"the state_dict of {self._name} holds a {type(value).__name__}; expected tensors, "
-            "arrays, numbers and text, in lists and dicts. For a module, give its state_dict()"
+            f"the state_dict of {self._name} holds a {kind}; expected tensors, arrays, numbers "
+            "and text, in plain lists and dicts. For a module, give its state_dict()"
         )
 
     def _value_of(self, layout: Any, tensors: Mapping[str, Tensor]) -> Any:
         if not isinstance(layout, list):
             return layout
         kind, *items = layout
-        if kind in ("dict", *_CONTAINERS):
+        if kind in (*_MAPPINGS, *_CONTAINERS):
             values = (self._value_of(item, tensors) for item in items)
-            return dict(values) if kind == "dict" else _CONTAINERS[kind](values)
+            return _MAPPINGS[kind](dict(values)) if kind in _MAPPINGS else _CONTAINERS[kind](values)
         key, is_channels_last = items
         order = torch.channels_last if is_channels_last else torch.contiguous_format
         tensor = tensors[key].clone(memory_format=order)
