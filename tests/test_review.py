@@ -223,6 +223,19 @@ def edit_table(workspace, classes):
     return [*map(str, workspace.last_discovery().rows)]
 
 
+def test_a_draft_and_notes_of_format_1_go_on(tmp_path):
+    """One Apply took an edit of the table and two steps, and a third step waits."""
+    folder = shutil.copytree(Path(__file__).with_name("fixtures") / "review-1", tmp_path / "model")
+    tab = Tab(workspace := uf.Workspace(folder))
+    assert tab.overview["steps"] == ["Name Proposal 4 fox"]
+    tab.do("apply")
+    sizes = Counter(held(workspace).values())
+    assert (sizes["owl"], sizes["fox"], sizes[1]) == (19, 18, 71)
+    tab.do("take_back")
+    tab.do("take_back")
+    assert len(tab.overview["steps"]) == 4 and workspace.load().classes == [0, 1, 2]
+
+
 def test_the_tables_edits_join_the_draft_and_are_applied_once(workspace):
     rows = edit_table(workspace, {4: "bee", 5: "lynx", 6: "lynx", 7: "lynx", 8: "lynx"})
     tab = Tab(workspace)
