@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint docs bench gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors
+.PHONY: run test lint docs bench gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors test-tools
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -63,6 +63,22 @@ test-floors: | $(BIN)/pip
 	$(BIN)/uv pip install --quiet --python build/floors --resolution lowest-direct '.[test]'
 	OMP_NUM_THREADS=1 build/floors/bin/python -m pytest -n 2 --dist loadfile --benchmark-disable \
 	-k "not triton" $(ARGS)
+
+# The way to the real Label Studio and FiftyOne and back, each in an environment of its own. It needs
+# Chromium on PATH, and mongod too where FiftyOne's wheel brings none.
+LABEL_STUDIO ?= build/label-studio
+FIFTYONE ?= build/fiftyone
+test-tools: $(VENV)/.built $(LABEL_STUDIO)/bin/label-studio $(FIFTYONE)/bin/fiftyone
+	UCL_FAST_LABEL_STUDIO=$(abspath $(LABEL_STUDIO)) UCL_FAST_FIFTYONE=$(abspath $(FIFTYONE)) \
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m tools tests/test_real_tools.py $(ARGS)
+
+$(LABEL_STUDIO)/bin/label-studio:
+	$(PYTHON) -m venv $(LABEL_STUDIO)
+	$(LABEL_STUDIO)/bin/pip install --quiet 'label-studio==1.23.*'
+
+$(FIFTYONE)/bin/fiftyone:
+	$(PYTHON) -m venv $(FIFTYONE)
+	$(FIFTYONE)/bin/pip install --quiet 'fiftyone==1.22.*'
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -51,21 +51,55 @@ def share(
             progress=progress,
         )  # fmt: skip
     print(f"Wrote {count} images to {out}")
+    option = "--folders" if format == "folders" else "--from"
+    step = ["correct", str(folder)] if predict else ["accept", str(folder), option]
+    print(_next_steps(format, out.expanduser(), shlex.join(["ucl-fast", *step])))
+
+
+def _next_steps(format: str, out: Path, read_back: str) -> str:
+    """Returns how to open a shared folder, and how to give it to the command `read_back`."""
     if format == "folders":
-        step = ["correct", str(folder)] if predict else ["accept", str(folder), "--folders"]
-        print(f"Once they are sorted: {shlex.join(['ucl-fast', *step, str(out)])}")
+        return f"Once they are sorted: {read_back} {shlex.quote(str(out))}"
+    out = out.resolve()
+    root = shlex.quote(str(out))
+    if format == "label-studio":
+        return (
+            "1. Start Label Studio:\n"
+            "   LABEL_STUDIO_LOCAL_FILES_SERVING_ENABLED=true "
+            f"LABEL_STUDIO_LOCAL_FILES_DOCUMENT_ROOT={root} label-studio\n"
+            f"2. Make a project, with {out / 'config.xml'} as its labelling interface.\n"
+            "3. Under Settings, Cloud Storage, add a source of local files, and do not sync it.\n"
+            f"   Its absolute path: {out / 'images'}\n"
+            f"4. Import {out / 'tasks.json'}\n"
+            "5. Annotate, export as JSON or CSV, and run this with the exported file:\n"
+            f"   {read_back} EXPORT"
+        )
+    name, export = shlex.quote(out.name), shlex.quote(str(out / "export"))
+    return (
+        "1. Open them in FiftyOne:\n"
+        f"   fiftyone datasets create --name {name} --dataset-dir {root} "
+        "--type fiftyone.types.FiftyOneImageClassificationDataset\n"
+        f"   fiftyone app launch {name}\n"
+        "2. Change labels, or tag images with their classes, and then:\n"
+        f"   fiftyone datasets export {name} --export-dir {export} "
+        "--type fiftyone.types.FiftyOneDataset\n"
+        f"   {read_back} {export}"
+    )
 
 
 def correct(
     folder: Folder,
-    folders: Annotated[Path, Argument(help="What `share --predict` wrote, once it is sorted.")],
+    folders: Annotated[
+        Path,
+        Argument(help="What `share --predict` wrote, once it is sorted, or a tool's export of it."),
+    ],
     device: Device = None,
 ) -> None:
-    """Learn the images that were moved between shared folders."""
+    """Learn the shared images that got another class, in folders, Label Studio or FiftyOne."""
     with terminal.bar("Learning") as progress:
         learner, moved = uf.Workspace(folder, device=device).correct(folders, progress=progress)
     if not moved:
-        print("No image was moved, so nothing is learned.")
+        print("No image was moved to another class, so nothing is learned.")
         return
     show_corrections(learner, moved.values())
     show_classes(learner)

@@ -131,9 +131,13 @@ def accept(
     folders: Annotated[
         Path | None, Option(help="Take corrections from what `share` wrote, once it is sorted.")
     ] = None,
+    export: Annotated[
+        Path | None,
+        Option("--from", help="Take corrections from an export of Label Studio or FiftyOne."),
+    ] = None,
     missing: Annotated[
         str | None,
-        Option(help="For proposed images deleted from the table or folders: keep or leave-out."),
+        Option(help="For proposed images that were deleted or not annotated: keep or leave-out."),
     ] = None,
     discard_edits: Annotated[
         bool, Option("--discard-edits", help="Go on though the review page has work that waits.")
@@ -145,9 +149,14 @@ def accept(
     names: dict[int | str, str] = dict(split_pairs(name))
     with terminal.bar("Learning") as progress:
         learner, learned, corrections = uf.Workspace(folder, device=device).accept(
-            classes=[] if none else classes or None, names=names, folders=folders, missing=missing,
-            discard_edits=discard_edits, progress=progress,
-        )  # fmt: skip
+            classes=[] if none else classes or None,
+            names=names,
+            folders=folders,
+            export=export,
+            missing=missing,
+            discard_edits=discard_edits,
+            progress=progress,
+        )
     show_corrections(learner, corrections.values())
     print(f"New classes: {len(learned.classes)}. The batch is remembered.")
     show_classes(learner)

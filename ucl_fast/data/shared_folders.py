@@ -19,6 +19,8 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
         return None
     try:
         values = json.loads(path.read_bytes())
+        if "titles" in values:  # a tool's folder, which has no folders by class
+            return None
         names, proposed = dict(values["names"]), set(values["proposed"])
         ids = {folded(name): int(label) for name, label in values["folders"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -15,8 +15,8 @@ from ucl_fast.learner.ledger import JUNK
 from ucl_fast.learner.spelling import Label, Spelling
 from ucl_fast.learner.storage import read_timeline
 from ucl_fast.review import listings
+from ucl_fast.review.annotations import Annotations
 from ucl_fast.review.contact_sheets import write_contact_sheets
-from ucl_fast.review.folder_edits import SortedFolders
 from ucl_fast.review.spreadsheets import write_csv
 from ucl_fast.review.table_edits import read_table
 from ucl_fast.store.files import Bundle, digest, read_file, read_json, staged, write_whole
@@ -30,7 +30,12 @@ class Corrections:
 
     table: dict[int, Label] = field(default_factory=dict)
     folders: dict[int, Label] = field(default_factory=dict)
+    """Those from sorted folders or from a tool's export."""
     missing: str | None = None
+    tag: str | None = None
+    """That of the shared folder which they come from."""
+    names: dict[Label, str] = field(default_factory=dict)
+    """The proposals that keep their ids under the new names which their rows are corrected to."""
 
     def together(self) -> dict[int, Label]:
         return self.table | self.folders
@@ -101,7 +106,7 @@ class DiscoveryFiles:
         self,
         found: Discovery,
         learner: Learner,
-        folders: SortedFolders | None = None,
+        shared: Annotations | None = None,
         missing: str | None = None,
     ) -> Corrections:
         """The edits that no `accept` has applied, or that `undo` took back."""
@@ -117,17 +122,22 @@ class DiscoveryFiles:
             put_back = {e.row: e.label for e in table.entries if e.row in applied.table}
             edits = put_back | table.corrections(found.new_classes, fresh.missing)
             fresh.table = new(edits, applied.table)
-        if folders:
-            ids = known | {*found.new_classes}
-            read = folders.read(ids, learner.names, made, is_current=True)
-            fresh.folders = new(read.corrections(found.new_classes, fresh.missing), applied.folders)
-            both = fresh.table.keys() & fresh.folders.keys()
-            differing = {row for row in both if fresh.table[row] != fresh.folders[row]}
+        if shared:
+            read = shared.read(known | {*found.new_classes}, learner.names, made, is_current=True)
+            fresh.tag = shared.manifest.tag
+            earlier = self._rows_corrected_from(fresh.tag, found, learner)
+            present = (read.entries[place] for place in read.where)
+            put_back = {e.row: e.label for e in present if e.row in earlier}
+            edits = put_back | read.corrections(found.new_classes, fresh.missing)
+            fresh.folders = new(_with_names(edits, read.names), applied.folders)
+            in_table = _with_names(fresh.table, read.names)
+            differing = {row for row, to in fresh.folders.items() if in_table.get(row, to) != to}
             if files := [entry.file for entry in read.entries if entry.row in differing]:
                 raise ValueError(
-                    f"{self.table} and {folders.root} give different classes to {some(files)}; "
+                    f"{self.table} and {shared.origin} give different classes to {some(files)}; "
                     "make them agree"
                 )
+            _name_proposals(fresh, read.names, found, learner, applied)
         return fresh
 
     def settled(self, found: Discovery, learner: Learner) -> dict[int, Label]:
@@ -142,6 +152,7 @@ class DiscoveryFiles:
         record = {
             "change": timeline.latest_id,
             "missing": edits.missing,
+            "tag": edits.tag,
             "made": [(ids[name], name) for name in {*edits.together().values()} if name in ids],
             "table": [(row, ids.get(to, to)) for row, to in edits.table.items()],
             "folders": [(row, ids.get(to, to)) for row, to in edits.folders.items()],
@@ -170,6 +181,11 @@ class DiscoveryFiles:
             return []
         return [r for r in self._notes(found).get("applied", ()) if now.timeline.has(r["change"])]
 
+    def _rows_corrected_from(self, tag: str, found: Discovery, learner: Learner) -> set[int]:
+        """Returns the rows whose corrections in this shared folder have been applied."""
+        records = (r for r in self._standing(found, learner) if r.get("tag") == tag)
+        return {row for record in records for row, _ in record["folders"]}
+
     def _applied(self, found: Discovery, learner: Learner) -> tuple[Corrections, dict[int, str]]:
         """With the classes that they made, by the names that the edits have for them."""
         applied, made = Corrections(), dict[int, str]()
@@ -191,6 +207,29 @@ class DiscoveryFiles:
     def _save(self, found: Discovery, **changed: Any) -> None:
         notes = {**self._notes(found), "format": _FORMAT, "discovery": found.token, **changed}
         write_whole(self._notes_path, json.dumps(notes).encode())
+
+
+def _with_names(labels: Mapping[int, Label], names: Mapping[Label, Label]) -> dict[int, Label]:
+    return {row: names.get(label, label) for row, label in labels.items()}
+
+
+def _name_proposals(
+    fresh: Corrections,
+    names: Mapping[Label, Label],
+    found: Discovery,
+    learner: Learner,
+    applied: Corrections,
+) -> None:
+    """Corrects the other rows of each named proposal to its name, so that a name can join two."""
+    decided = applied.together() | fresh.together()
+    for label, group in found.groups.items():
+        if (name := names.get(label, label)) == label:
+            continue
+        labels = dict.fromkeys(group.rows, label) | decided
+        fresh.folders |= {row: name for row, own in labels.items() if own == label}
+        is_free = label not in learner.classes and name not in fresh.names.values()
+        if isinstance(name, str) and is_free and name in fresh.folders.values():
+            fresh.names[label] = name
 
 
 def _ids(learner: Learner) -> dict[Label, int]:

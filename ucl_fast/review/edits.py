@@ -1,6 +1,7 @@
-"""What a person changed in a table or in sorted folders, gathered as corrections."""
+"""What a person changed in a table, in sorted folders or in a tool, gathered as corrections."""
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +22,19 @@ class Edits:
     """The entries that were given another label."""
     where: dict[int, str] = field(default_factory=dict)
     """The line or the file of each entry that is still there."""
+    names: dict[Label, Label] = field(default_factory=dict)
+    """For each proposal that was given a name: that name, or the known class that has it."""
     problems: list[str] = field(default_factory=list)
+    remedy: str = "put them back"
+    """What a person can do about entries that are missing."""
+
+    @contextlib.contextmanager
+    def noting_problems(self, where: str) -> Iterator[None]:
+        """Keeps the block's ValueError for `check`, so that a person sees several at once."""
+        try:
+            yield
+        except ValueError as error:
+            self.problems.append(f"{where}: {error}")
 
     def check(self) -> None:
         if self.problems:
@@ -47,7 +60,7 @@ class Edits:
         if gone and missing is None:
             raise ValueError(
                 f"{self.origin} lacks {len(gone)} of the proposed classes' images "
-                f"({some([entry.file for entry in gone], 3)}); put them back, or accept with "
+                f"({some([entry.file for entry in gone], 3)}); {self.remedy}, or accept with "
                 "--missing leave-out to learn the classes without them, or --missing keep to "
                 "learn them as proposed"
             )

@@ -1,6 +1,7 @@
 """A discovery or predictions as one entry an image, and those entries as a table."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from itertools import repeat
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ucl_fast.data.label_text import folded
 from ucl_fast.data.source import Source
 from ucl_fast.learner.discovering import Discovery
+from ucl_fast.learner.ledger import JUNK
 from ucl_fast.learner.scoring import Explained
 from ucl_fast.learner.spelling import Spelling
 from ucl_fast.store.files import digest
@@ -35,6 +38,61 @@ class Entry(NamedTuple):
     @property
     def decision(self) -> str:
         return "" if self.is_novel is None else ("known", "novel")[self.is_novel]
+
+
+@dataclass(frozen=True)
+class Listing:
+    entries: Sequence[Entry]
+    known: Sequence[int]
+    names: Mapping[int, str]
+    proposed: Sequence[int] = ()
+    token: str | None = None
+    """The discovery's; None for predictions."""
+
+    def titles(self) -> dict[int, str]:
+        """Returns what each class is called in another tool, where a bare id would say little."""
+        named = {i: self.names.get(i) for i in self.known}
+        unused = UniqueNames(*self.names.values())
+        titles = {label: name or unused.take(f"class {label}") for label, name in named.items()}
+        titles |= {i: unused.take(f"proposed {i}") for i in self.proposed if i not in titles}
+        return titles | {-1: unused.take("novel"), JUNK: unused.take("junk")}
+
+
+class UniqueNames:
+    """Gives out names that differ on every file system."""
+
+    def __init__(self, *taken: str) -> None:
+        self._counts = dict.fromkeys(map(folded, taken), 1)
+
+    def take(self, wanted: str) -> str:
+        name, key = wanted, folded(wanted)
+        while folded(name) in self._counts:
+            self._counts[key] += 1
+            name = f"{wanted}~{self._counts[key]}"
+        self._counts[folded(name)] = 1
+        return name
+
+
+def facts(entry: Entry, titles: Mapping[int, str]) -> dict[str, Any]:
+    """Returns what a tool shows beside an image."""
+    known = {
+        "file": entry.path,
+        "decision": entry.decision or None,
+        "novelty": entry.score,
+        "p_value": entry.p_value,
+        CONFIDENCE: entry.confidence,
+        "runner_up": titles.get(entry.runner_up) if entry.runner_up >= 0 else None,
+    }
+    return {name: value for name, value in known.items() if value is not None}
+
+
+def class_confidence(entry: Entry) -> float | None:
+    """Returns a figure from 0 to 1 that is lower where the entry's class is more in doubt."""
+    if entry.label >= 0 and entry.is_novel:
+        return entry.confidence
+    if entry.p_value is None:
+        return None
+    return entry.p_value if entry.label >= 0 else 1 - entry.p_value
 
 
 def discovery_entries(found: Discovery, folder: Path) -> list[Entry]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ucl_fast.data.decoding import Decoding
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.source import Source
 from ucl_fast.data.sources import Inputs, open_source
@@ -23,10 +24,12 @@ from ucl_fast.learner.scoring import NO_THRESHOLD, Decisions, Explained
 from ucl_fast.learner.spelling import Spelling
 from ucl_fast.ops.inputs import Array
 from ucl_fast.review import draft, listings, sharing
+from ucl_fast.review.annotations import Annotations
+from ucl_fast.review.correcting import apply_annotations
 from ucl_fast.review.discovery_files import DiscoveryFiles
 from ucl_fast.review.edits import MISSING
 from ucl_fast.review.embeddings import write_embeddings
-from ucl_fast.review.folder_edits import SortedFolders, apply_sorted
+from ucl_fast.review.exports import open_annotations
 from ucl_fast.review.spreadsheets import write_csv
 from ucl_fast.store.files import Bundle, differences, locked
 
@@ -150,6 +153,7 @@ class Workspace:
         classes: Iterable[int] | None = None,
         names: Mapping[int | str, str] | None = None,
         folders: PathLike | None = None,
+        export: PathLike | None = None,
         missing: str | None = None,
         discard_edits: bool = False,
         progress: Progress | None = None,
@@ -161,26 +165,32 @@ class Workspace:
         Args:
             names: New names for proposed or known classes.
             folders: What `share` wrote of this discovery, after a person has sorted it.
-            missing: For a proposal's images that were deleted from the table or the folders: "keep"
-                learns them, and "leave-out" does not. The default is an error.
+            export: What Label Studio or FiftyOne exported of it, in place of `folders`.
+            missing: For a proposal's images that were deleted from the table or the folders, or
+                have no annotation in the export: "keep" learns them, and "leave-out" does not. The
+                default is an error.
             discard_edits: Go on though the review page has work that was never applied.
         """
         if missing not in (None, *MISSING):
             raise ValueError(f"missing is {missing!r}; expected 'keep' or 'leave-out'")
+        if folders is not None and export is not None:
+            raise ValueError("both folders and an export were given; accept one, then the other")
+        origin = folders if export is None else export
         with self._held():
             learner, found = self.load(), self._files.load()
             self._check_draft(discard_edits)
-            sorted_ = None if folders is None else SortedFolders(Path(folders).expanduser())
-            if sorted_ and sorted_.token != found.token:
+            shared = None if origin is None else self._annotations(origin)
+            if shared and shared.manifest.token != found.token:
                 raise ValueError(
-                    f"{folders} does not show the last discovery; apply its moves with correct"
+                    f"{origin} does not show the last discovery; apply its changes with correct"
                 )
-            edits = self._files.waiting(found, learner, sorted_, missing)
+            edits = self._files.waiting(found, learner, shared, missing)
             corrections = self._files.settled(found, learner) | edits.together()
             left = draft.left_to_accept(self.folder, found, classes)
             corrections = left.rows | corrections
             options = {"classes": left.classes, "corrections": corrections, "progress": progress}
-            learned = _accept_and_name(learner, found, {**left.names, **(names or {})}, options)
+            named: dict[int | str, str] = {**left.names, **edits.names, **(names or {})}
+            learned = _accept_and_name(learner, found, named, options)
             self._files.note_applied(found, learner, edits)
             learner.save(self.folder)
             if discard_edits:
@@ -266,7 +276,8 @@ class Workspace:
         Args:
             out: A new or empty folder.
             format: "folders", "label-studio" or "fiftyone".
-            link: Makes symbolic links in place of copies.
+            link: Makes symbolic links in place of copies. For a tool, an image that browsers do
+                not show is converted all the same.
         """
         sharing.check_destination(path := Path(out).expanduser(), format)
         learner = self.load() if images is None else self._with_classes("predict")
@@ -276,30 +287,35 @@ class Workspace:
             if not discovering.is_current(found, engine_of(learner).begun):
                 raise ValueError("the learner has changed since the last discovery; discover again")
             entries = listings.discovery_entries(found, self.folder)
-            listing = sharing.Listing(entries, known, names, found.new_classes, found.token)
+            listing = listings.Listing(entries, known, names, found.new_classes, found.token)
         else:
             source = open_source(images)
             explained = _explained(learner, source, accept, progress)
             entries, progress = listings.prediction_entries(explained, source), None
             novel_apart = [e._replace(label=-1) if e.is_novel else e for e in entries]
-            listing = sharing.Listing(novel_apart, known, names)
-        sharing.write_listing(path, listing, format, link=link, progress=progress)
+            listing = listings.Listing(novel_apart, known, names)
+        how = engine_of(learner).begun.framing or Decoding()
+        sharing.write_listing(path, listing, format, how=how, link=link, progress=progress)
         return len(entries)
 
     def correct(
         self, folders: PathLike, *, progress: Progress | None = None
     ) -> tuple[Learner, dict[str, int | str]]:
-        """Learns the images that a person moved in what `share` wrote, as one change.
+        """Learns the shared images that a person gave another class, as one change.
 
-        It returns the learner, and the label of each file that was moved.
+        It returns the learner, and the new label of each such file.
+
+        Args:
+            folders: What `share` wrote, once it is sorted; or what Label Studio or FiftyOne
+                exported of it.
         """
-        sorted_ = SortedFolders(Path(folders).expanduser())
+        shared = self._annotations(folders)
         with self.editing() as learner:
-            if sorted_.token and Bundle(self.folder, "discovery").exists():
+            if (token := shared.manifest.token) and Bundle(self.folder, "discovery").exists():
                 found, state = self._files.load(), engine_of(learner).begun
-                if sorted_.token == found.token and discovering.is_current(found, state):
-                    raise ValueError(f"{folders} shows the last discovery; use accept --folders")
-            return learner, apply_sorted(learner, sorted_, progress)
+                if token == found.token and discovering.is_current(found, state):
+                    raise ValueError(f"{folders} shows the last discovery; use accept --from")
+            return learner, apply_annotations(learner, shared, progress)
 
     def embed(self, images: Inputs, out: PathLike, *, progress: Progress | None = None) -> Array:
         """`Learner.embed`, also written as an .npz: `x`, and any `files` and labels `y`."""
@@ -328,6 +344,9 @@ class Workspace:
             rebuilt = learner.rebuilt(progress=progress, **settings)
             rebuilt.save(path)
         return rebuilt
+
+    def _annotations(self, origin: PathLike) -> Annotations:
+        return open_annotations(Path(origin).expanduser(), self.folder)
 
     def _loaded_or_new(self, source: Source, settings: Mapping[str, Any]) -> Learner:
         if not self.holds_learner():
