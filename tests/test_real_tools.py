@@ -234,6 +234,7 @@ def test_fiftyone(members, capsys):
         create, export = re.findall("fiftyone datasets .*", printed)
         subprocess.run(create, shell=True, env=env, check=True)
         changes = json.dumps([name, titles, tags])
+        subprocess.run(export, shell=True, env=env, check=True)  # which the next one must replace
         subprocess.run(["python", "-c", EDIT_AND_EXPORT, changes], env=env, check=True)
         subprocess.run(export, shell=True, env=env, check=True)
         return Path(name, "export")

@@ -87,6 +87,14 @@ def test_a_discovery_as_folders_and_back(root, made, capsys):
     assert held(root / "batch/old 2/0.png") == NAMES[0]
 
 
+def test_a_folders_name_names_its_proposal(root, capsys):
+    assert main(["share", "model", "out"]) == 0
+    Path("out/proposed 4").rename("out/proposed 4 = castle")
+    assert main(["learn", "model", "out"]) == 1 and "accept --folders" in capsys.readouterr().err
+    assert main(["accept", "model", "--folders", "out"]) == 0
+    assert uf.Learner.load("model").names == NAMES | {4: "castle"}
+
+
 def test_predictions_as_folders_and_back(root, capsys):
     assert main(["share", "model", "out", "--predict", str(root / "batch"), "--link"]) == 0
     assert copy_of(root / "batch/new/0.png").parent.name == "_novel"
@@ -120,7 +128,7 @@ def test_sharing_replaces_nothing_and_leaves_no_part(root, monkeypatch, capsys):
     assert main(["share", "model", "model"]) == 1 and "no empty folder" in capsys.readouterr().err
     monkeypatch.setattr("shutil.copyfile", lambda *_: Path("nowhere").read_bytes())
     assert main(["share", "model", "out"]) == 1
-    assert [path.name for path in Path().iterdir()] == ["model"]
+    assert {path.name for path in Path().iterdir()} == {"model", "known", "batch"}
 
 
 def test_label_studio(root, made):
@@ -128,6 +136,7 @@ def test_label_studio(root, made):
     config = ElementTree.parse("out/config.xml")
     choices = [choice.get("value") for choice in config.iter("Choice")]
     assert choices == [*[*NAMES.values()][:3], '_<b>"é', "proposed 4", "novel", "junk"]
+    assert [c.get("alias") for c in config.iter("Choice") if c.get("alias")] == [NAMES[3]]
     tasks = json.loads(Path("out/tasks.json").read_text())
     for own, label in zip(tasks, made[1].labels, strict=True):
         image = unquote(own["data"]["image"].removeprefix("/data/local-files/?d="))
@@ -137,7 +146,7 @@ def test_label_studio(root, made):
                 "from_name": config.find("Choices").get("name"),
                 "to_name": config.find("Image").get("name"),
                 "type": "choices",
-                "value": {"choices": [choices[label] if label >= 0 else "novel"]},
+                "value": {"choices": [(NAMES | {4: "proposed 4", -1: "novel"})[label]]},
             }
         ]
 
@@ -180,6 +189,8 @@ def test_move_remove_and_rebuild_by_file(root):
 
 
 def test_the_page_shows_drift_and_the_pool_though_its_files_have_gone(root, monkeypatch, capsys):
+    for file in Path("model").glob("discovery*"):  # or else its batch would join the pool
+        file.unlink()
     images = sorted((root / "batch/new").iterdir())
     for week, files in (("first", images[:10]), ("second", images[10:])):
         Path(week).mkdir()

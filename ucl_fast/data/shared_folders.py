@@ -28,7 +28,8 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
     labels = []
     for file in folder.files:
         label = ids.get(folded(file.parts[0]))
-        if len(file.parts) == 1 or label in proposed:
+        title = file.parts[0].partition("=")[0]  # as in "proposed 3 = bed"
+        if len(file.parts) == 1 or ids.get(folded(title)) in proposed:
             raise ValueError(
                 f"{folder.root / file} is in no class's folder; learn a discovery's proposals "
                 "with accept --folders, or give their folders the classes' names"

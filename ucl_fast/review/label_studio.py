@@ -45,7 +45,7 @@ def write_tasks(out: Path, listing: Listing, files: Sequence[str]) -> dict[str, 
 
 def _interface(choices: Mapping[str, str], *, has_proposals: bool) -> bytes:
     view = Element("View")
-    SubElement(view, "Image", name=IMAGE, value=f"${IMAGE}")
+    SubElement(view, "Image", name=IMAGE, value=f"${IMAGE}", maxHeight="45vh")
     listed = SubElement(view, "Choices", name=_CLASS, toName=IMAGE, choice="single")
     for shown, alias in choices.items():
         SubElement(
