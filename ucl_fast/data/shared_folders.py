@@ -19,6 +19,8 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
         return None
     try:
         values = json.loads(path.read_bytes())
+        if "titles" in values:  # a tool's folder, which has no folders by class
+            return None
         names, proposed = dict(values["names"]), set(values["proposed"])
         ids = {folded(name): int(label) for name, label in values["folders"].items()}
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -26,7 +28,8 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
     labels = []
     for file in folder.files:
         label = ids.get(folded(file.parts[0]))
-        if len(file.parts) == 1 or label in proposed:
+        title = file.parts[0].partition("=")[0]  # as in "proposed 3 = bed"
+        if len(file.parts) == 1 or ids.get(folded(title)) in proposed:
             raise ValueError(
                 f"{folder.root / file} is in no class's folder; learn a discovery's proposals "
                 "with accept --folders, or give their folders the classes' names"
