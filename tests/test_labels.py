@@ -98,6 +98,8 @@ def test_cells_mean_the_learners_classes(csv, known, cells, ids, new):
         (["1", "2", "3"], {0: "0", 1: "1"}, "0 may be the id of class '1'"),
         ([0, "0"], {0: "0"}, "write id:0 or name:0"),
         (["1.5", "2.5"], {0: "1.50"}, "1.50 may be class '1.5'"),
+        (["cat", "dog"], {0: "cat", 2: "proposed 3"}, "give that export to accept --from"),
+        (["sea $5", "dog"], {0: "sea _5"}, "may come from Label Studio"),
         ([0, 1], {0: "-1"}, "expected ids of 0 or more"),
     ],
 )

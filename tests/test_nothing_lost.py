@@ -86,6 +86,14 @@ def test_a_damaged_discovery_does_not_stop_an_erasure(workspace):
     assert workspace.clear_history() == 3 and n_on_disk(workspace.folder, x) == 0
 
 
+def test_a_damaged_discovery_is_not_replaced_in_silence(workspace):
+    workspace.discover(blobs([7], 8)[0])
+    next(workspace.folder.glob("discovery-*")).unlink()
+    with pytest.raises(FileExistsError, match="its batch cannot join the pool"):
+        workspace.discover(blobs([7], 8, 1)[0])
+    assert len(workspace.discover(blobs([7], 8, 1)[0], discard_edits=True)[1].rows) == 8
+
+
 def test_another_learners_batch_is_not_pooled(workspace):
     workspace.discover(blobs([7], 8)[0])
     other, (x, y) = uf.Learner(backbone=None), blobs(range(3), 80)
@@ -217,11 +225,14 @@ def test_the_command_erases_rows_from_the_last_discovery_too(workspace):
 
 
 def test_a_learner_moves_with_its_images_and_shows_no_whole_path(shapes, tmp_path):
-    home, learner = tmp_path / "alice", frozen()
+    home, learner = tmp_path / "private-home", frozen()
     learner.learn(save_folders(home / "images", shapes, {0: "a", 1: "b"}))
     learner.save(home / "model")
-    assert "../images/a/0-3.png" in (paths := stored_paths(home / "model")) and "alice" not in paths
-    home = home.rename(tmp_path / "bob")
+    assert (
+        "../images/a/0-3.png" in (paths := stored_paths(home / "model"))
+        and "private-home" not in paths
+    )
+    home = home.rename(tmp_path / "elsewhere")
     learner = uf.Learner.load(home / "model", backbone=small_backbone())
     learner.save(tmp_path / "deeper/still/model")
     for folder in (home / "model", tmp_path / "deeper/still/model"):
@@ -230,12 +241,12 @@ def test_a_learner_moves_with_its_images_and_shows_no_whole_path(shapes, tmp_pat
 
 
 def test_a_discovery_shows_no_whole_path(shapes, tmp_path):
-    workspace, batch = uf.Workspace(tmp_path / "alice/model"), tmp_path / "alice/week"
+    workspace, batch = uf.Workspace(tmp_path / "private-home/model"), tmp_path / "private-home/week"
     settings = {"backbone": "resnet32", "method": "refine", "image_size": 8, "epochs": 6}
     workspace.learn(*task(shapes, range(4)), holdout=0.25, **settings)
     workspace.observe(save_folders(batch / "1", shapes, {4: "x"}, "test"))
     workspace.discover(save_folders(batch / "2", shapes, {4: "x"}))
-    assert not any(b"alice" in content for content in contents(workspace.folder).values())
+    assert not any(b"private-home" in content for content in contents(workspace.folder).values())
     assert "../week/1/x/4-0.png" in (workspace.folder / "discovery.csv").read_text()
 
 

@@ -124,7 +124,8 @@ def test_work_on_the_review_page_is_not_passed_over(command, monkeypatch, capsys
     assert main(["learn", "model", "known.npz"]) == main(["discover", "model", "mixed.npy"]) == 0
     discarded = []
     monkeypatch.setattr("ucl_fast.review.draft.has_edits", lambda _: True)
-    monkeypatch.setattr("ucl_fast.review.draft.discard", discarded.append)
+    for name in ("discard", "discard_steps"):
+        monkeypatch.setattr(f"ucl_fast.review.draft.{name}", discarded.append)
     verb, *rest = command.split()
     assert main([verb, "model", *rest]) == 1 and not discarded
     assert "the review page has work" in capsys.readouterr().err

@@ -129,6 +129,13 @@ def test_a_proposal_can_wait_and_be_learned_later(tab, workspace):
     assert {held(workspace)[row] for row in rows} == {"second"}
 
 
+def test_a_script_that_accepts_after_an_apply_leaves_the_removed_rows(tab, workspace):
+    tab.step("move", "proposal-6", rows=tab.rows("proposal-6")[-2:], to="removed")
+    tab.do("apply")
+    (learner := workspace.load()).accept(workspace.last_discovery())
+    assert (learner.records().label == 6).sum() == 28
+
+
 def test_the_larger_part_of_a_split_can_wait_without_being_rejected(tab, workspace):
     rows = tab.rows("proposal-6")
     tab.step("name", "proposal-6", name="few")

@@ -131,8 +131,20 @@ class Spelling:
             if title and int(title[1]) in self._ids and int(title[1]) not in self._names:
                 return Reading(int(title[1]))
         if is_csv and text not in self._exact:
-            return Reading(self._in_any_case(plain))
+            meant = self._in_any_case(plain)
+            return Reading(meant, self._doubt_of_export(meant) if isinstance(meant, str) else "")
         return Reading(self.read_name(text, beside))
+
+    def _doubt_of_export(self, name: str) -> str:
+        """Returns a doubt for a new name that is what `share` tells other tools in place of one."""
+        is_title = re.fullmatch(r"(junk|novel|proposed [0-9]+)(~[0-9]+)?", name)
+        is_escaped = "_" in name and name in (own.replace("$", "_") for own in self._names.values())
+        if not self._ids or not (is_title or is_escaped):
+            return ""
+        return (
+            f"{name!r} may come from Label Studio or FiftyOne, and be no new class; give that "
+            f"export to accept --from or to correct, or write name:{name}"
+        )
 
     def _number_of_data(
         self, text: str, number: int, is_csv: bool, beside: Collection[str]

@@ -10,7 +10,7 @@ from ucl_fast.learner import accepting, storage
 from ucl_fast.learner.discovering import Discovery
 from ucl_fast.learner.discovery_storage import load_discovery
 from ucl_fast.learner.history import Timeline
-from ucl_fast.review.places import Kept, Place
+from ucl_fast.review.places import REMOVED, Kept, Place
 from ucl_fast.store.files import Bundle, check_seal, locked, read_json, sealed, write_whole
 
 FILE = "review.json"
@@ -139,6 +139,12 @@ def has_edits(folder: Path) -> bool:
 def replaced_reviews(folder: Path) -> list[str]:
     """Returns the ids of the changes whose reviews can no longer return to the page."""
     return draft.replaced if (draft := read(folder)) else []
+
+
+def removed_rows(folder: Path, found: Discovery) -> list[int]:
+    """Returns the ids of the rows that an Apply has removed from this discovery."""
+    draft = _current(folder, found.token)
+    return draft.kept[REMOVED][1] if draft and draft.kept else []
 
 
 class Left(NamedTuple):

@@ -20,6 +20,7 @@ from ucl_fast.learner.evaluating import Evaluation
 from ucl_fast.learner.history import Change
 from ucl_fast.learner.labels import spelling_of
 from ucl_fast.learner.learner import LearnedTask, Learner, engine_of
+from ucl_fast.learner.ledger import POOL
 from ucl_fast.learner.scoring import NO_THRESHOLD, Decisions, Explained
 from ucl_fast.learner.spelling import Spelling
 from ucl_fast.ops.inputs import Array
@@ -135,8 +136,16 @@ class Workspace:
         return learner, found
 
     def last_discovery(self) -> Discovery:
-        """For `Learner.accept`. Its `corrections` are the edits to discovery.csv."""
+        """For `Learner.accept`. Its `corrections` are the edits to discovery.csv.
+
+        They also leave out the images that an Apply on the review page has removed.
+        """
         found = self._files.load()
+        if removed := draft.removed_rows(self.folder, found):
+            labels = engine_of(self.load()).begun.ledger.labels_of(np.array(removed))
+            found.corrections.update(
+                dict.fromkeys(np.array(removed)[labels == POOL].tolist(), POOL)
+            )
         if self._files.may_have_edits():
             learner = self.load()
             found.corrections.update(self._files.settled(found, learner))
@@ -386,6 +395,7 @@ class Workspace:
         """Returns the last discovery if its batch is not in the pool, and whether it has edits."""
         self._check_draft(discard_edits)
         waiting, problem, remedy = None, "", "accept them first, or pass"
+        found = None
         try:
             found = self._files.load()
             waiting = found if self._files.is_unremembered(found, learner) else None
@@ -394,6 +404,11 @@ class Workspace:
             if count := self._files.count_unapplied(found, learner):
                 problem = f"{self._files.table} has edits that were never applied ({count})"
         except (ValueError, FileNotFoundError) as error:
+            if found is None and Bundle(self.folder, "discovery").exists() and not discard_edits:
+                raise FileExistsError(
+                    f"the last discovery cannot be read, so its batch cannot join the pool ({error}"
+                    f"); to go on without it, pass {_DISCARD}"
+                ) from None
             if self._files.table.exists() and self._files.may_have_edits():
                 problem = f"{self._files.table} may have edits that were never applied ({error})"
         if problem and not discard_edits:
