@@ -1,5 +1,9 @@
-"""The conditions that images were taken in, sharpness and lighting: measured, and imitated."""
+"""Fits one plain change of the camera or the light between two sets of images, and applies it.
 
+Images are floats (n, c, h, w) in [0, 1], on the CPU.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,90 +11,115 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_UNUSUAL = 2.0  # robust standard deviations of the usual images, for a whole group's median
-_LEAST_SPREAD = 0.03  # of each logarithm, since images from one fixed camera hardly vary
-_LEVELS = 65
+_NOTICEABLE = 1.2  # the least factor, in sharpness, light, contrast or colour, that is a change
+_BORDER = 8  # the border's width is the side over this
+_LEVELS = np.linspace(0.02, 0.98, 33)
+_GAMMAS = 2 ** np.linspace(-1, 1, 9)
 _TINY = 1e-3
 
 
-class Difference(NamedTuple):
-    """How a group of images differs from the usual ones."""
+class Imitation(NamedTuple):
+    """Images under the conditions of others."""
 
-    is_blurred: bool
-    lighting: list[str]
-    """Words for what is unusual in its lighting, if anything is."""
-
-
-def difference(group: Tensor, usual: Tensor) -> Difference:
-    """Both are float images (n, c, h, w) in [0, 1], as everywhere in this file."""
-    reference = _measures(usual)
-    low, middle, high = reference.quantile(torch.tensor([0.16, 0.5, 0.84]), dim=0)
-    spread = ((high - low) / 2).clamp_min(_LEAST_SPREAD)
-    sharpness, light, contrast, *colours = (
-        (_measures(group).quantile(0.5, dim=0) - middle) / spread / _UNUSUAL
-    ).tolist()
-    words = {
-        "dimmer light": light < -1,
-        "brighter light": light > 1,
-        "lower contrast": contrast < -1 and light >= -1,
-        "higher contrast": contrast > 1,
-        "a colour cast": max(map(abs, colours)) > 1,
-    }
-    return Difference(sharpness < -1, [word for word, holds in words.items() if holds])
+    images: Tensor
+    changes: list[str]
+    """Words for each change that was made. With none, the images are as they were."""
 
 
-def imitated(images: Tensor, group: Tensor, found: Difference) -> Tensor:
-    """The images, as blurred as the group and in its lighting, where `found` says so."""
-    if found.is_blurred:
-        target, low, high = _sharpness(group).median(), 0.0, min(images.shape[2:]) / 10
-        for _ in range(6):
-            sigma = (low + high) / 2
-            is_sharper = _sharpness((_blurred(images, sigma) * 255).round() / 255).median() > target
-            low, high = (sigma, high) if is_sharper else (low, sigma)
-        images = _blurred(images, (low + high) / 2)
-    return _relit(images, group) if found.lighting else images
-
-
-def _measures(images: Tensor) -> Tensor:
-    """Logarithms of each image's sharpness, brightness, contrast and channels' shares."""
-    light = images.mean((1, 2, 3)) + 10 * _TINY
-    contrast = images.mean(1).flatten(1).std(1, correction=0) + _TINY
-    colours = (images.mean((2, 3)) + 10 * _TINY) / light[:, None]
-    return torch.column_stack([_sharpness(images), light, contrast, colours]).log()
+def imitate_conditions(images: Tensor, group: Tensor) -> Imitation:
+    """Returns the images as blurred as the group, and in the light of the group's borders."""
+    changes = []
+    if (_sharpness(images) > _NOTICEABLE * _sharpness(group)).any():
+        images, changes = _match_blur(images, group), ["blur"]
+    relight = _fit_light(images, group)
+    relit, grey = relight(images), images.mean(1, keepdim=True)
+    lighting = _describe_lighting(grey, relight(grey))
+    # Light that lacks a colour lacks it in the highlights too. Coloured objects leave those white.
+    if not lighting or (_highlights(group) > _NOTICEABLE * _highlights(relit)).any():
+        return Imitation(images, changes)
+    return Imitation(relit, changes + lighting)
 
 
 def _sharpness(images: Tensor) -> Tensor:
-    """Fine detail over coarse detail, which lighting leaves alone, along the blurrier axis."""
+    """Returns the median ratio of fine to coarse detail, down and across. Light leaves it alone."""
     grey, ratios = images.mean(1), []
-    for lines in (grey, grey.mT):
+    for lines in (grey.mT, grey):
         length = lines.shape[2]
-        fine = max(
-            1, round(length / 28)
-        )  # over a shorter lag, rounding to 8 bits passes for detail
+        # Over a shorter lag, rounding to 8 bits passes for detail.
+        fine = max(1, round(length / 28))
         details = [
             (lines[..., 2 * lag :] + lines[..., : -2 * lag] - 2 * lines[..., lag:-lag])
             .flatten(1)
             .norm(dim=1)
             for lag in (fine, max(1, min(4 * fine, length // 3)))
         ]
-        ratios.append((details[0] + _TINY) / (details[1] + _TINY))
-    return torch.minimum(*ratios)
+        ratios.append(((details[0] + _TINY) / (details[1] + _TINY)).median())
+    return torch.stack(ratios)
 
 
-def _blurred(images: Tensor, sigma: float) -> Tensor:
-    """As two products, which cost the same however wide the Gaussian is."""
+def _match_blur(images: Tensor, group: Tensor) -> Tensor:
+    """Finds a Gaussian's width along each axis by bisection, so that motion is matched too."""
+    target, low, high = _sharpness(group), torch.zeros(2), torch.tensor(images.shape[2:]) / 10
+    grey = images.mean(1, keepdim=True)
+    for _ in range(7):
+        sigmas = (low + high) / 2
+        is_sharper = _sharpness((_blur(grey, sigmas) * 255).round() / 255) > target
+        low, high = sigmas.where(is_sharper, low), high.where(is_sharper, sigmas)
+    return _blur(images, (low + high) / 2)
 
-    def weights(side: int) -> Tensor:
+
+def _blur(images: Tensor, sigmas: Tensor) -> Tensor:
+    """Blurs by two products, which cost the same however wide the Gaussian is."""
+
+    def weights(side: int, sigma: Tensor) -> Tensor:
         places = torch.arange(side) / sigma
-        return F.softmax(-((places[:, None] - places) ** 2) / 2, dim=1)
+        return F.softmax(-((places[:, None] - places) ** 2) / 2, dim=1).to(images.dtype)
 
-    return weights(images.shape[2]) @ images @ weights(images.shape[3]).T
+    down, across = map(weights, images.shape[2:], sigmas)
+    return down @ images @ across.T
 
 
-def _relit(images: Tensor, group: Tensor) -> Tensor:
-    """One tone curve a channel for all the images, which gives them the group's histograms."""
-    levels, relit = np.linspace(0, 1, _LEVELS), images.clone()
-    for channel in range(images.shape[1]):
-        own, wanted = (np.quantile(x[:, channel, ::2, ::2], levels) for x in (images, group))
-        relit[:, channel] = torch.from_numpy(np.interp(images[:, channel], own, wanted))
-    return relit
+def _fit_light(images: Tensor, group: Tensor) -> Callable[[Tensor], Tensor]:
+    """Returns the curve gain * x ** gamma + offset, with a gain for each channel.
+
+    The curve is fitted to the borders, since light changes the background too, and an object of
+    another colour does not. A freer curve could paint one kind of object as another.
+    """
+    own, wanted = _border_quantiles(images), _border_quantiles(group)
+    is_unclipped = (wanted > 0.01) & (wanted < 0.99)
+    fits = []
+    for gamma in _GAMMAS.tolist():
+        terms = np.dstack([own[..., None] ** gamma * np.eye(own.shape[1]), np.ones_like(own)])
+        weights = np.linalg.lstsq(terms[is_unclipped], wanted[is_unclipped], rcond=None)[0]
+        error = np.square((terms @ weights).clip(0, 1) - wanted).sum()
+        fits.append((error, gamma, weights.tolist()))
+    _, gamma, (*gains, offset) = min(fits)
+    return lambda x: (x.new_tensor(gains)[:, None, None] * x**gamma + offset).clamp(0, 1)
+
+
+def _border_quantiles(images: Tensor) -> np.ndarray:
+    """Returns a row for each level and a column for each channel."""
+    down, across = (max(1, side // _BORDER) for side in images.shape[2:])
+    is_border = torch.ones(images.shape[2:], dtype=torch.bool)
+    is_border[down:-down, across:-across] = False
+    return np.quantile(images[:, :, is_border].numpy(), _LEVELS, axis=(0, 2))
+
+
+def _highlights(images: Tensor) -> Tensor:
+    """Returns, for each channel, the level that a typical image's brightest 1% reaches."""
+    return torch.as_tensor(np.median(np.quantile(images.numpy(), 0.99, axis=(2, 3)), axis=0))
+
+
+def _describe_lighting(grey: Tensor, relit: Tensor) -> list[str]:
+    """Names what a change of light did to grey images."""
+    gains = (relit.mean((0, 2, 3)) + _TINY) / (grey.mean() + _TINY)
+    before, after = (x.std((2, 3), correction=0).mean() + _TINY for x in (grey, relit))
+    light, contrast = gains.mean(), after / before / gains.mean()
+    words = {
+        "dimmer light": light < 1 / _NOTICEABLE,
+        "brighter light": light > _NOTICEABLE,
+        "lower contrast": contrast < 1 / _NOTICEABLE,
+        "higher contrast": contrast > _NOTICEABLE,
+        "a colour cast": gains.max() > _NOTICEABLE * gains.min(),
+    }
+    return [word for word, holds in words.items() if holds]
