@@ -70,7 +70,7 @@ LABEL_STUDIO ?= build/label-studio
 FIFTYONE ?= build/fiftyone
 test-tools: $(VENV)/.built $(LABEL_STUDIO)/bin/label-studio $(FIFTYONE)/bin/fiftyone
 	UCL_FAST_LABEL_STUDIO=$(abspath $(LABEL_STUDIO)) UCL_FAST_FIFTYONE=$(abspath $(FIFTYONE)) \
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m tools tests/test_real_tools.py $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m tools tests/workspace/exchange/test_real_tools.py $(ARGS)
 
 $(LABEL_STUDIO)/bin/label-studio:
 	$(PYTHON) -m venv $(LABEL_STUDIO)

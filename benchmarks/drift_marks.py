@@ -20,8 +20,8 @@ from scipy.ndimage import gaussian_filter, uniform_filter1d
 from scipy.spatial.transform import Rotation
 
 import ucl_fast as uf
-from ucl_fast.learner.discovering import Group
-from ucl_fast.learner.drift import drift_marks
+from ucl_fast.learner.novelty.discover import Group
+from ucl_fast.learner.novelty.drift import drift_marks
 
 KNOWN_SIZE = 30
 GROUP_SIZE = 16

@@ -27,7 +27,8 @@ Stages = dict[str, tuple[float | None, list[list[str]]]]
 
 
 def files(*names: str) -> list[str]:
-    return [f"tests/test_{name}.py" for name in names]
+    """Returns the test files of these names, in whichever folder of tests/ they lie."""
+    return [str(next(ROOT.glob(f"tests/**/test_{name}.py")).relative_to(ROOT)) for name in names]
 
 
 # Seconds, and commands that run side by side, since compiling takes most of the tests' time. Each

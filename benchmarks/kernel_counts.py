@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 import ucl_fast as uf
-from ucl_fast.ops.batch_norm import batch_norm_fused
 from ucl_fast.ops.generalised_entropy import generalised_entropy
+from ucl_fast.ops.layers.batch_norm import batch_norm_fused
 from ucl_fast.ops.shaping import quantiles, shape
 
 

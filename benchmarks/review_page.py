@@ -11,8 +11,8 @@ from playwright.sync_api import Page, sync_playwright
 from torch import nn
 
 import ucl_fast as uf
-from ucl_fast.review.desk import Desk
 from ucl_fast.review.server import Server
+from ucl_fast.review.session import Desk
 
 # The page's speed does not depend on the features, so these are the cheapest.
 BACKBONE = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())

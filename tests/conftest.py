@@ -89,7 +89,7 @@ def backend(request, monkeypatch):
 @pytest.fixture
 def own_names():
     """Forgets the methods and detectors that a test registers."""
-    from ucl_fast.detectors.names import NAMED_DETECTORS
+    from ucl_fast.detectors.core.registry import NAMED_DETECTORS
     from ucl_fast.training.methods import METHODS
 
     before = [(names, dict(names)) for names in (METHODS, NAMED_DETECTORS)]

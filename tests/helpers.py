@@ -9,6 +9,8 @@ from torch import nn
 
 import ucl_fast as uf
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 PACKAGE = str(Path(uf.__file__).parent)
 FLOATS = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 

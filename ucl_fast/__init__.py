@@ -10,35 +10,34 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.herd import herd, herd_by_class
 from ucl_fast.ops.inputs import InputWarning
-from ucl_fast.ops.kmeans import EmptyClustersWarning, KMeansResult, kmeans
-from ucl_fast.ops.neighbours import NeighbourBank, neighbours
+from ucl_fast.ops.kmeans.dense import EmptyClustersWarning, KMeansResult, kmeans
+from ucl_fast.ops.neighbours.search import NeighbourBank, neighbours
 from ucl_fast.ops.scores import energy, max_softmax, score_logits
 from ucl_fast.ops.task_confidence import task_confidence
 
 if TYPE_CHECKING:
     from ucl_fast import detectors
     from ucl_fast.cluster.kmeans import KMeans
-    from ucl_fast.data.augment import CropFlip
+    from ucl_fast.data.base import ImageArray
     from ucl_fast.data.folders import ImageFolder, SkippedFilesWarning
-    from ucl_fast.data.source import ImageArray
-    from ucl_fast.data.tables import Table
+    from ucl_fast.data.images.augment import CropFlip
+    from ucl_fast.data.tables.table import Table
     from ucl_fast.deploy.exporting import Exported, export
-    from ucl_fast.detectors.calibration import Calibrated, calibrate
+    from ucl_fast.detectors.core.calibration import Calibrated, calibrate
     from ucl_fast.experiment.evaluation import evaluate
-    from ucl_fast.experiment.protocol import run
-    from ucl_fast.experiment.ranking import Ranking, rank_detectors
-    from ucl_fast.learner.discovering import Discovery, Group
-    from ucl_fast.learner.evaluating import Evaluation
-    from ucl_fast.learner.history import Change
+    from ucl_fast.experiment.run import run
+    from ucl_fast.learner.evaluation import Evaluation
     from ucl_fast.learner.learner import LearnedTask, Learner
-    from ucl_fast.learner.ledger import JUNK
-    from ucl_fast.learner.memory import ExemplarMemory
-    from ucl_fast.learner.scoring import Decisions, Explained
+    from ucl_fast.learner.novelty.discover import Discovery, Group
+    from ucl_fast.learner.novelty.scoring import Decisions, Explained
+    from ucl_fast.learner.state.history import Change
+    from ucl_fast.learner.state.ledger import JUNK
+    from ucl_fast.learner.state.memory import ExemplarMemory
     from ucl_fast.metrics import forgetting, matched_accuracy, ood_metrics
     from ucl_fast.models.heads import CosineHead, Head, LinearHead
     from ucl_fast.models.prototypes import PrototypeHead
     from ucl_fast.models.resnet import resnet32
-    from ucl_fast.review.workspace import Workspace
+    from ucl_fast.ranking.ranking import Ranking, rank_detectors
     from ucl_fast.training.losses import distill_loss, lucir_loss
     from ucl_fast.training.methods import (
         Distill,
@@ -50,25 +49,26 @@ if TYPE_CHECKING:
         register_method,
     )
     from ucl_fast.training.methods.refine import Refine
+    from ucl_fast.workspace.workspace import Workspace
 
 # All but the operations loads on first use.
 _LAZY = {
-    "Calibrated": "detectors.calibration",
-    "Change": "learner.history",
+    "Calibrated": "detectors.core.calibration",
+    "Change": "learner.state.history",
     "CosineHead": "models.heads",
-    "CropFlip": "data.augment",
-    "Decisions": "learner.scoring",
-    "Discovery": "learner.discovering",
+    "CropFlip": "data.images.augment",
+    "Decisions": "learner.novelty.scoring",
+    "Discovery": "learner.novelty.discover",
     "Distill": "training.methods",
-    "Evaluation": "learner.evaluating",
-    "ExemplarMemory": "learner.memory",
-    "Explained": "learner.scoring",
+    "Evaluation": "learner.evaluation",
+    "ExemplarMemory": "learner.state.memory",
+    "Explained": "learner.novelty.scoring",
     "Exported": "deploy.exporting",
-    "Group": "learner.discovering",
+    "Group": "learner.novelty.discover",
     "Head": "models.heads",
-    "ImageArray": "data.source",
+    "ImageArray": "data.base",
     "ImageFolder": "data.folders",
-    "JUNK": "learner.ledger",
+    "JUNK": "learner.state.ledger",
     "KMeans": "cluster.kmeans",
     "LearnedTask": "learner.learner",
     "Learner": "learner.learner",
@@ -77,14 +77,14 @@ _LAZY = {
     "Method": "training.methods",
     "PrototypeHead": "models.prototypes",
     "Prototypes": "training.methods",
-    "Ranking": "experiment.ranking",
+    "Ranking": "ranking.ranking",
     "Refine": "training.methods.refine",
     "SkippedFilesWarning": "data.folders",
     "Step": "training.methods",
-    "Table": "data.tables",
+    "Table": "data.tables.table",
     "Views": "training.methods",
-    "Workspace": "review.workspace",
-    "calibrate": "detectors.calibration",
+    "Workspace": "workspace.workspace",
+    "calibrate": "detectors.core.calibration",
     "distill_loss": "training.losses",
     "evaluate": "experiment.evaluation",
     "export": "deploy.exporting",
@@ -92,10 +92,10 @@ _LAZY = {
     "lucir_loss": "training.losses",
     "matched_accuracy": "metrics",
     "ood_metrics": "metrics",
-    "rank_detectors": "experiment.ranking",
+    "rank_detectors": "ranking.ranking",
     "register_method": "training.methods",
     "resnet32": "models.resnet",
-    "run": "experiment.protocol",
+    "run": "experiment.run",
 }
 
 __all__ = [

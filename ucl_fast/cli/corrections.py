@@ -10,7 +10,7 @@ from ucl_fast.cli.options import Column, Device, Folder, Names, open_images, spl
 from ucl_fast.cli.output import show_classes
 
 if TYPE_CHECKING:
-    from ucl_fast.data.source import Source
+    from ucl_fast.data.base import Source
     from ucl_fast.learner.learner import Learner
 
 Held = Annotated[
@@ -113,7 +113,7 @@ def clear_history(folder: Folder) -> None:
 
 
 def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
-    from ucl_fast.data.sources import open_source
+    from ucl_fast.data.open import open_source
 
     if len(images) == 1:
         return open_images(images[0], False, input_columns)
@@ -123,7 +123,7 @@ def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
 
 
 def _class(learner: "Learner", text: str) -> int | str:
-    from ucl_fast.learner.spelling import Spelling
+    from ucl_fast.learner.labels.spelling import Spelling
 
     if not learner.classes:
         raise ValueError(

@@ -51,7 +51,8 @@ def run(
 ) -> None:
     """Learn task after task, and report how well each detector tells known from novel."""
     from ucl_fast.data.datasets import load_dataset
-    from ucl_fast.experiment import protocol, recipes
+    from ucl_fast.experiment import recipes
+    from ucl_fast.experiment import run as protocol
     from ucl_fast.experiment.checkpoint import OtherRunError
 
     recipe = recipe or ("digits" if data == "digits" else "short")

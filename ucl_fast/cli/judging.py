@@ -70,7 +70,7 @@ def evaluate(
     if data:
         raise ValueError("--data is for a run's folder alone; a learner is judged on IMAGES")
     from ucl_fast.data.arrays import FileLabels, map_npy
-    from ucl_fast.review import evaluation_page
+    from ucl_fast.workspace.reports import evaluation_page
 
     workspace = uf.Workspace(folder, device=device)
     page = output_file(out, ".html") if out else workspace.folder / "evaluation.html"

@@ -11,7 +11,7 @@ def check(
     ] = None,
 ) -> None:
     """Run every kernel against float64, and time it beside plain torch."""
-    from ucl_fast.experiment import kernel_check
+    from ucl_fast.diagnostics import check as kernel_check
     from ucl_fast.training.context import check_device
 
     places = [*map(check_device, device)] if device else kernel_check.devices()

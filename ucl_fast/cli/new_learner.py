@@ -11,7 +11,7 @@ from typer import Option
 from ucl_fast.cli.options import given_settings
 
 if TYPE_CHECKING:
-    from ucl_fast.review.workspace import Workspace
+    from ucl_fast.workspace.workspace import Workspace
 
 _option = functools.partial(Option, rich_help_panel="For a new learner")
 _OPTIONS = {

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from ucl_fast.data.source import Source
-    from ucl_fast.data.sources import Split
+    from ucl_fast.data.base import Source
+    from ucl_fast.data.open import Split
 
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, mps, ...", show_default="cuda if any")
@@ -43,8 +43,8 @@ def open_images(
     labelled: "Split | None" = None,
 ) -> "Source":
     from ucl_fast.data.folders import ImageFolder
-    from ucl_fast.data.sources import open_source
-    from ucl_fast.data.tables import Table, is_table_path
+    from ucl_fast.data.open import open_source
+    from ucl_fast.data.tables.table import Table, is_table_path
 
     given: Any = images
     is_table = is_table_path(images.expanduser())

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
-    from ucl_fast.learner.discovering import Discovery
     from ucl_fast.learner.learner import Learner
-    from ucl_fast.review.workspace import Workspace
+    from ucl_fast.learner.novelty.discover import Discovery
+    from ucl_fast.workspace.workspace import Workspace
 
 
 def show_classes(learner: "Learner", title: str = "") -> None:
-    from ucl_fast.review.contact_sheets import class_table
+    from ucl_fast.workspace.reports.contact_sheets import class_table
 
     if learner.classes:
         terminal.show_table(title, class_table(learner))
@@ -22,7 +22,7 @@ def show_classes(learner: "Learner", title: str = "") -> None:
 
 
 def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery") -> None:
-    from ucl_fast.review import contact_sheets
+    from ucl_fast.workspace.reports import contact_sheets
 
     print(contact_sheets.summary(found))
     if found.new_classes:
@@ -37,8 +37,8 @@ def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery
 
 def show_corrections(learner: "Learner", labels: Iterable[int | str]) -> None:
     """A mistyped name makes a class, which this table shows at once."""
-    from ucl_fast.learner.ledger import JUNK
-    from ucl_fast.learner.spelling import class_name
+    from ucl_fast.learner.labels.spelling import class_name
+    from ucl_fast.learner.state.ledger import JUNK
 
     names = learner.names | {-1: "(not learned)", JUNK: "(junk)"}
     rows = [

@@ -28,9 +28,9 @@ from ucl_fast.cli.output import show_classes, show_corrections, show_discovery
 from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
-    from ucl_fast.learner.discovering import Discovery
     from ucl_fast.learner.learner import Learner
-    from ucl_fast.review.workspace import Workspace
+    from ucl_fast.learner.novelty.discover import Discovery
+    from ucl_fast.workspace.workspace import Workspace
 
 MinSize = Annotated[int, Option(help="The fewest images that make a class.")]
 Discard = Annotated[

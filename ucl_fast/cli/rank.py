@@ -55,7 +55,7 @@ def rank(
 ) -> None:
     """Rank the novelty detectors on your model and your data."""
     from ucl_fast.data.arrays import map_npy
-    from ucl_fast.experiment.ranking import plot_file
+    from ucl_fast.ranking.ranking import plot_file
 
     out, path = plot_file(out), Path(model).expanduser()
     reading = skip_unreadable, input_column, label_column, class_level

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ucl_fast.ops.inputs import row_blocks
-from ucl_fast.ops.neighbours import neighbours
+from ucl_fast.ops.neighbours.search import neighbours
 
 _MOST = 0.04  # of a class's mean squared distance: a fifth of the distance
 _BY_CHANCE = 0.001  # the share of distinct rows that may count as copies

@@ -31,9 +31,9 @@ from ucl_fast.ops.inputs import (
     row_blocks,
     unit_rows,
 )
-from ucl_fast.ops.kmeans import as_weights, fit_kmeans
-from ucl_fast.ops.sparse_kmeans import fit_sparse_kmeans
-from ucl_fast.ops.sparse_rows import SparseRows
+from ucl_fast.ops.kmeans.dense import as_weights, fit_kmeans
+from ucl_fast.ops.kmeans.sparse import fit_sparse_kmeans
+from ucl_fast.ops.kmeans.sparse_distances import SparseRows
 
 # The default is a single run, so its start matters: twice scikit-learn's trials for each centre.
 _SEEDING_EFFORT = 2

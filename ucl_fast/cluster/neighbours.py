@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from ucl_fast.cluster.whitening import check_width
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import unit_rows
-from ucl_fast.ops.neighbours import neighbours
+from ucl_fast.ops.neighbours.search import neighbours
 
 
 def nearest_rows(units: Tensor, count: int) -> Tensor:

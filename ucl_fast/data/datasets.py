@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from ucl_fast.data.arrays import Archive, label_vector
-from ucl_fast.data.images import as_embeddings, as_images
+from ucl_fast.data.images.pixels import as_embeddings, as_images
 from ucl_fast.ops.inputs import Array, as_tensor
 
 DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Dataset"

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from PIL import Image, UnidentifiedImageError
 
-from ucl_fast.data import decoding
-from ucl_fast.data.deep_grey import FEW_LEVELS
-from ucl_fast.data.source import some
+from ucl_fast.data.base import some
+from ucl_fast.data.images import decoding
+from ucl_fast.data.images.deep_grey import FEW_LEVELS
 from ucl_fast.ops.inputs import check_count
 
 _WITHOUT_A_LEARNER = decoding.Decoding(least_levels=FEW_LEVELS, adapts_ground=True)

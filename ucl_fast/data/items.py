@@ -14,13 +14,13 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from ucl_fast.data import decoding, deep_grey
 from ucl_fast.data.arrays import label_vector
+from ucl_fast.data.base import Source, some
 from ucl_fast.data.fields import inputs_and_labels
 from ucl_fast.data.folders import ImageFolder, unreadable
-from ucl_fast.data.framing import Framing
-from ucl_fast.data.images import MAX_CHANNELS, as_embeddings, as_images
-from ucl_fast.data.source import Source, some
+from ucl_fast.data.images import decoding, deep_grey
+from ucl_fast.data.images.pixels import MAX_CHANNELS, as_embeddings, as_images
+from ucl_fast.data.images.resize import Framing
 from ucl_fast.ops.inputs import InputWarning, as_tensor
 
 _PICTURES = str | os.PathLike | bytes | Image.Image

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ucl_fast.data.images import to_float
+from ucl_fast.data.images.pixels import to_float
 
 Progress: TypeAlias = Callable[[int, int], None]  # how much is done, and how much there is
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ucl_fast.data.sources import open_source
+from ucl_fast.data.open import open_source
 from ucl_fast.deploy import of_detector, of_learner
 from ucl_fast.deploy.checking import Plan, compare, margin
 from ucl_fast.deploy.graphs import FORMATS
-from ucl_fast.detectors.calibration import Calibrated
+from ucl_fast.detectors.core.calibration import Calibrated
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.store.files import write_whole

@@ -15,7 +15,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export.passes import move_to_device_pass
 
 from ucl_fast.deploy.plain import PlainOperators, wide
-from ucl_fast.detectors.models import evaluating
+from ucl_fast.detectors.core.models import evaluating
 
 OUTPUTS = ("labels", "scores", "is_novel")
 METADATA = "metadata.json"

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.data.sources import labelled_batches
+from ucl_fast.data.open import labelled_batches
 from ucl_fast.deploy.checking import Case, Plan, ties
 from ucl_fast.deploy.graphs import Graph
 from ucl_fast.detectors.adascale import AdaSCALE
-from ucl_fast.detectors.calibration import Calibrated
-from ucl_fast.detectors.maps import pooled
-from ucl_fast.detectors.models import Model, call_model, device_of, owner_of
+from ucl_fast.detectors.core.calibration import Calibrated
+from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, logits_of
+from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
+from ucl_fast.detectors.core.pooling import pooled
 from ucl_fast.detectors.odin import ODIN
-from ucl_fast.detectors.shaped import FeatureMapsDetector, logits_of
 from ucl_fast.ops.inputs import as_tensor
 
 

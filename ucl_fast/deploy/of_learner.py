@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.data.framing import Framing
-from ucl_fast.data.images import to_float
+from ucl_fast.data.base import ArraySource, Source
+from ucl_fast.data.images.pixels import to_float
+from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.rows import Rows
-from ucl_fast.data.source import ArraySource, Source
 from ucl_fast.deploy import scaling
 from ucl_fast.deploy.checking import Case, Plan, ties
 from ucl_fast.deploy.graphs import Graph
 from ucl_fast.deploy.of_detector import refuse_gradients, with_nan
-from ucl_fast.detectors.models import owner_of
-from ucl_fast.learner import scoring
-from ucl_fast.learner.around import Classified
-from ucl_fast.learner.classifier import Unframed
+from ucl_fast.detectors.core.models import owner_of
 from ucl_fast.learner.learner import Learner, engine_of
-from ucl_fast.learner.state import State
+from ucl_fast.learner.novelty import scoring
+from ucl_fast.learner.own_classifier import Unframed
+from ucl_fast.learner.state.classifier_classes import Classified
+from ucl_fast.learner.state.state import State
 from ucl_fast.models.network import Outputs
 
 _PART = 1024

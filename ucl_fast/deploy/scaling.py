@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ucl_fast.data.framing import LONGEST, Framing
+from ucl_fast.data.images.resize import LONGEST, Framing
 
 _ONE = float(1 << 22)
 _REACH = {"bilinear": 1, "bicubic": 2}  # of the filter, in pixels of the coarser image

@@ -6,11 +6,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.factors import or_unscaled, positive_ratio
-from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
-from ucl_fast.detectors.models import Model, call_model
-from ucl_fast.detectors.shaped import Scorer, ScoresItsHead, head_of, known_rows, logits_of, scored
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.feature_maps import (
+    Scorer,
+    ScoresItsHead,
+    head_of,
+    known_rows,
+    logits_of,
+    scored,
+)
+from ucl_fast.detectors.core.models import Model, call_model
+from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.core.scale_factors import or_unscaled, positive_ratio
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import moved, no_autocast
 from ucl_fast.ops.inputs import Array, check_finite, check_real, like, result_dtype

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
-from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
-from ucl_fast.detectors.logit_checks import UnsuitableError
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
+from ucl_fast.detectors.core.logit_checks import UnsuitableError
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import Array, check_count, check_real, row_blocks

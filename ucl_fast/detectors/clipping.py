@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
-from ucl_fast.detectors.pytorch_ood import with_their_keyword
-from ucl_fast.detectors.shaped import FeatureMapsDetector, Scorer
+from ucl_fast.detectors.adapters.pytorch_ood import with_their_keyword
+from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, Scorer
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import moved
 from ucl_fast.ops.inputs import check_finite

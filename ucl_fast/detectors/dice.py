@@ -5,12 +5,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ucl_fast.detectors.last_layer import HeadDetector, kept_layer, linear_parts
-from ucl_fast.detectors.linear import linear_layer
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
-from ucl_fast.detectors.pytorch_ood import with_their_keyword
-from ucl_fast.detectors.shaped import Scorer, scored
+from ucl_fast.detectors.adapters.pytorch_ood import with_their_keyword
+from ucl_fast.detectors.core.feature_maps import Scorer, scored
+from ucl_fast.detectors.core.last_layer import HeadDetector, kept_layer, linear_parts
+from ucl_fast.detectors.core.linear import linear_layer
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, as_rows, as_tensor, result_dtype
 from ucl_fast.ops.shaping import check_fraction, quantiles

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import LogitsDetector
-from ucl_fast.detectors.last_layer import every_row_known, in_blocks
-from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, check_logits
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.base import LogitsDetector
+from ucl_fast.detectors.core.last_layer import every_row_known, in_blocks
+from ucl_fast.detectors.core.logit_checks import Needs, UnsuitableError, check_logits
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.logits import MaxSoftmax
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import float64_device, in_float64, moved, no_autocast
 from ucl_fast.ops.inputs import (

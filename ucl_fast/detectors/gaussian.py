@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import check_width, class_means
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import FeaturesDetector
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.base import FeaturesDetector
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import unit_rows

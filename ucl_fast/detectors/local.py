@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_means, class_moments, whitened, whitening
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows

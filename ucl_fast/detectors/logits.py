@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.detectors.base import LogitsDetector
-from ucl_fast.detectors.logit_checks import Needs
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.base import LogitsDetector
+from ucl_fast.detectors.core.logit_checks import Needs
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.generalised_entropy import generalised_entropy
 from ucl_fast.ops.inputs import Array, check_count, check_real

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import check_width, class_means
-from ucl_fast.detectors.base import FeaturesDetector
-from ucl_fast.detectors.last_layer import in_blocks
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.base import FeaturesDetector
+from ucl_fast.detectors.core.last_layer import in_blocks
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import Array, check_real

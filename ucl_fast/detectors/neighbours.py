@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
-from ucl_fast.detectors.base import FeaturesDetector
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.base import FeaturesDetector
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_count, result_dtype, unit_rows
-from ucl_fast.ops.neighbours import NeighbourBank, neighbours
+from ucl_fast.ops.neighbours.search import NeighbourBank, neighbours
 
 # The options of scikit-learn's NearestNeighbors that we can honour. Every algorithm is exact.
 _SEARCH_OPTIONS = {

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.base import Detector
-from ucl_fast.detectors.logit_checks import Needs
+from ucl_fast.detectors.core.base import Detector
+from ucl_fast.detectors.core.logit_checks import Needs
+from ucl_fast.detectors.core.models import Model, call_model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.logits import MaxSoftmax
-from ucl_fast.detectors.models import Model, call_model
-from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_real, like
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
-from ucl_fast.detectors.direction import auroc, evenly
+from ucl_fast.detectors.core.direction_check import auroc, evenly
+from ucl_fast.detectors.core.last_layer import in_blocks
+from ucl_fast.detectors.core.logit_checks import Needs
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.fitted_logits import FittedOnLogits
-from ucl_fast.detectors.last_layer import in_blocks
-from ucl_fast.detectors.logit_checks import Needs
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import in_float64, moved
 from ucl_fast.ops.inputs import Array, check_count, check_finite, check_real, result_dtype

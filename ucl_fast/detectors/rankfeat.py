@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.shaped import FeatureMapsDetector, head_of, pools
+from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, head_of, pools
 from ucl_fast.ops.inputs import result_dtype, row_blocks
 
 

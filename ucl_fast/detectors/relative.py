@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import LogitsDetector
-from ucl_fast.detectors.logit_checks import Needs, check_logits
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.base import LogitsDetector
+from ucl_fast.detectors.core.logit_checks import Needs, check_logits
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.devices import in_float64, moved
 from ucl_fast.ops.inputs import Array, as_labels, as_logits, check_finite
 from ucl_fast.ops.scores import score_logits

@@ -6,12 +6,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from ucl_fast.detectors.factors import or_unscaled, positive_ratio
-from ucl_fast.detectors.last_layer import HeadDetector
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
-from ucl_fast.detectors.pytorch_ood import with_their_keyword
-from ucl_fast.detectors.shaped import (
+from ucl_fast.detectors.adapters.pytorch_ood import with_their_keyword
+from ucl_fast.detectors.core.feature_maps import (
     FeatureMapsDetector,
     Scorer,
     ScoresItsHead,
@@ -19,6 +15,10 @@ from ucl_fast.detectors.shaped import (
     pools,
     scored,
 )
+from ucl_fast.detectors.core.last_layer import HeadDetector
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
+from ucl_fast.detectors.core.scale_factors import or_unscaled, positive_ratio
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, as_rows, like
 from ucl_fast.ops.shaping import check_fraction, shape

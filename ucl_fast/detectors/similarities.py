@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.base import FeaturesDetector
-from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, linear_parts
-from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, one_logit
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.base import FeaturesDetector
+from ucl_fast.detectors.core.last_layer import HeadDetector, in_blocks, linear_parts
+from ucl_fast.detectors.core.logit_checks import Needs, UnsuitableError, one_logit
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import moved

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import check_width
-from ucl_fast.detectors import pytorch_ood
-from ucl_fast.detectors.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
-from ucl_fast.detectors.logit_checks import Needs, UnsuitableError, one_logit
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.adapters import pytorch_ood
+from ucl_fast.detectors.core.last_layer import HeadDetector, in_blocks, kept_layer, linear_parts
+from ucl_fast.detectors.core.logit_checks import Needs, UnsuitableError, one_logit
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import (

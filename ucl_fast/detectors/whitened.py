@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
-from ucl_fast.detectors.models import Model
-from ucl_fast.detectors.names import register
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend

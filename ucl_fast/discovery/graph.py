@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.rows import Progress
-from ucl_fast.ops.neighbours import neighbours
+from ucl_fast.ops.neighbours.search import neighbours
 from ucl_fast.training.ranks import Ranks
 
 LARGE = 30_000  # rows, past which the search is approximate, and for the close neighbours only

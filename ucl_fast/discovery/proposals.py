@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.rows import Progress
 from ucl_fast.discovery.graph import CLOSE, LARGE, WIDE
-from ucl_fast.discovery.groups import Grouping
+from ucl_fast.discovery.merge import Grouping
 from ucl_fast.discovery.search import Search, close_count
 from ucl_fast.discovery.watch import LEAST, Found, knots
 from ucl_fast.ops.assign import assign

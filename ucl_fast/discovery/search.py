@@ -9,7 +9,7 @@ from ucl_fast.cluster.copies import copy_radius, originals, usual_radius
 from ucl_fast.cluster.neighbours import smoothed
 from ucl_fast.data.rows import Progress, between
 from ucl_fast.discovery.graph import CLOSE, LARGE, WIDE, neighbour_graph
-from ucl_fast.discovery.pieces import connected, pieces_of
+from ucl_fast.discovery.overcluster import connected, pieces_of
 from ucl_fast.discovery.space import search_space
 from ucl_fast.discovery.watch import LEAST
 from ucl_fast.training.ranks import Ranks

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ucl_fast.experiment.report import write_report
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder, StepRecord
-from ucl_fast.learner import storage
 from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.persistence import storage
 from ucl_fast.store.files import Bundle, differences, locked, section
 
 INTERVAL = 60.0  # the least seconds between two saves within a task

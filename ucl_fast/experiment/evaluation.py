@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ucl_fast.data.datasets import DataSource, load_dataset
 from ucl_fast.data.rows import Progress
-from ucl_fast.detectors.names import NAMED_DETECTORS
+from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import (
     Detectors,
     average_steps,
@@ -18,10 +18,10 @@ from ucl_fast.experiment.results import (
     ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels
-from ucl_fast.experiment.testing import StepTest
 from ucl_fast.learner.learner import Learner, engine_of
-from ucl_fast.learner.novelty import prepared, reads_outputs
+from ucl_fast.learner.novelty.detectors import prepared, reads_outputs
 from ucl_fast.learner.settings import restored
 from ucl_fast.store.files import sealed
 from ucl_fast.training.context import check_device, training_context

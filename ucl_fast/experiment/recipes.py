@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ucl_fast.data.augment import CropFlip
+from ucl_fast.data.images.augment import CropFlip
 from ucl_fast.learner.learner import Learner
 
 

@@ -14,8 +14,8 @@ from ucl_fast.experiment import figures, tables
 from ucl_fast.experiment.intervals import RESAMPLES, auroc_intervals
 from ucl_fast.experiment.published import published_auroc
 from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder
-from ucl_fast.review.pages import Section, data_uri, write_page
-from ucl_fast.review.spreadsheets import write_csv
+from ucl_fast.workspace.reports.pages import Section, data_uri, write_page
+from ucl_fast.workspace.reports.spreadsheets import write_csv
 
 
 class _Files:

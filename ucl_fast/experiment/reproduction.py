@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.data.datasets import DataSource, load_dataset
-from ucl_fast.experiment import protocol
+from ucl_fast.experiment import run as protocol
 from ucl_fast.experiment.published import PUBLISHED
 from ucl_fast.experiment.recipes import Recipe
 from ucl_fast.experiment.tables import number

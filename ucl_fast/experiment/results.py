@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from ucl_fast.learner.novelty import resolve_detector
+from ucl_fast.learner.novelty.detectors import resolve_detector
 from ucl_fast.learner.settings import describe
 from ucl_fast.metrics import ood_metrics
 

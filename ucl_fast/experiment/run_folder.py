@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ucl_fast.learner.novelty import Knowledge
+from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.models.network import Outputs
 from ucl_fast.store.files import (
     check_seal,

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset
-from ucl_fast.data.source import ArraySource
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS
 from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, TRUE_LABELS, RunFolder
 from ucl_fast.learner.engine import Engine
-from ucl_fast.learner.imageless import with_images, without_images
+from ucl_fast.learner.persistence.without_images import with_images, without_images
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state import State
+from ucl_fast.learner.state.state import State
 from ucl_fast.store.files import differences, section
 from ucl_fast.store.parts import as_bytes, from_bytes
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data import deep_grey
-from ucl_fast.data.framing import Framing
-from ucl_fast.data.source import Source
-from ucl_fast.detectors.models import evaluating
+from ucl_fast.data.base import Source
+from ucl_fast.data.images import deep_grey
+from ucl_fast.data.images.resize import Framing
+from ucl_fast.detectors.core.models import evaluating
 from ucl_fast.learner.settings import Settings
 from ucl_fast.models import pretrained
 from ucl_fast.models.network import ContiguousInput, Encoder, Network

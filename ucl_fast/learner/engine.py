@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ucl_fast.data.base import Source
 from ucl_fast.data.rows import Progress
-from ucl_fast.data.source import Source
-from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.history import Change, Past, Timeline, new_change, past_of
 from ucl_fast.learner.live_model import LiveModel
-from ucl_fast.learner.novelty import reads_outputs
-from ucl_fast.learner.scoring import Scorer
+from ucl_fast.learner.novelty.detectors import reads_outputs
+from ucl_fast.learner.novelty.scoring import Scorer
+from ucl_fast.learner.persistence.versions import state_of
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state import State
+from ucl_fast.learner.state.catalogue import Catalogue
+from ucl_fast.learner.state.history import Change, Past, Timeline, new_change, past_of
+from ucl_fast.learner.state.refit import quota_of
+from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task, blank_state
-from ucl_fast.learner.upkeep import quota_of
-from ucl_fast.learner.versions import state_of
 from ucl_fast.models.network import Network
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.store.parts import Stamps

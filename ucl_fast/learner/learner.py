@@ -11,18 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.rows import Progress, between
-from ucl_fast.data.sources import Inputs, open_source
-from ucl_fast.learner import accepting, discovering, editing, evaluating, scoring, storage, teaching
-from ucl_fast.learner.discovering import Discovery
+from ucl_fast.learner import evaluation as evaluating
+from ucl_fast.learner.edits import accept as accepting
+from ucl_fast.learner.edits import classes as editing
+from ucl_fast.learner.edits import learn as teaching
 from ucl_fast.learner.engine import Engine, Outcome
-from ucl_fast.learner.evaluating import Evaluation
-from ucl_fast.learner.history import Change
-from ucl_fast.learner.memory import ExemplarMemory
-from ucl_fast.learner.records import records_of
-from ucl_fast.learner.scoring import Decisions, Explained
+from ucl_fast.learner.evaluation import Evaluation
+from ucl_fast.learner.novelty import discover as discovering
+from ucl_fast.learner.novelty import scoring
+from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.scoring import Decisions, Explained
+from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.settings import make_settings, restored
-from ucl_fast.learner.state import State, read_rows
+from ucl_fast.learner.state.history import Change
+from ucl_fast.learner.state.memory import ExemplarMemory
+from ucl_fast.learner.state.records import records_of
+from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.heads import Head
 from ucl_fast.models.network import Encoder, Network
 from ucl_fast.ops.devices import moved, no_autocast
@@ -437,7 +443,7 @@ class Learner:
 
     def rebuilt(self, *, progress: Progress | None = None, **settings: Any) -> "Learner":
         """A new learner with these settings, such as another backbone, from each row's file."""
-        from ucl_fast.learner.rebuilding import rebuilt
+        from ucl_fast.learner.edits.rebuild import rebuilt
 
         return rebuilt(self, settings, progress)
 

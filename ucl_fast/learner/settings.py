@@ -10,18 +10,18 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ucl_fast.data.augment import CropFlip, for_batches
-from ucl_fast.data.framing import MAX_SIDE, check_value_range
-from ucl_fast.learner.around import CatalogueAround
-from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.classifier import (
+from ucl_fast.data.images.augment import CropFlip, for_batches
+from ucl_fast.data.images.resize import MAX_SIDE, check_value_range
+from ucl_fast.learner.labels.pseudo_labels import check_clusterer
+from ucl_fast.learner.novelty.detectors import resolve_detector
+from ucl_fast.learner.own_classifier import (
     OwnClassifier,
     check_class_names,
     check_classifier,
     check_transform,
 )
-from ucl_fast.learner.novelty import resolve_detector
-from ucl_fast.learner.pseudo_labels import check_clusterer
+from ucl_fast.learner.state.catalogue import Catalogue
+from ucl_fast.learner.state.classifier_classes import CatalogueAround
 from ucl_fast.models import pretrained
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import check_count, check_real

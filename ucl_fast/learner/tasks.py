@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ucl_fast.cluster.copies import are_copies
 from ucl_fast.cluster.whitening import check_width
-from ucl_fast.data.images import channel_statistics, thumbnails
+from ucl_fast.data.base import Source
+from ucl_fast.data.images.pixels import channel_statistics, thumbnails
 from ucl_fast.data.rows import Progress, Rows
-from ucl_fast.data.source import Source
-from ucl_fast.learner import upkeep
 from ucl_fast.learner.backbones import first_framing, make_network, with_value_range
-from ucl_fast.learner.catalogue import Catalogue
-from ucl_fast.learner.ledger import (
+from ucl_fast.learner.labels.pseudo_labels import cluster
+from ucl_fast.learner.settings import Settings
+from ucl_fast.learner.state import refit as upkeep
+from ucl_fast.learner.state.catalogue import Catalogue
+from ucl_fast.learner.state.ledger import (
     COPY,
     HELD_OUT,
     USED,
@@ -27,9 +29,7 @@ from ucl_fast.learner.ledger import (
     joined,
     places_by_label,
 )
-from ucl_fast.learner.pseudo_labels import cluster
-from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state import Reference, State, read_keyed, read_rows
+from ucl_fast.learner.state.state import Reference, State, read_keyed, read_rows
 from ucl_fast.models.network import Network
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.training.context import Clock, training_context

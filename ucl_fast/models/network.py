@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.images import to_float
+from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.rows import Rows
-from ucl_fast.detectors.maps import doubt_the_channel_axis, pooled
-from ucl_fast.detectors.models import evaluating
+from ucl_fast.detectors.core.models import evaluating
+from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
 from ucl_fast.models.heads import Head
 from ucl_fast.models.resnet import Descriptor, fold_batch_norms, halve_convolutions
 

@@ -13,7 +13,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.framing import Framing
+from ucl_fast.data.images.resize import Framing
 
 DINOV2 = "dinov2-small"
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

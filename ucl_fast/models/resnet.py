@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
-from ucl_fast.ops.activations import channels_last, has_hooks, native_serves
-from ucl_fast.ops.batch_norm import batch_norm
-from ucl_fast.ops.convolution import Conv3x3
 from ucl_fast.ops.inputs import check_count
+from ucl_fast.ops.layers.activations import channels_last, has_hooks, native_serves
+from ucl_fast.ops.layers.batch_norm import batch_norm
+from ucl_fast.ops.layers.convolution import Conv3x3
 
 WIDTHS = (16, 32, 64)
 BLOCKS_PER_STAGE = 5

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import float64_device
 from ucl_fast.ops.inputs import row_blocks
-from ucl_fast.ops.neighbours import NeighbourBank, neighbours
+from ucl_fast.ops.neighbours.search import NeighbourBank, neighbours
 
 LIFT = 64  # one large column would leave the search's int8 codes few digits for the others
 _BLOCK = 4096  # rows at a time

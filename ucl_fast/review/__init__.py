@@ -1,1 +1,1 @@
-"""A learner's folder, and the pages and tables that show it to a person."""
+"""The web page on which a person reviews a discovery."""

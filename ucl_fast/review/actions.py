@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ucl_fast.data.label_text import folded
-from ucl_fast.learner.ledger import JUNK
-from ucl_fast.review.board import Board, images
-from ucl_fast.review.draft import Step
-from ucl_fast.review.places import GROUPS, JUNKED, REMOVED, Place
+from ucl_fast.learner.state.ledger import JUNK
+from ucl_fast.review.draft_view import Board, images
+from ucl_fast.workspace.draft import Step
+from ucl_fast.workspace.places import GROUPS, JUNKED, REMOVED, Place
 
 Splitter: TypeAlias = Callable[[list[int], int], list[list[int]]]
 _LONGEST_NAME = 200

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ucl_fast.learner.learner import engine_of
-from ucl_fast.review.desk import View
-from ucl_fast.review.places import GROUPS
+from ucl_fast.review.session import View
 from ucl_fast.review.thumbnails import SMALL
+from ucl_fast.workspace.places import GROUPS
 
 
 def overview(view: View, title: str) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ucl_fast.data.label_text import folded
-from ucl_fast.learner.ledger import JUNK, POOL, REJECTED
-from ucl_fast.learner.spelling import Label
-from ucl_fast.review.board import Board, images
-from ucl_fast.review.places import JUNKED, REMOVED, Kept, Place
+from ucl_fast.learner.labels.spelling import Label
+from ucl_fast.learner.state.ledger import JUNK, POOL, REJECTED
+from ucl_fast.review.draft_view import Board, images
+from ucl_fast.workspace.places import JUNKED, REMOVED, Kept, Place
 
 
 class Line(NamedTuple):

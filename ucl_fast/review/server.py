@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.review import answers
-from ucl_fast.review.desk import Desk, Outdated
+from ucl_fast.review.session import Desk, Outdated
 from ucl_fast.review.thumbnails import LARGE, SMALL
-from ucl_fast.review.workspace import Workspace
+from ucl_fast.workspace.workspace import Workspace
 
 try:
     import flask

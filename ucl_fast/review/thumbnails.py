@@ -10,10 +10,10 @@ import numpy as np
 from markupsafe import escape
 from PIL import Image
 
-from ucl_fast.data import decoding
-from ucl_fast.data.images import to_float
-from ucl_fast.learner import discovering
-from ucl_fast.learner.state import State
+from ucl_fast.data.images import decoding
+from ucl_fast.data.images.pixels import to_float
+from ucl_fast.learner.novelty import discover as discovering
+from ucl_fast.learner.state.state import State
 
 SMALL, LARGE = 256, 1600
 _LOSSLESS = 128  # up to this side, since the browser enlarges such images and JPEG's flaws too

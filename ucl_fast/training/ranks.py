@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ucl_fast.ops.shards import check_group
+from ucl_fast.ops.kmeans.distributed_steps import check_group
 
 _T = TypeVar("_T")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ucl_fast.data.augment import CropFlip
+from ucl_fast.data.images.augment import CropFlip
 from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.models.network import Network, load_weights
 from ucl_fast.store.files import section

@@ -1,0 +1,94 @@
+"""A program written against an earlier release keeps working.
+
+After adding to the public surface, run `python tests/test_public_api.py` to pin that too.
+"""
+
+import inspect
+import json
+import runpy
+
+import pytest
+import typer.main
+from helpers import FIXTURES, ROOT
+
+import ucl_fast as uf
+from ucl_fast.cli import app
+
+PINNED = FIXTURES / "public_api.json"
+DOCS = ROOT / "docs"
+
+
+def parameters(function):
+    """A positional one has its place, and an optional one its default."""
+    found = []
+    for place, p in enumerate(inspect.signature(function).parameters.values()):
+        if p.name.startswith("_"):
+            continue
+        default = getattr(p.default, "__name__", repr(p.default))
+        position = "" if p.kind in (p.KEYWORD_ONLY, p.VAR_KEYWORD) else f"{place}:"
+        optional = p.default is not p.empty or p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        found.append(position + p.name + f"={default}" * optional)
+    return found
+
+
+def surface():
+    found = {}
+    for module in (uf, uf.detectors):
+        for name in set(module.__all__) - {"detectors"}:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if not callable(value):
+                found[path] = [repr(value)]
+                continue
+            is_class = isinstance(value, type)
+            found[path] = [] if is_class and issubclass(value, Exception) else parameters(value)
+            ours = [c for c in value.__mro__ if "ucl_fast" in c.__module__] if is_class else []
+            for key in {key for kind in ours for key in vars(kind) if not key.startswith("_")}:
+                member = getattr(value, key)
+                if "ucl_fast" in getattr(member, "__module__", "ucl_fast"):
+                    found[f"{path}.{key}"] = parameters(member) if inspect.isroutine(member) else []
+    for name, command in typer.main.get_command(app).commands.items():
+        found[f"ucl-fast {name}"] = [
+            f"{place}:" * (not p.opts[0].startswith("-"))
+            + p.opts[0]
+            + f"={p.default}" * (not p.required)
+            for place, p in enumerate(command.params)
+        ]
+    return found
+
+
+def breaks(pinned, current):
+    """What is gone or changed, and new parameters that have no default."""
+    problems = [name for name in pinned if name not in current]
+    for name in pinned.keys() & current.keys():
+        kept = {*current[name], *(p.partition("=")[0] for p in current[name])}  # may gain a default
+        problems += [f"{name} lost {p}" for p in pinned[name] if p not in kept]
+        problems += [
+            f"{name} needs {p}" for p in current[name] if p not in pinned[name] and "=" not in p
+        ]
+    return problems
+
+
+def test_nothing_that_was_released_has_changed():
+    pinned, current = json.loads(PINNED.read_text()), surface()
+    assert breaks(pinned, current) == [] and pinned == current
+
+
+@pytest.mark.parametrize(
+    "changed", [lambda b, a=1: 0, lambda a, b=2: 0, lambda a, b: 0, lambda a, b=1, *, c: 0]
+)
+def test_a_break_is_seen(changed):
+    assert breaks({"f": parameters(lambda a, b=1: 0)}, {"f": parameters(changed)})
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(str(DOCS / "make_api.py"))["page"]()
+    assert made == (DOCS / "api.md").read_text(encoding="utf-8"), "run: make docs"
+
+
+if __name__ == "__main__":
+    if problems := breaks(json.loads(PINNED.read_text()), surface()):
+        raise SystemExit("\n".join(problems))
+    lines = (
+        f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items())
+    )
+    PINNED.write_text("{\n" + ",\n".join(lines) + "\n}\n")

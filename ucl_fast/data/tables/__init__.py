@@ -1,0 +1,1 @@
+"""Reading CSV, Parquet, pandas and Hugging Face tables."""

@@ -1,0 +1,39 @@
+"""Tries, with no novel rows, whether a detector ranks the right way round."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ucl_fast.detectors.core.logit_checks import UnsuitableError
+
+TRIED = 128  # rows
+_BACKWARDS = 0.25
+
+
+def evenly(rows: Tensor, most: int = TRIED) -> Tensor:
+    """Returns all rows, or `most` evenly spaced ones."""
+    count = min(len(rows), most)
+    return rows[torch.arange(count, device=rows.device) * len(rows) // max(count, 1)]
+
+
+def auroc(known: Tensor, novel: Tensor) -> float:
+    """Returns the share of pairs in which the novel score is higher. A tie counts half."""
+    higher, lower = novel[:, None] > known, novel[:, None] < known
+    return (float(higher.float().mean()) - float(lower.float().mean()) + 1) / 2
+
+
+def refuse_backwards(name: str, score: Callable[[Tensor], Tensor], known: Tensor) -> None:
+    """Raises an `UnsuitableError` if `score` takes noise for better known than `known` (n, d).
+
+    The noise is known rows with their features shuffled, so it has their length and their range.
+    """
+    rows = known[torch.arange(TRIED, device=known.device) % len(known)]
+    draws = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    noise = rows.gather(1, draws.argsort(1).to(rows.device))
+    if (found := auroc(score(known), score(noise))) < _BACKWARDS:
+        raise UnsuitableError(
+            f"{name} ranks backwards on this head: known rows look more novel than noise does "
+            f"(AUROC {found:.2f}); use another detector, such as local_contrast, or let "
+            "rank_detectors find one"
+        )

@@ -1,0 +1,138 @@
+"""Refuses a model's output that a detector would score without error and without meaning."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from ucl_fast.detectors.core.models import can_read
+from ucl_fast.ops.inputs import FLOATS
+
+_ROWS = 64  # the most that are looked at
+_ROUNDING = 1e-5  # of a row's sum, in float32 or wider
+_LOOKS = 8  # batches that a detector reads back from a GPU, if they all leave the question open
+_looks_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+
+
+class UnsuitableError(ValueError):
+    """A detector's scores would mean nothing for this model."""
+
+
+class Needs:
+    """What a detector assumes of the logits, as bits. An enum's tests would slow small batches."""
+
+    NOTHING = 0
+    TWO_CLASSES = 1
+    LOG_SCALE = 2  # they are logits or log-probabilities, and not probabilities
+    LEVEL = 4  # each row still has its own level, which a log-softmax takes away
+    SOFTMAX = TWO_CLASSES | LOG_SCALE
+    ENERGY = LOG_SCALE | LEVEL
+
+
+def one_logit(detector: object) -> UnsuitableError:
+    return UnsuitableError(
+        f"{type(detector).__name__} compares a row's logits with each other, and there is a single "
+        "logit, whose softmax is always 1. For a binary classifier's logit z, let the model "
+        "return torch.cat([-z, z], 1) / 2; for one class, use a detector on features, such as knn"
+    )
+
+
+def check_logits(
+    detector: object,
+    logits: Tensor,
+    needs: int,
+    source: Callable[[], Tensor] | None = None,
+) -> None:
+    """Raises an `UnsuitableError` if `logits` (n, classes, ...) are not what the detector needs.
+
+    The shape is checked at each call. The values are read until a batch shows real logits, which
+    the first one nearly always does, and never while a graph is compiled or captured.
+
+    Args:
+        source: Returns the model's output for a blank input. It settles a batch that shows too
+            little: a single row, or rows as certain as real logits can also be.
+    """
+    if needs & Needs.TWO_CLASSES and logits.ndim > 1 and logits.shape[1] == 1:
+        raise one_logit(detector)
+    if not needs & Needs.LOG_SCALE or is_compiling():
+        return
+    if not (looks := _looks_left.get(detector, _LOOKS)):
+        return
+    if logits.ndim < 2 or logits.dtype not in FLOATS or not logits.numel() or not can_read(logits):
+        return
+    rows = _sample(logits)
+    is_open = len(rows) == 0
+    for is_log in (False, True) if needs & Needs.LEVEL else (False,):
+        if len(rows) and _sum_to_one(rows, is_log):
+            if _are_telling(rows, is_log) or (source and _confirms(source, is_log)):
+                raise _normalised(detector, is_log)
+            is_open = True
+    _looks_left[detector] = looks - (not logits.is_cpu) if is_open else 0
+
+
+def are_plainly_logits(logits: Tensor) -> bool:
+    """Tells from a few values, as most logits on the CPU let it, that they are not normalised."""
+    if not can_read(logits) or logits.dtype is not torch.float32 or logits.ndim != 2:
+        return False
+    some = (logits.detach() if logits.requires_grad else logits).numpy().flat[:16].tolist() or [0]
+    return bool(max(some) > 1 or min(some) < 0 < max(some))
+
+
+def _sample(logits: Tensor) -> Tensor:
+    """Returns some of the rows that have a finite largest value, on the CPU and in float64."""
+    rows = logits.detach()[:: max(1, len(logits) // _ROWS)].movedim(1, -1).flatten(0, -2)
+    rows = rows[:: max(1, len(rows) // _ROWS)].cpu().double()
+    return rows[rows.amax(1).isfinite()]
+
+
+def _tolerance(rows: Tensor) -> float:
+    """Returns the rounding of the narrowest type that holds the rows, which may have made them."""
+    for dtype in (torch.bfloat16, torch.float16):
+        if torch.equal(rows, rows.to(dtype).double()):
+            return 4 * torch.finfo(dtype).eps
+    return _ROUNDING
+
+
+def _gap(rows: Tensor, is_log: bool) -> float:
+    """Returns how far the rows are, at worst, from probabilities or their logarithms."""
+    gaps = rows.logsumexp(1) if is_log else rows.sum(1) - 1
+    return float(gaps.abs().max()) if is_log or rows.min() >= 0 else torch.inf
+
+
+def _sum_to_one(rows: Tensor, is_log: bool) -> bool:
+    return _gap(rows, is_log) <= _tolerance(rows)
+
+
+def _are_telling(rows: Tensor, is_log: bool) -> bool:
+    """Tells whether rows that sum to one are too many to do so by chance.
+
+    A certain row says little, since real logits such as (0, -50) are their own log-softmax.
+    """
+    distinct, tolerance = rows.sort(1).values.unique(dim=0), _tolerance(rows)
+    doubts = -distinct[:, -1] if is_log else 1 - distinct[:, -1]
+    if (doubts > 4 * tolerance).sum() >= (2 if tolerance == _ROUNDING else 6):
+        return True
+    return len(distinct) >= 16 and _gap(rows, is_log) <= tolerance / 2
+
+
+def _confirms(source: Callable[[], Tensor], is_log: bool) -> bool:
+    with torch.no_grad():
+        rows = _sample(source())
+    return len(rows) > 0 and _sum_to_one(rows, is_log)
+
+
+def _normalised(detector: object, is_log: bool) -> UnsuitableError:
+    name = type(detector).__name__
+    if is_log:
+        return UnsuitableError(
+            f"{name} needs logits, and got log-probabilities, whose energy is always 0; take the "
+            "LogSoftmax off the end of the model, or use a detector that reads only the softmax, "
+            "such as MaxSoftmax"
+        )
+    return UnsuitableError(
+        f"{name} needs logits, and got probabilities, which sum to 1 in each row; take the Softmax "
+        "off the end of the model, or give their logarithms to a detector that reads only the "
+        "softmax, such as MaxSoftmax"
+    )

@@ -1,0 +1,95 @@
+"""The protocol's test after a task: known against novel images, and accuracy on the known."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ucl_fast.data.base import ArraySource
+from ucl_fast.data.datasets import Dataset
+from ucl_fast.data.images.pixels import to_float
+from ucl_fast.data.rows import Rows
+from ucl_fast.detectors.core.logit_checks import UnsuitableError
+from ucl_fast.experiment.run_folder import StepRecord
+from ucl_fast.learner.novelty.scoring import Scorer
+from ucl_fast.learner.state.state import State, read_rows
+from ucl_fast.metrics import forgetting, matched_hits
+from ucl_fast.training.ranks import ALONE, Ranks
+
+_SAMPLES = 8
+
+
+class StepTest:
+    """Runs a learner's model on the test images of the tasks up to `step`, and of the next one."""
+
+    def __init__(
+        self,
+        state: State,
+        dataset: Dataset,
+        plan: Sequence[np.ndarray],
+        step: int,
+        ranks: Ranks = ALONE,
+    ) -> None:
+        self.state, self.ranks, self.learned_tasks = state, ranks, plan[: step + 1]
+        rows = np.isin(dataset.y_test, np.concatenate(plan[: step + 2]))
+        labels = dataset.y_test[rows]
+        parts = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
+        self.images = Rows(torch.cat([part.values for part in parts]), parts[0].are_features)
+        self.labels = torch.from_numpy(labels)
+        self.is_novel = torch.from_numpy(~np.isin(labels, np.concatenate(self.learned_tasks)))
+        self.outputs = state.model.outputs(self.images, ranks)
+        self.left_out: dict[str, str] = {}
+
+    def score(self, detector: Any) -> Tensor:
+        """Returns each image's outlier score. A detector that needs fitting is fitted anew."""
+        scorer = Scorer(self.state, detector, refit=True, ranks=self.ranks)
+        return scorer(self.images, self.outputs).cpu()
+
+    def accuracies(self, earlier: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Returns the figures on the known images. Forgetting needs the `earlier` steps' too.
+
+        After `record`, "left_out" has the reason for each detector that did not suit this step.
+        """
+        known = ~self.is_novel
+        labels = self.labels[known].numpy()
+        hits = matched_hits(self.outputs.logits.argmax(1).cpu()[known], labels)
+        by_task = [float(hits[np.isin(labels, classes)].mean()) for classes in self.learned_tasks]
+        return {
+            "classes": sum(map(len, self.learned_tasks)),
+            "accuracy": float(hits.mean()),
+            "task_accuracies": by_task,
+            "forgetting": forgetting([*(step["task_accuracies"] for step in earlier), by_task]),
+            **({"left_out": self.left_out} if self.left_out else {}),
+        }
+
+    def record(self, detectors: dict[str, Any]) -> StepRecord:
+        """Returns the arrays that a run folder keeps. The last step has no scores."""
+        scores = {}
+        for name, detector in detectors.items() if self.is_novel.any() else ():
+            try:
+                scores[name] = self.score(detector)
+            except UnsuitableError as error:  # which is no reason to lose the training
+                self.left_out[name] = str(error)
+        return StepRecord(
+            outputs=self.outputs,
+            labels=self.labels,
+            is_novel=self.is_novel,
+            knowledge=self.state.knowledge,
+            scores=scores,
+            samples=_first_exemplars(self.state),
+        )
+
+
+def _first_exemplars(state: State) -> Tensor:
+    """Returns a few exemplars of each class of the latest task, filled up with black."""
+    images, labels = state.memory.images, state.memory.labels
+    if state.keeps_features or not len(images):
+        return torch.empty(0, dtype=torch.uint8)
+    classes = state.catalogue.learned[-state.model.head.task_sizes[-1] :]
+    samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
+    for row, label in zip(samples, classes, strict=True):
+        first = images[labels == label][:_SAMPLES]
+        row[: len(first)] = (to_float(first) * 255).round()
+    return samples

@@ -1,0 +1,1 @@
+"""Turning the labels that users give, or clusters, into class ids."""

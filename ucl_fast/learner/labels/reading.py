@@ -1,0 +1,288 @@
+"""From the labels of an input, or those given beside it, to class ids."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ucl_fast.data.arrays import FileLabels, label_vector
+from ucl_fast.data.base import Source
+from ucl_fast.data.items import FolderSource
+from ucl_fast.data.label_text import is_placeholder, no_label, tidied, whole_number
+from ucl_fast.data.shared_folders import NO_CLASS, shared_labels
+from ucl_fast.learner.labels.spelling import Label, Reading, Spelling
+from ucl_fast.learner.state.catalogue import Catalogue
+from ucl_fast.learner.state.classifier_classes import CatalogueAround, Classified
+from ucl_fast.learner.state.ledger import JUNK, POOL, Keyed
+from ucl_fast.learner.state.state import State
+from ucl_fast.ops.inputs import Array, row_blocks
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels of an input, resolved against a learner's classes."""
+
+    given: list[Label]
+    """The distinct labels as they came."""
+    readings: list[Reading]
+    """What each of them means."""
+    index: np.ndarray
+    """Each row's place in those lists."""
+    names: dict[int, str] = field(default_factory=dict)
+    """The names that the input lists for new ids."""
+
+
+def spelling_of(catalogue: Catalogue, proposed: Mapping[int, str | None] | None = None) -> Spelling:
+    """Returns the spelling of these classes, and of some proposed ones with any names."""
+    names = {number: name for name, number in catalogue.ids_by_name.items()}
+    proposed = proposed or {}
+    names |= {number: name for number, name in proposed.items() if name is not None}
+    return Spelling({*catalogue.taken, *proposed}, names, discovered=catalogue.discovered)
+
+
+def distinct_labels(
+    given: Array, n_rows: int, name: str = "labels"
+) -> tuple[list[Any], np.ndarray]:
+    """Returns the ids and then the names that occur, and each row's index into them."""
+    if isinstance(given, int | str | np.integer) and not isinstance(given, bool):
+        return distinct_labels([given], 1, name)[0], np.zeros(n_rows, np.int64)
+    labels = label_vector(given, name, n_rows)
+    if labels.dtype.kind != "U" or not _keeps_types(given):
+        distinct, index = np.unique(labels, return_inverse=True)
+        return distinct.tolist(), index
+    pairs = zip(np.array(given, dtype=object).ravel(), labels.tolist(), strict=True)
+    own = [
+        int(v) if isinstance(v, int | float | np.number) and float(v).is_integer() else text
+        for v, text in pairs
+    ]
+    order = sorted({*own}, key=lambda label: (isinstance(label, str), label))
+    places = {label: place for place, label in enumerate(order)}
+    return order, np.array([places[label] for label in own], np.int64)
+
+
+def _keeps_types(given: Array) -> bool:
+    """Returns False for a NumPy array of text, in which an id that was put there is text too."""
+    return isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.dtype(object)
+
+
+def read_labels(
+    source: Source, given: Array | None, catalogue: Catalogue, *, makes_classes: bool
+) -> Labels | None:
+    """Resolves the `given` labels, or else the source's own. Returns None if there are neither.
+
+    Args:
+        makes_classes: Whether an unknown name makes a class. If not, a name that a program gave
+            and no class has is read as a folder's name is, and may so be an id.
+    """
+    spelling, origin = spelling_of(catalogue), source.label_origin if given is None else "code"
+    if isinstance(given, FileLabels):
+        given, origin = given.values, "file"
+    if given is None and origin == "csv":
+        cells, index = np.unique(np.array(source.label_cells(), str), return_inverse=True)
+        return _from_text(cells.tolist(), index, spelling, is_csv=True)
+    own = given
+    if own is None and isinstance(source, FolderSource):
+        own = shared_labels(source.folder)
+    if own is None and (own := source.labels()) is None:
+        return None
+    distinct, index = distinct_labels(own, len(source))
+    is_numbered = not any(isinstance(label, str) for label in distinct)
+    listed = source.class_names if given is None and is_numbered else None
+    if listed and 0 <= distinct[0] <= distinct[-1] < len(listed) == len(set(listed)):
+        return _from_listed({n: str(listed[n]) for n in distinct}, index, catalogue)
+    if origin != "code" and is_numbered:
+        return _from_numbers(distinct, index, catalogue, is_frame=origin == "frame")
+    if origin != "code" or not makes_classes:
+        return _from_text(distinct, index, spelling, is_csv=False)
+    beside = {*distinct}
+    meant = [spelling.read_name(x, beside) if isinstance(x, str) else x for x in distinct]
+    labels = Labels(distinct, [*map(Reading, meant)], index)
+    _check_placeholders(labels, is_csv=False)
+    return labels
+
+
+def _from_text(given: list[Any], index: np.ndarray, spelling: Spelling, *, is_csv: bool) -> Labels:
+    def read(label: Label) -> Reading:
+        if not isinstance(label, str) or label == NO_CLASS:
+            return Reading(POOL if label == NO_CLASS else label)
+        return spelling.read_data(label, is_csv=is_csv, beside=beside)
+
+    beside = {*given}
+    labels = Labels(given, [*map(read, given)], index)
+    _check_placeholders(labels, is_csv=is_csv)
+    if not is_csv or spelling.has_numbers_as_names:
+        return labels
+    numbers = [whole_number(tidied(text)) for text in given]
+    if None in numbers:
+        return labels
+    return Labels(given, [Reading(number) for number in numbers if number is not None], index)
+
+
+def _check_placeholders(labels: Labels, *, is_csv: bool) -> None:
+    """Refuses a new name that stands for a missing label.
+
+    "NA" and "None" can be names, but not among whole numbers. In a CSV file, "NA" is how R and
+    others write a missing value, so only "None" can be one there.
+    """
+    pairs = zip(labels.given, labels.readings, strict=True)
+    words = [
+        (place, text)
+        for place, (text, reading) in enumerate(pairs)
+        if isinstance(text, str) and isinstance(reading.label, str) and is_placeholder(text)
+    ]
+    n_numbers = sum(whole_number(tidied(str(label))) is not None for label in labels.given)
+    is_among_numbers = n_numbers + len(words) == len(labels.given) and (n_numbers or is_csv)
+    for place, text in words:
+        if is_among_numbers or (is_csv and tidied(text).lower() != "none"):
+            error = no_label("labels", np.flatnonzero(labels.index == place).tolist(), text)
+            remedy = f", or write name:{text} if it is a class" * bool(is_csv and tidied(text))
+            raise ValueError(f"{error}{remedy}")
+
+
+def _from_numbers(
+    numbers: list[int], index: np.ndarray, catalogue: Catalogue, *, is_frame: bool
+) -> Labels:
+    """Reads a column of whole numbers, which pandas also makes of the names 1, 2 and 3.
+
+    It is read as a CSV file's is, except that a DataFrame may be `records`, which has ids.
+    """
+    spelling = spelling_of(catalogue)
+    named = [spelling.named_by(number) for number in numbers]
+    clashes = [n for n, classes in zip(numbers, named, strict=True) if classes - {n}]
+    may_be_ids = is_frame and {*numbers} <= catalogue.taken
+    if not clashes or (may_be_ids and not all(named)):
+        return Labels([*numbers], [*map(Reading, numbers)], index)
+    labels = _from_text([*map(str, numbers)], index, spelling, is_csv=True)
+    if not may_be_ids:
+        return labels
+    doubt = (
+        f"{clashes[0]} may be an id, or the class of that name; give the column as labels: whole "
+        "numbers for ids, or text for names"
+    )
+    return replace(labels, readings=[reading._replace(doubt=doubt) for reading in labels.readings])
+
+
+def _from_listed(names: dict[int, str], index: np.ndarray, catalogue: Catalogue) -> Labels:
+    """Reads numbers that come with names. Each data set counts from 0, so the names decide."""
+    spelling, beside = spelling_of(catalogue), {*names.values()}
+    readings = [spelling.read_data(name, is_csv=False, beside=beside) for name in names.values()]
+    is_new = [isinstance(reading.label, str) for reading in readings]
+    if all(is_new) and not {*names} & catalogue.taken:
+        return Labels([*names.values()], [*map(Reading, names)], index, names)
+    unnamed = {*catalogue.answers} - {*catalogue.discovered} - {*dict(catalogue.names)}
+    for place, (number, name) in enumerate(names.items()):
+        if is_new[place] and number in unnamed:
+            readings[place] = Reading(
+                number,
+                f"{name!r} has the number {number} in its data set, and may be class {number} or "
+                "a new one; rename that class to what it is called, or give the names as labels",
+            )
+    return Labels([*names.values()], readings, index)
+
+
+def with_ids(labels: list[Label], first_free: int) -> tuple[np.ndarray, dict[int, str]]:
+    """Gives each new name an id. Returns the id of each label, and the names by their ids."""
+    first_free = max([first_free, *(n + 1 for n in labels if not isinstance(n, str))])
+    new = dict(enumerate(dict.fromkeys(x for x in labels if isinstance(x, str)), first_free))
+    ids: dict[Label, int] = {name: number for number, name in new.items()}
+    return np.array([ids.get(label, label) for label in labels], np.int64), new
+
+
+def task_ids(
+    source: Source, given: Array | None, catalogue: Catalogue
+) -> tuple[np.ndarray | None, dict[int, str]]:
+    """Returns each row's id, known or new, and the names that come with new ones.
+
+    The ids are None where there are no labels, and a user's classifier is to give them. An image
+    that a shared folder has in no class gets POOL.
+    """
+    has_classifier = isinstance(catalogue, CatalogueAround)
+    if has_classifier and given is None and _has_no_place_for_labels(source):
+        return None, {}
+    labels = read_labels(source, given, catalogue, makes_classes=True)
+    if labels is None and has_classifier:
+        return None, {}
+    if labels is None:
+        raise ValueError("expected either labels or n_classes, and the input has no labels")
+    if doubts := [reading.doubt for reading in labels.readings if reading.doubt]:
+        raise ValueError(f"the label {doubts[0]}")
+    pairs = zip(labels.given, (reading.label for reading in labels.readings), strict=True)
+    numbers = {
+        label
+        for text, label in pairs
+        if isinstance(label, int) and whole_number(tidied(str(text))) == label
+    }
+    if min(numbers, default=0) < 0:
+        raise ValueError(f"labels has {min(numbers)}; expected ids of 0 or more")
+    if numbers - catalogue.taken and (found := sorted(numbers & {*catalogue.discovered})):
+        raise ValueError(
+            f"labels has the ids {found}, which were given to discovered classes, beside new ids; "
+            "use other ids, and merge two that are one class; or give those rows in a call alone"
+        )
+    ids, names = with_ids([reading.label for reading in labels.readings], catalogue.next_id)
+    return ids[labels.index], names | labels.names
+
+
+def _has_no_place_for_labels(source: Source) -> bool:
+    """A table with no such column, or a folder with no subfolder."""
+    if isinstance(source, FolderSource):
+        return all(len(file.parts) == 1 for file in source.folder.files)
+    return not source.has_labels
+
+
+def predicted_ids(state: State, source: Source, seen: Keyed) -> np.ndarray:
+    """What a learner with a classifier answers. A row that is in a class already stays there."""
+    assert state.classifier is not None
+    parts = []
+    for rows in row_blocks(len(seen), state.classifier.n_classes + len(state.catalogue.learned)):
+        own = state.classifier.logits(source, rows, state.framing)
+        if state.catalogue.learned:
+            out = state.model.outputs(seen.rows[rows])
+            parts.append(state.ids_of(Classified(out.features, out.logits, own)).cpu())
+        else:
+            parts.append(own.argmax(1))
+    held = state.catalogue.answers_of(state.ledger.labels_of(seen.keys))
+    return np.where(held >= 0, held, torch.cat(parts).numpy())
+
+
+def verdict_ids(
+    columns: Mapping[str, tuple[Array, int]],
+    catalogue: Catalogue,
+    proposed: Collection[int],
+    names: Mapping[int, str],
+    gone: Collection[int] = (),
+) -> tuple[list[np.ndarray], dict[int, str]]:
+    """Resolves the labels that were given to a discovery. Returns their ids, and the new names.
+
+    Args:
+        columns: The labels and how many are expected, by what an error calls them.
+        names: Those of proposed classes.
+        gone: Ids that the discovery itself has, though their classes may have gone since.
+    """
+    spelling = spelling_of(catalogue, {number: names.get(number) for number in proposed})
+    valid = {*catalogue.taken, *proposed, POOL, JUNK}
+    listed = [distinct_labels(given, count, name) for name, (given, count) in columns.items()]
+    beside = {label for distinct, _ in listed for label in distinct}
+
+    def read(label: Label, keeps_types: bool) -> Label:
+        if isinstance(label, str) and not keeps_types and whole_number(label) in valid:
+            return JUNK if label == str(JUNK) else spelling.read_edit(label)
+        if isinstance(label, str):
+            return spelling.read_name(label, beside)
+        if label not in valid and label not in gone:
+            raise ValueError(
+                f"the label {label} is no known or proposed id; expected one of those, a name, -1 "
+                f"or JUNK. The proposed ids are {sorted(proposed)}"
+            )
+        return label
+
+    meant = [
+        read(label, _keeps_types(given))
+        for (given, _), (distinct, _) in zip(columns.values(), listed, strict=True)
+        for label in distinct
+    ]
+    ids, new = with_ids(meant, max([catalogue.next_id - 1, *proposed]) + 1)
+    parts = np.split(ids, np.cumsum([len(distinct) for distinct, _ in listed])[:-1])
+    return [part[index] for part, (_, index) in zip(parts, listed, strict=True)], new

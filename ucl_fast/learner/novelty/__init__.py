@@ -1,0 +1,1 @@
+"""Scoring novelty and discovering classes, neither of which changes a learner."""

@@ -1,0 +1,159 @@
+"""Detectors by name, and how any detector is applied to a learner."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ucl_fast import detectors
+from ucl_fast.data.rows import Rows
+from ucl_fast.detectors.core.linear import linear_layer, recovered_head
+from ucl_fast.detectors.core.registry import NAMED_DETECTORS
+from ucl_fast.models.heads import CosineHead, LinearHead
+from ucl_fast.models.network import INFERENCE_BATCH, Network, Outputs
+from ucl_fast.models.prototypes import PrototypeHead
+from ucl_fast.ops.devices import has_float64
+from ucl_fast.ops.inputs import row_blocks
+from ucl_fast.training.ranks import ALONE, Ranks
+
+
+def resolve_detector(detector: Any, device: torch.device | None = None) -> Any:
+    """The user's own; or a name's, with no model, and in float64 if `device` has that."""
+    if not isinstance(detector, str):
+        if isinstance(detector, type) or not callable(detector):
+            raise TypeError(f"detector is {detector!r}; expected a name or a detector object")
+        return detector
+    if detector not in NAMED_DETECTORS:
+        raise ValueError(
+            f"detector is {detector!r}; expected one of {', '.join(sorted(NAMED_DETECTORS))}"
+        )
+    wide = device is None or has_float64(device)
+    return NAMED_DETECTORS[detector](None, dtype=torch.float64 if wide else torch.float32)
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a detector may know of a learner.
+
+    The reference rows are the exemplars and the latest task's images, and their labels are the
+    learner's own, as indices into the logits.
+    """
+
+    features: Tensor
+    labels: Tensor
+    logits: Tensor | nn.Module
+    """Those of the rows; or the head, which gives them a block at a time."""
+    weight_norms: Tensor
+    task_sizes: list[int]
+
+    def logit_blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """With their labels."""
+        for rows in row_blocks(len(self.labels), sum(self.task_sizes) // 16):
+            with torch.no_grad():
+                logits = (
+                    self.logits[rows]
+                    if isinstance(self.logits, Tensor)
+                    else self.logits(self.features[rows])
+                )
+            yield logits, self.labels[rows]
+
+    def all_logits(self) -> Tensor:
+        return torch.cat([logits for logits, _ in self.logit_blocks()])
+
+    @functools.cached_property
+    def linear_head(self) -> nn.Linear:
+        """The last layer; a ValueError, which gives the reason, if that is not linear."""
+        head = self.logits
+        if isinstance(head, nn.Linear):
+            return head
+        if type(head) is LinearHead:
+            return linear_layer(head.weight, torch.cat(list(head.biases)))
+        if isinstance(head, CosineHead | PrototypeHead):
+            raise ValueError(f"a {type(head).__name__} is not linear")
+        return recovered_head(self.features, self.all_logits())
+
+
+def reads_outputs(detector: Any, model: Network | None) -> bool:
+    """Whether the detector can be given our logits or features, in place of images."""
+    if hasattr(detector, "predict_logits"):
+        return model is None or getattr(detector, "model", None) in (None, model)
+    if hasattr(detector, "predict_features"):
+        return model is None or getattr(detector, "encoder", None) in (None, model.encoder)
+    return False
+
+
+def is_on_trial(detector: Any) -> bool:
+    """Tells whether a learner tries the detector's direction before it trusts it.
+
+    That is for ours that read the head, since they assume how it was trained. Those that are or
+    were a method's default were chosen for our heads, and stored learners rely on them.
+    """
+    reads_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
+    is_default = isinstance(detector, detectors.TaskConfidence | detectors.RelativeLogit)
+    return reads_head and not is_default and type(detector).__module__.startswith("ucl_fast.")
+
+
+def lacks_head(detector: Any) -> bool:
+    """Whether it needs the last layer, and was given neither that nor texts in its place."""
+    own = (getattr(detector, name, None) for name in ("head", "text_embeddings"))
+    return getattr(detector, "needs_head", False) and all(part is None for part in own)
+
+
+def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[Outputs], Tensor]:
+    """The detector as a function of logits and features. Where it needs fitting, a copy is fitted.
+
+    Without `refit`, one that is fitted already is used as it is.
+    """
+    unfitted = refit or not getattr(detector, "is_fitted", False)
+    field = "logits" if hasattr(detector, "predict_logits") else "features"
+    if lacks_head(detector):
+        detector = _with_head(detector, knowledge)
+    if isinstance(detector, detectors.TaskConfidence):
+        detector = copy.copy(detector)
+        detector.task_sizes, detector.weight_norms = knowledge.task_sizes, knowledge.weight_norms
+    elif getattr(detector, "requires_fit", False) and unfitted:
+        if len(knowledge.labels) == 0:
+            raise ValueError(
+                "no rows are left to fit the detector on: memory is 0, and the latest task's "
+                "classes were dropped; learn a task, or use a detector that needs no fitting"
+            )
+        models = (
+            getattr(detector, name, None) for name in ("model", "encoder", "backbone", "head")
+        )
+        detector = copy.deepcopy(detector, {id(model): model for model in models})
+        if field == "features":
+            detector.fit_features(knowledge.features, knowledge.labels)
+        elif hasattr(detector, "fit_blocks"):
+            detector.fit_blocks(knowledge.logit_blocks())
+        else:
+            detector.fit_logits(knowledge.all_logits(), knowledge.labels)
+    predict = getattr(detector, f"predict_{field}")
+    return lambda outputs: torch.as_tensor(predict(getattr(outputs, field))).detach()
+
+
+def _with_head(detector: Any, knowledge: Knowledge) -> Any:
+    try:
+        head = knowledge.linear_head
+    except ValueError as error:
+        raise ValueError(f"the detector needs a linear last layer, and {error}") from None
+    detector = copy.copy(detector)
+    detector.head = head
+    return detector
+
+
+def score_images(detector: Any, images: Rows, model: Network, ranks: Ranks = ALONE) -> Tensor:
+    """Scores from a detector that needs the model's inputs, such as ODIN."""
+    if getattr(detector, "model", model) is None:
+        detector = copy.copy(detector)
+        detector.model = model
+    device = model.encoder.mean.device
+
+    def score(batch: Tensor) -> Tensor:
+        x = Rows(batch.to(device), images.are_features).as_inputs()
+        return torch.as_tensor(detector(x)).detach().to(device)
+
+    return ranks.map(score, images.values.split(INFERENCE_BATCH))

@@ -1,0 +1,160 @@
+"""Marks the proposals that blur or new lighting explains much better than a new class does.
+
+The exemplars nearest to a proposal are given its blur and its lighting. Under drift, that closes
+the gap between their features and the proposal's. A new class keeps its distance, however close it
+was to begin with.
+"""
+
+import functools
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ucl_fast.data.base import some
+from ucl_fast.data.images.pixels import to_float
+from ucl_fast.data.items import ItemsSource
+from ucl_fast.data.rows import Progress
+from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.novelty import discover as discovering
+from ucl_fast.learner.novelty.conditions import imitate_conditions
+from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.models.network import INFERENCE_BATCH
+from ucl_fast.ops.devices import no_autocast
+from ucl_fast.ops.inputs import InputWarning, unit_rows
+
+_PAIRS = 16  # of a proposal's image and an exemplar
+_FEWEST_PAIRS = 8
+_CANDIDATES = 2048  # exemplars to choose from, where each must go through the backbone
+_LEFT = 1 / 3  # the most that drift leaves of the gap, and of the proposal's own variance
+
+
+def drift_marks(
+    learner: Learner, found: Discovery, progress: Progress | None = None
+) -> dict[int, str]:
+    """Returns a sentence for each proposal that drift explains. Rows need pixels to get one."""
+    if not learner.classes or not found.groups or engine_of(learner).state.framing is None:
+        return {}
+    marks = {}
+    with no_autocast(learner.device), torch.no_grad():
+        test = _DriftTest(learner, found)
+        for done, (label, group) in enumerate(found.groups.items(), start=1):
+            if words := test.find_changes(group.rows):
+                listed = " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+                marks[label] = f"Known images look like these under {listed}."
+            if progress:
+                progress(done, len(found.groups))
+    if test.unreadable:
+        warnings.warn(
+            f"unreadable files may leave drift unmarked: {some(sorted(test.unreadable))}",
+            InputWarning,
+            stacklevel=2,
+        )
+    return marks
+
+
+def closes_gap(members: Tensor, before: Tensor, after: Tensor) -> bool:
+    """Tells whether a change takes known images nearly all the way to a proposal's.
+
+    A gap is the squared distance between two mean features. It is estimated from the products of
+    different pairs' differences, to which the pairs' own noise adds nothing on average.
+
+    Args:
+        members: Features of the proposal's images.
+        before: Features of a known image for each of them.
+        after: Features of the same known images, changed.
+    """
+    members, before, after = (unit_rows(x.float()) for x in (members, before, after))
+    gaps, left = _mean_products(members - before), _mean_products(members - after)
+    gap = float(gaps.mean())
+    # No imitation is exact, so images that hardly vary are held to a ninth of the gap.
+    variance = max(float(members.var(0).sum()), _LEFT * gap)
+    if gap <= 0 or left.mean() >= _LEFT * min(gap, variance):
+        return False
+    surplus = gaps / 2 - left  # above 0 where the change explains more than it leaves
+    # Each product has two pairs in it, which doubles the standard error.
+    standard_error = 2 * surplus.std() / len(surplus) ** 0.5
+    return bool(surplus.mean() > 2 * standard_error)
+
+
+def _mean_products(rows: Tensor) -> Tensor:
+    """Returns each row's mean product with the other rows."""
+    return (rows * (rows.sum(0) - rows)).sum(1) / (len(rows) - 1)
+
+
+class _DriftTest:
+    def __init__(self, learner: Learner, found: Discovery) -> None:
+        self.state, self.found = engine_of(learner).state, found
+        self.unreadable: set[str] = set()
+        records = learner.records()
+        exemplars = records[records["status"] == "exemplar"].sort_values("label", kind="stable")
+        self.files = dict(zip(exemplars["row"], exemplars["file"], strict=True)) | found.paths
+        if self.state.keeps_features:
+            self.candidates = exemplars["row"][exemplars["file"].notna()].tolist()
+        else:
+            self.candidates = _spread(exemplars["row"].tolist(), _CANDIDATES)
+        self.centre = unit_rows(self.state.knowledge.features.float()).mean(0)
+
+    def find_changes(self, rows: Sequence[int]) -> list[str]:
+        """Returns words for the changes that explain these rows, or none."""
+        if self.state.keeps_features:
+            rows = [row for row in rows if row in self.found.paths]
+        rows = [row for row in rows if row not in self.found.copies]
+        members = self._pixels(_spread(rows, min(_PAIRS, len(self.candidates))))
+        if len(members) < _FEWEST_PAIRS:
+            return []
+        features = self._features([*members])
+        nearest = self._nearest_exemplars(features)
+        known = self._pixels(nearest)
+        if len(known) < _FEWEST_PAIRS:
+            return []
+        changed, words = imitate_conditions(*(torch.stack([*x.values()]) for x in (known, members)))
+        if not words:
+            return []
+        after = self.state.model.encoder.extract((changed * 255).round().byte())
+        paired = features[[row in known for row in nearest]]
+        return words if closes_gap(paired, self._features([*known]), after) else []
+
+    def _nearest_exemplars(self, features: Tensor) -> list[int]:
+        """Returns, for each row in turn, the nearest candidate that is left."""
+        chosen: list[int] = []
+        for cosines in (self._centre(features) @ self._candidate_directions.T).cpu():
+            cosines[chosen] = -2
+            chosen.append(int(cosines.argmax()))
+        return [self.candidates[place] for place in chosen]
+
+    @functools.cached_property
+    def _candidate_directions(self) -> Tensor:
+        starts = range(0, len(self.candidates), INFERENCE_BATCH)
+        parts = [self._features(self.candidates[i : i + INFERENCE_BATCH]) for i in starts]
+        return self._centre(torch.cat(parts))
+
+    def _centre(self, features: Tensor) -> Tensor:
+        """Returns unit rows, seen from the known rows' mean."""
+        return F.normalize(unit_rows(features.float()) - self.centre)
+
+    def _features(self, rows: list[int]) -> Tensor:
+        stored = discovering.rows_of(self.found, self.state, rows)
+        return self.state.model.encoder.features_of(stored)
+
+    def _pixels(self, rows: list[int]) -> dict[int, Tensor]:
+        """Returns the image of each row that can be read, as floats on the CPU."""
+        if rows and not self.state.keeps_features:
+            stored = discovering.rows_of(self.found, self.state, rows)
+            return dict(zip(rows, to_float(stored.values.cpu()), strict=True))
+        images = {}
+        for row in rows:
+            try:
+                source = ItemsSource([self.files[row]])
+                images[row] = to_float(source.read(slice(1), self.state.framing))[0]
+            except ValueError:
+                self.unreadable.add(self.files[row])
+        return images
+
+
+def _spread(rows: Sequence[int], most: int) -> list[int]:
+    places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
+    return [rows[place] for place in places]

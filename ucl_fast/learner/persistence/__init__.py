@@ -1,0 +1,1 @@
+"""Saving and loading learners and discoveries, and upgrading older formats."""

@@ -1,0 +1,1 @@
+"""What a learner has learned: its model, classes, rows and history."""

@@ -1,0 +1,36 @@
+"""The ledger as a table."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ucl_fast.learner.state.ledger import COPY, HELD_OUT, JUNK, POOL, REJECTED
+from ucl_fast.learner.state.state import State
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def records_of(state: State) -> "pandas.DataFrame":
+    import pandas
+
+    ledger = state.ledger
+    statuses = {
+        "pool": ledger.labels == POOL,
+        "junk": ledger.labels == JUNK,
+        "rejected": ledger.labels == REJECTED,
+        "held out": ledger.roles == HELD_OUT,
+        "copy": ledger.roles == COPY,
+        "exemplar": ledger.ranks >= 0,
+    }
+    labels = state.catalogue.answers_of(ledger.labels).clip(-1)
+    order = np.lexsort((ledger.ranks, ledger.ranks < 0, labels, labels < 0))
+    order = order[ledger.alive[order]]
+    columns = {
+        "row": ledger.keys[order],
+        "file": pandas.Series(ledger.files[order], dtype=object),
+        "label": labels[order],
+        "status": np.select([*statuses.values()], [*statuses], "learned")[order],
+        "batch": ledger.batches[order],
+    }
+    return pandas.DataFrame(columns)

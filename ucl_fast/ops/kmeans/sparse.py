@@ -1,0 +1,160 @@
+"""K-means on a SciPy sparse matrix: the dense one's draws and steps, on sparse products."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from ucl_fast.ops.inputs import Array
+from ucl_fast.ops.kmeans.arguments import (
+    KMeansResult,
+    as_weights,
+    check_options,
+    given_centroids,
+    unknown_init,
+)
+from ucl_fast.ops.kmeans.lloyd import fill_empty_clusters
+from ucl_fast.ops.kmeans.seeding import random_rows, seeding_draws
+from ucl_fast.ops.kmeans.sparse_distances import Centroids, SparseRows, unit_centroids
+
+
+def fit_sparse_kmeans(
+    points: Any,
+    n_clusters: int,
+    init: str | Array,
+    n_init: int,
+    max_iter: int,
+    tol: float,
+    seed: int | None,
+    sample_weight: Array | None,
+    metric: str,
+    seeding_effort: int = 1,
+) -> tuple[KMeansResult, int]:
+    """As `fit_kmeans`, for one problem with at least `n_clusters` rows."""
+    k, n_init, max_iter, tol, seed = check_options(n_clusters, n_init, max_iter, tol, seed, metric)
+    n, d = points.shape
+    spherical, rng = metric == "cosine", np.random.default_rng(seed)
+    mass = as_weights(sample_weight, torch.empty(n, 0))
+    weights = np.ones(n) if mass is None else mass[0].numpy()
+    x = SparseRows(points, "X", unit=spherical)
+    given = None
+    if not isinstance(init, str):
+        dtype = torch.float64 if x.dtype is np.float64 else torch.float32
+        given = given_centroids(init, (1, k, d), dtype, n_init)[0].numpy(force=True)
+        given = unit_centroids(given) if spherical else given
+        starts = iter([x.narrowed(given, "init")])
+    elif init == "k-means++":
+        draws = seeding_draws(rng, n_init, k, seeding_effort)
+        starts = (x.as_centroids(_kmeans_plusplus(x, weights, run)) for run in draws)
+    elif init == "random":
+        starts = map(x.as_centroids, random_rows(rng, weights[None], n_init, k)[0].numpy())
+    else:
+        raise unknown_init(init)
+    tolerance = tol and tol * _mean_variance(x)
+    runs = (_lloyd(x, weights, start, max_iter, tolerance, spherical) for start in starts)
+    best, labels, inertia, n_iter = min(runs, key=lambda run: run[2])
+    centroids = x.widened(best)
+    if given is not None:  # only a centroid that never moved has a part in the unused columns
+        unmoved = best.table[-1] != 0
+        centroids[unmoved] = given[unmoved]
+    return KMeansResult(labels, centroids, inertia, n_iter), len(np.unique(labels))
+
+
+def _mean_variance(x: SparseRows) -> float:
+    (n, d), columns, values = x.shape, x.matrix.indices, x.matrix.data
+    means, mean_square = np.ones(n) @ x.matrix / n, x.squares.mean()
+    if (variance := mean_square - np.square(means).sum()) > 1e-4 * mean_square:
+        return float(variance) / d
+    # The rows lie far from the origin, and that difference cancelled.
+    zeros = n - np.bincount(columns, minlength=x.width)
+    return float(np.square(values - means[columns]).sum() + (zeros * means**2).sum()) / n / d
+
+
+def _kmeans_plusplus(x: SparseRows, weights: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """The rows that greedy k-means++ picks, from `draws` (n_clusters, trials)."""
+    chosen: list[int] = []
+    closest = np.full(len(weights), np.inf)
+    for uniform in draws:
+        running = np.cumsum(weights * closest if chosen else weights)
+        # The first centre has one trial. Once every row sits on a centre, row 0 is drawn.
+        targets = np.minimum(uniform * running[-1], np.nextafter(running[-1], -1))
+        rows = running.searchsorted(targets if chosen else targets[:1], side="right")
+        costs = x.distances(x.as_centroids(rows))
+        np.minimum(np.square(costs, out=costs), closest[:, None], out=costs)
+        best = np.einsum("n,nt->t", weights, costs).argmin()
+        closest = costs[:, best].copy()
+        chosen.append(rows[best])
+    return np.array(chosen)
+
+
+def _lloyd(
+    x: SparseRows,
+    weights: np.ndarray,
+    centroids: Centroids,
+    max_iter: int,
+    tolerance: float,
+    spherical: bool,
+) -> tuple[Centroids, np.ndarray, float, int]:
+    """As `lloyd_torch`."""
+    k, n_iter = len(centroids.squares), 0
+    sums = _Sums(x, weights, k)
+    labels, distances = x.nearest(centroids)
+    while n_iter < max_iter:
+        n_iter += 1
+        repaired = not np.bincount(labels, weights, k).all() and fill_empty_clusters(
+            *map(torch.from_numpy, (labels, distances, weights, centroids.squares))
+        )
+        if not sums.relabel(labels) and not repaired:
+            break
+        table = sums.means(centroids.table, spherical)
+        gaps = np.subtract(table, centroids.table, out=centroids.table)
+        shift, centroids = np.einsum("dk,dk->", gaps, gaps), Centroids(table)
+        labels, distances = x.nearest(centroids)
+        if shift <= tolerance and not repaired:
+            break
+    return centroids, labels, float((weights * distances).sum()), n_iter
+
+
+class _Sums:
+    """Each value's place in the centroids' table. The sums are made anew, so no rounding stays."""
+
+    def __init__(self, x: SparseRows, weights: np.ndarray, k: int) -> None:
+        self.x, self.weights, self.k = x, weights, k
+        self.values = x.matrix.data
+        if (weights != 1).any():
+            self.values = self.values * weights.repeat(x.lengths)
+        self.labels = np.full(len(weights), -1)
+        self.places = x.matrix.indices * np.int64(k) - 1
+
+    def relabel(self, labels: np.ndarray) -> bool:
+        """Whether any row moved."""
+        steps, self.labels = labels - self.labels, labels
+        moved = np.flatnonzero(steps)
+        if len(moved) > len(labels) // 5:  # then one pass over all values is quicker
+            self.places += steps.repeat(self.x.lengths)
+        else:
+            lengths = self.x.lengths[moved]
+            offsets = self.x.matrix.indptr[moved + 1] - lengths.cumsum()
+            at = np.arange(lengths.sum()) + offsets.repeat(lengths)
+            self.places[at] += steps[moved].repeat(lengths)
+        return len(moved) > 0
+
+    def means(self, before: np.ndarray, spherical: bool) -> np.ndarray:
+        """A cluster with no weight, or no direction, stays where it was."""
+        # The parts are cut by size alone, so that their number is the same for any threads.
+        count = min(8, max(1, len(self.values) // max(2 * before.size, 1 << 17)))
+        parts = zip(*(np.array_split(a, count) for a in (self.places, self.values)), strict=True)
+        first, *others = self.x.map(lambda part: np.bincount(part[0], part[1], before.size), parts)
+        table = first.astype(np.float64, copy=False)  # it is of integers if there are no values
+        for other in others:
+            table += other
+        table = table.reshape(before.shape)
+        if spherical:
+            divisors = np.sqrt(Centroids(table).squares)
+        else:
+            divisors = np.bincount(self.labels, self.weights, self.k)
+        table /= np.where(divisors > 0, divisors, 1)
+        if self.x.dtype is np.float32:  # rows are labelled by the centroids that the caller gets
+            table[:] = table.astype(np.float32)
+        table[:, divisors == 0] = before[:, divisors == 0]
+        return table

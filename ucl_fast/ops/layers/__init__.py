@@ -1,0 +1,1 @@
+"""Fast forms of ResNet-32's convolution and batch norm."""

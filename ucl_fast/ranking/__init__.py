@@ -1,0 +1,1 @@
+"""Ranking detectors on a model and its data."""

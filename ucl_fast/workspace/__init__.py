@@ -1,0 +1,1 @@
+"""A saved learner's folder, and the steps that a team takes on it."""

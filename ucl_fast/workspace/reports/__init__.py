@@ -1,0 +1,1 @@
+"""Static pages and tables that show a learner to a person."""
