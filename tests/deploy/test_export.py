@@ -18,7 +18,7 @@ from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.rows import Rows
 from ucl_fast.deploy import graphs, scaling
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
-from ucl_fast.learner.learner import engine_of
+from ucl_fast.learner.access import scorer_of
 from ucl_fast.models.network import Outputs
 
 slow = pytest.mark.slow
@@ -286,7 +286,7 @@ def test_every_named_detector_runs_in_onnx_runtime(linear_learner, shapes):
     # Its default steps, pytorch-ood's, run below zero on logits that it classifies this well.
     temperature = uf.detectors.TemperatureScaling(None, dtype=torch.float64)
     named["temperature_scaling"] = temperature.load_state_dict({"t": torch.tensor(1.7)})
-    scorers = [engine_of(linear_learner).scorer(detector) for detector in named.values()]
+    scorers = [scorer_of(linear_learner, detector) for detector in named.values()]
 
     def compute(z):
         out = Outputs(z, head(z))

@@ -144,20 +144,3 @@ def test_the_command_under_torchrun(shapes, tmp_path):
     (path,) = tmp_path.glob("runs/*/results.json")
     results = json.loads(path.read_text())
     assert results["config"]["ranks"] == 2 and len(results["steps"]) == 2
-
-
-def test_a_folder_begun_with_the_first_default_detector_keeps_it(shapes, tmp_path):
-    def interrupt(task, done, total):
-        if task == 2:
-            raise KeyboardInterrupt
-
-    def run(out=None, progress=None, **options):
-        learner = small_learner(method="prototypes", **options)
-        return uf.run(learner, shapes, step_size=3, out=out, progress=progress), learner
-
-    with pytest.raises(KeyboardInterrupt):
-        run(tmp_path, interrupt, detector="relative_logit")
-    with pytest.warns(UserWarning, match="has the detector relative_logit, and keeps it"):
-        resumed, learner = run(tmp_path)
-    assert learner.config["detector"] == "relative_logit"
-    assert resumed["average"] == run(detector="relative_logit")[0]["average"]

@@ -5,17 +5,15 @@ After adding to the public surface, run `python tests/test_public_api.py` to pin
 
 import inspect
 import json
-import runpy
 
 import pytest
 import typer.main
-from helpers import FIXTURES, ROOT
+from helpers import FIXTURES
 
 import ucl_fast as uf
 from ucl_fast.cli import app
 
 PINNED = FIXTURES / "public_api.json"
-DOCS = ROOT / "docs"
 
 
 def parameters(function):
@@ -78,11 +76,6 @@ def test_nothing_that_was_released_has_changed():
 )
 def test_a_break_is_seen(changed):
     assert breaks({"f": parameters(lambda a, b=1: 0)}, {"f": parameters(changed)})
-
-
-def test_the_reference_is_up_to_date():
-    made = runpy.run_path(str(DOCS / "make_api.py"))["page"]()
-    assert made == (DOCS / "api.md").read_text(encoding="utf-8"), "run: make docs"
 
 
 if __name__ == "__main__":

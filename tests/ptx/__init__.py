@@ -1,7 +1,7 @@
 """The PTX executor: runs the code that Triton compiles for an NVIDIA GPU on CPU tensors.
 
 It finds races, stray accesses and uninitialised values, and counts instructions and bytes.
-docs/contributing.md says how to use it, and what it cannot see.
+docs/internals/contributing.md says how to use it, and what it cannot see.
 
 A launch passes through these files in turn:
 

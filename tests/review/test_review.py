@@ -18,7 +18,7 @@ from reviewing import held, make_week
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.data.images.resize import Framing
-from ucl_fast.learner.learner import engine_of
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.review.server import make_app
 from ucl_fast.review.session import Desk
 from ucl_fast.review.thumbnails import Thumbnails
@@ -365,7 +365,9 @@ def test_images_come_from_files_or_else_from_stored_pixels(shapes, tmp_path):
 
 def test_a_missing_file_without_stored_pixels_is_a_placeholder(workspace):
     view = Desk(workspace).view
-    state = replace(engine_of(view.learner).state, framing=Framing(3, 8, 8))  # a frozen backbone's
+    state = replace(
+        snapshot_of(view.learner).state, framing=Framing(3, 8, 8)
+    )  # a frozen backbone's
     tile = Thumbnails(state, view.found, {1: str(workspace.folder / "<b>.png")}).of(1, 256)
     assert b">missing<" in tile.content and b">&lt;b&gt;.png<" in tile.content
 

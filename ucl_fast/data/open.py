@@ -21,7 +21,7 @@ from ucl_fast.data.tables.parquet_files import folder_and_split
 from ucl_fast.data.tables.table import Table, is_from, is_table_path
 from ucl_fast.ops.inputs import as_tensor
 
-Inputs: TypeAlias = Any  # docs/inputs.md lists the kinds
+Inputs: TypeAlias = Any  # docs/guide/inputs.md lists the kinds
 Split: TypeAlias = Literal["train", "test"]
 _INPUT_KEYS = ("x", "X", "images", "embeddings", "features")
 _LABEL_KEYS = ("y", "labels")
@@ -29,7 +29,7 @@ _BATCH = 256
 
 
 def open_source(inputs: Inputs, *, labelled: Split | None = None) -> Source:
-    """Opens any input that docs/inputs.md lists.
+    """Opens any input that docs/guide/inputs.md lists.
 
     Args:
         labelled: Also read an .npz file's labels, and take this split if it has several.

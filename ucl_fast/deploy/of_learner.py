@@ -16,7 +16,8 @@ from ucl_fast.deploy.checking import Case, Plan, ties
 from ucl_fast.deploy.graphs import Graph
 from ucl_fast.deploy.of_detector import refuse_gradients, with_nan
 from ucl_fast.detectors.core.models import owner_of
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import scorer_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import scoring
 from ucl_fast.learner.own_classifier import Unframed
 from ucl_fast.learner.state.classifier_classes import Classified
@@ -27,7 +28,7 @@ _PART = 1024
 
 
 def plan(learner: Learner, source: Source | None, accept: float, floats: bool) -> Plan:
-    scorer = engine_of(learner).scorer()
+    scorer = scorer_of(learner)
     refuse_gradients(scorer.detector)
     guard, state = scorer.calibrated(accept), scorer.state
     framing, model, threshold = state.framing, state.model, float(guard.threshold)

@@ -1,4 +1,4 @@
-"""Joins pieces into classes, without being told how many. docs/discovery.md gives the reasons.
+"""Joins pieces into classes, without being told how many. docs/guide/discovery.md gives the reasons.
 
 Labels below `n_known` are known classes. The exemplars come last, and keep their labels.
 """

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ucl_fast.experiment.report import write_report
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder, StepRecord
-from ucl_fast.learner.learner import Learner, engine_of
-from ucl_fast.learner.persistence import storage
+from ucl_fast.learner.access import ranks_of, restore_checkpoint, restore_saved, to_checkpoint
+from ucl_fast.learner.learner import Learner
 from ucl_fast.store.files import Bundle, differences, locked, section
 
 INTERVAL = 60.0  # the least seconds between two saves within a task
@@ -44,7 +44,7 @@ class Checkpoint:
         """What other processes spent on training the task in hand."""
         self._bundle, self._on_first = (
             Bundle(folder.path, "checkpoint"),
-            engine_of(learner).ranks.on_first,
+            ranks_of(learner).on_first,
         )
         self._training: dict[str, Tensor] = {}
         self._saved_at = self._started_at = time.monotonic()
@@ -56,11 +56,10 @@ class Checkpoint:
             self.finished, values, tensors = self._on_first(lambda: self._claim(stack))
             self.steps, self._training = values.get("steps", []), section(tensors, "training")
             self.earlier_seconds = values.get("seconds", 0.0)
-            engine = engine_of(self.learner)
             if values.get("is_saved"):
-                storage.Saved.read(self.folder.path).restore(engine)
+                restore_saved(self.learner, self.folder.path)
             elif "catalogue" in values:
-                storage.unflatten(engine, values, tensors)
+                restore_checkpoint(self.learner, values, tensors)
             yield self
 
     def _claim(self, stack: contextlib.ExitStack) -> tuple[Any, dict[str, Any], dict[str, Tensor]]:
@@ -135,7 +134,7 @@ class Checkpoint:
         self._on_first(self._bundle.remove)
 
     def _write(self, training: dict[str, Tensor], seconds: float = 0.0) -> None:
-        values, tensors = storage.flatten(engine_of(self.learner)) if self.steps else ({}, {})
+        values, tensors = to_checkpoint(self.learner) if self.steps else ({}, {})
         values |= {key: self.header[key] for key in ("config", "machine")}
         values |= {"steps": self.steps, "seconds": seconds}
         tensors |= {f"training.{name}": tensor for name, tensor in training.items()}

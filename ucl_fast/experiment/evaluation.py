@@ -20,7 +20,8 @@ from ucl_fast.experiment.results import (
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import settings_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.detectors import prepared, reads_outputs
 from ucl_fast.learner.settings import restored
 from ucl_fast.store.files import sealed
@@ -141,18 +142,18 @@ def _restored_steps(
     if unknown := own.keys() - {"backbone", "method", "augment"}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
     unused = {"clusterer": None, "detector": None, "cuda_graph": False}
-    engine = engine_of(Learner(**restored(models.stored_settings | unused, own), device=device))
+    learner = Learner(**restored(models.stored_settings | unused, own), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
-            with training_context(0, engine.device):
+            with training_context(0, learner.device):
                 return test.score(named[name])
 
         return score
 
     for index, figures in enumerate(results["steps"]):
-        with training_context(0, engine.device):
-            state = models.state(index, engine.settings, engine.device)
+        with training_context(0, learner.device):
+            state = models.state(index, settings_of(learner), learner.device)
             test = StepTest(state, models.dataset, models.plan, index)
         figures |= test.accuracies(results["steps"][:index])
         if test.is_novel.any():

@@ -5,7 +5,6 @@ import functools
 import importlib.metadata
 import os
 import platform
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -27,9 +26,16 @@ from ucl_fast.experiment.results import (
 from ucl_fast.experiment.run_folder import FORMAT, TRUE_LABELS, RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels, step_model
-from ucl_fast.learner.edits import learn as teaching
-from ucl_fast.learner.engine import Snapshot
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import (
+    catalogue_of,
+    learn_protocol_task,
+    ranks_of,
+    restore_state,
+    settings_of,
+    snapshot_of,
+)
+from ucl_fast.learner.learner import Learner
+from ucl_fast.learner.state.refit import quota_of
 from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
 from ucl_fast.store.files import sealed
@@ -78,21 +84,19 @@ def run(
         raise ValueError("learner has learned already; the protocol needs a new one")
     if not isinstance(true_labels, bool):
         raise TypeError(f"true_labels is {true_labels!r}; expected True or False")
-    engine = engine_of(learner)
-    ranks = engine.ranks
+    settings, ranks = settings_of(learner), ranks_of(learner)
     started = None if out is None else ranks.on_first(lambda: stored_config(RunFolder(out)))
-    _keep_the_first_default(learner, started)
     named = name_detectors(
         _default_detectors(learner, started) if detectors is None else detectors, learner.device
     )
     given = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
     own = [
-        *engine.settings.own_parts().values(),
+        *settings.own_parts().values(),
         *(d for d in given if not isinstance(d, str)),
     ]
     dataset = load_dataset(data)
     plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
-    engine.check_room(sum(map(len, plan)))
+    quota_of(settings, len(catalogue_of(learner).learned) + sum(map(len, plan)))  # or it raises
     config = {
         "data": dataset.name,
         "data_checksum": dataset.checksum(),
@@ -103,7 +107,7 @@ def run(
         **({TRUE_LABELS: True} if true_labels else {}),
         "classes": [[dataset.class_names[c] for c in task] for task in plan],
         **learner.config,
-        **engine.settings.own_checksums(),
+        **settings.own_checksums(),
         "device": learner.device.type,
         "ranks": ranks.size,
         "detectors": describe_detectors(named),
@@ -132,28 +136,15 @@ def run(
             return checkpoint.finished
         while len(checkpoint.steps) < len(plan):
             step, record = next_step(checkpoint.steps, checkpoint)
-            checkpoint.add_step(step, record, step_model(engine, dataset))
+            checkpoint.add_step(step, record, step_model(learner, dataset))
             checkpoint.write_results(results(checkpoint.steps))
         checkpoint.finish(results(checkpoint.steps))
         return results(checkpoint.steps)
 
 
-def _keep_the_first_default(learner: Learner, started: dict[str, Any] | None) -> None:
-    """A folder that `prototypes` began with its first default detector goes on with that."""
-    engine, first = engine_of(learner), {"detector": "relative_logit"}
-    if not started or engine.settings.method.detector != "local_contrast":
-        return
-    if engine.settings.detector == "local_contrast" and (
-        (learner.config | first).items() <= started.items()
-    ):
-        message = "the folder's run has the detector relative_logit, and keeps it"
-        warnings.warn(f"{message}; for local_contrast, choose a new folder", stacklevel=3)
-        engine.settings = dataclasses.replace(engine.settings, detector=first["detector"])
-
-
 def _default_detectors(learner: Learner, started: dict[str, Any] | None) -> dict[str, Any]:
     """The paper's, and the learner's own. A folder that was started without that goes on so."""
-    own, default = engine_of(learner).settings.detector, {name: name for name in PAPER_DETECTORS}
+    own, default = settings_of(learner).detector, {name: name for name in PAPER_DETECTORS}
     if isinstance(own, str):
         return default | {own: own}
     if started and OWN_OBJECTS not in started:
@@ -180,14 +171,16 @@ class _Steps:
         self, earlier: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> tuple[dict[str, Any], StepRecord]:
         """Learns or restores the next task, tests it, and returns its figures and its arrays."""
-        index, engine = len(earlier), engine_of(self.learner)
+        index, learner = len(earlier), self.learner
         # A kept model follows from the kept ones before it, and not from ones trained here.
         follows = [step.get(_RESTORED) for step in earlier] == self.shared[:index]
         is_kept = index < len(self.shared) and follows
         learning = self._restore(index) if is_kept else self._learn(index, checkpoint)
-        clock = Clock(engine.device)
-        with clock("evaluation"), training_context(0, engine.device):
-            test = StepTest(engine.state, self.dataset, self.plan, index, engine.ranks)
+        clock = Clock(learner.device)
+        with clock("evaluation"), training_context(0, learner.device):
+            test = StepTest(
+                snapshot_of(learner).state, self.dataset, self.plan, index, ranks_of(learner)
+            )
             record = test.record(self.detectors)
         return {
             **test.accuracies(earlier),
@@ -198,10 +191,10 @@ class _Steps:
 
     def _restore(self, index: int) -> dict[str, Any]:
         assert self.start is not None
-        engine, step = engine_of(self.learner), self.start.steps[index]
-        with training_context(0, engine.device):
-            state = self.start.state(index, engine.settings, engine.device)
-            engine.start_from(Snapshot(state), self.start.method_state(index))
+        learner, step = self.learner, self.start.steps[index]
+        with training_context(0, learner.device):
+            state = self.start.state(index, settings_of(learner), learner.device)
+            restore_state(learner, state, self.start.method_state(index))
         figures = {key: step[key] for key in ("pseudo_label_accuracy", "loss", "seconds")}
         return figures | {_RESTORED: self.shared[index]}
 
@@ -211,13 +204,18 @@ class _Steps:
         report = functools.partial(self.progress, index + 1) if self.progress else None
         is_labelled = self.true_labels or index == 0
         labels, n_classes = (truth, None) if is_labelled else (None, len(self.plan[index]))
-        engine, given = engine_of(self.learner), (source, labels, n_classes, report, checkpoint)
-        learned = engine.change(lambda: teaching.learn(engine, *given)._replace(what=None)).task
-        assert learned is not None
-        seconds = dict(learned.clock.seconds)
+        learned = learn_protocol_task(
+            self.learner,
+            source,
+            labels=labels,
+            n_classes=n_classes,
+            progress=report,
+            checkpoints=checkpoint,
+        )
+        seconds = dict(learned.seconds)
         if checkpoint and checkpoint.earlier_seconds:
             seconds["training"] += checkpoint.earlier_seconds
-        accuracy = None if is_labelled else matched_accuracy(learned.ids.cpu(), truth)
+        accuracy = None if is_labelled else matched_accuracy(learned.labels, truth)
         return {"pseudo_label_accuracy": accuracy, "loss": learned.losses, "seconds": seconds}
 
 

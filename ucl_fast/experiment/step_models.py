@@ -13,7 +13,8 @@ from ucl_fast.data.datasets import Dataset
 from ucl_fast.experiment.checkpoint import OWN_OBJECTS
 from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, TRUE_LABELS, RunFolder
-from ucl_fast.learner.engine import Engine
+from ucl_fast.learner.access import method_state_of, settings_of, snapshot_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.persistence.without_images import with_images, without_images
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.state import State
@@ -29,13 +30,13 @@ _NOT_OF_LEARNING = {
 _OWN_PARTS = {f"{part}_checksum" for part in ("backbone", "method", "clusterer", "augment")}
 
 
-def step_model(engine: Engine, dataset: Dataset) -> dict[str, Tensor]:
+def step_model(learner: Learner, dataset: Dataset) -> dict[str, Tensor]:
     """Returns the tensors of a step's model file. A frozen backbone is only in the first step's."""
-    state, method = engine.state, engine.captured_method()
+    state, method = snapshot_of(learner).state, method_state_of(learner)
     tensors = without_images(state) | {f"method.{name}": t for name, t in method.items()}
     if state.keeps_features and state.catalogue.n_tasks > 1:
         tensors = {name: t for name, t in tensors.items() if not name.startswith("encoder.")}
-    run = {"settings": engine.settings.stored(), "data": dataset.unordered_checksum}
+    run = {"settings": settings_of(learner).stored(), "data": dataset.unordered_checksum}
     return tensors | {"run": as_bytes(run)}
 
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +19,9 @@ from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.persistence.versions import state_of
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.history import Change, Past, Timeline, new_change, past_of
+from ucl_fast.learner.state.history import Change, new_change, past_of
 from ucl_fast.learner.state.refit import quota_of
+from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task, blank_state
 from ucl_fast.models.network import Network
@@ -28,51 +29,10 @@ from ucl_fast.ops.devices import no_autocast
 from ucl_fast.store.parts import Stamps
 from ucl_fast.training.method_state import MethodState
 from ucl_fast.training.ranks import Ranks
-from ucl_fast.training.trainer import Keeper
+from ucl_fast.training.trainer import CheckpointSink
 
 _KEPT_SCORERS = 4
 _KEPT_BATCHES = 16
-_NOTHING = "the learner has learned nothing yet; call learn(images, labels), or observe(images)"
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """All of a learner at one moment. A call reads it once, and is then safe from any change."""
-
-    learned: State | None = None
-    history: tuple[Past, ...] = ()
-    remembered: tuple[str, ...] = ()
-    """The tokens of the latest discoveries whose batches were taken in."""
-    erased: tuple[np.ndarray, ...] = ()
-    """The ids of removed rows, for each removal that can no longer be undone."""
-    n_changes: int = 0
-    scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict, init=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"scorers": {}}
-
-    @property
-    def begun(self) -> State:
-        """The state, which may have no class."""
-        if self.learned is None:
-            raise ValueError(_NOTHING)
-        return self.learned
-
-    @property
-    def state(self) -> State:
-        if not self.begun.catalogue.learned:
-            raise ValueError(_NOTHING)
-        return self.begun
-
-    @property
-    def timeline(self) -> Timeline:
-        return Timeline([past.change for past in self.history], self.n_changes)
-
-    def with_history(self, history: tuple[Past, ...], depth: int) -> "Snapshot":
-        """Returns the snapshot with the last `depth` of these changes."""
-        first = max(0, len(history) - depth)
-        erased = (past.removed for past in history[:first] if len(past.removed))
-        return replace(self, history=history[first:], erased=(*self.erased, *erased))
 
 
 class Outcome(NamedTuple):
@@ -304,7 +264,10 @@ class Engine:
         quota_of(self.settings, n_new + len(self.catalogue.learned))
 
     def task(
-        self, progress: Progress | None, source: Source | None = None, keeper: Keeper | None = None
+        self,
+        progress: Progress | None,
+        source: Source | None = None,
+        keeper: CheckpointSink | None = None,
     ) -> Task:
         """Returns a task on the current state. A new learner builds an empty one from `source`."""
         before = self.learned

@@ -17,6 +17,7 @@ from ucl_fast.learner import evaluation as evaluating
 from ucl_fast.learner.edits import accept as accepting
 from ucl_fast.learner.edits import classes as editing
 from ucl_fast.learner.edits import learn as teaching
+from ucl_fast.learner.edits import rebuild
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.evaluation import Evaluation
 from ucl_fast.learner.novelty import discover as discovering
@@ -24,7 +25,7 @@ from ucl_fast.learner.novelty import scoring
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.novelty.scoring import Decisions, Explained
 from ucl_fast.learner.persistence import storage
-from ucl_fast.learner.settings import make_settings, restored
+from ucl_fast.learner.settings import Settings, make_settings, restored
 from ucl_fast.learner.state.history import Change
 from ucl_fast.learner.state.memory import ExemplarMemory
 from ucl_fast.learner.state.records import records_of
@@ -218,7 +219,7 @@ class Learner:
         """
         source = open_source(images, labelled="train")
         outcome = self._change(teaching.learn, source, labels, n_classes, progress)
-        return _report(outcome, images)
+        return report_task(outcome, images)
 
     def _change(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
         return self._engine.change(lambda: work(self._engine, *arguments))
@@ -359,7 +360,7 @@ class Learner:
             names: For proposed ids.
         """
         edits = classes, labels, corrections or {}, names or {}
-        return _report(self._change(accepting.accept, found, *edits, progress), found.labels)
+        return report_task(self._change(accepting.accept, found, *edits, progress), found.labels)
 
     def reject(self, found: Discovery, classes: Iterable[int], *, junk: bool = False) -> None:
         """These proposed classes are not proposed again. The batch's other rows go to the pool.
@@ -400,7 +401,7 @@ class Learner:
         self, label: int | str, n_classes: int = 2, *, progress: Progress | None = None
     ) -> LearnedTask:
         """Clusters a class's rows into this many classes. The largest keeps its id and name."""
-        return _report(self._change(editing.split, label, n_classes, progress), None)
+        return report_task(self._change(editing.split, label, n_classes, progress), None)
 
     def move(self, rows: Inputs, label: int | str, *, progress: Progress | None = None) -> None:
         """Puts images, or rows given by their ids, in a class: a known one, or one of a new name.
@@ -443,9 +444,13 @@ class Learner:
 
     def rebuilt(self, *, progress: Progress | None = None, **settings: Any) -> "Learner":
         """A new learner with these settings, such as another backbone, from each row's file."""
-        from ucl_fast.learner.edits.rebuild import rebuilt
-
-        return rebuilt(self, settings, progress)
+        state = self._engine.state
+        arguments = rebuild.inherited_arguments(self._engine, state, settings, _default_settings)
+        made = Learner(**arguments | settings)
+        rebuild.learn_again(
+            self._engine.settings, state, made._engine, arguments, settings, progress
+        )
+        return made
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Writes the learner so that a kill leaves the folder's old state or the new one.
@@ -489,7 +494,12 @@ class Learner:
         return learner
 
 
-def _report(outcome: Outcome, given: Inputs) -> LearnedTask:
+def _default_settings(**given: Any) -> Settings:
+    """Returns the settings of a new learner that is given only these arguments."""
+    return Learner(**given, device="cpu")._engine.settings
+
+
+def report_task(outcome: Outcome, given: Inputs) -> LearnedTask:
     """Returns what a task did, with labels of the kind of array that was `given`."""
     task = outcome.task
     assert task is not None
@@ -507,7 +517,3 @@ def _fineness(given: float) -> float:
 
 def _like(result: Tensor, given: Inputs) -> Array:
     return like(moved(result, given.device) if isinstance(given, Tensor) else result, given)
-
-
-def engine_of(learner: Learner) -> Engine:
-    return learner._engine

@@ -36,7 +36,7 @@ from ucl_fast.training.context import Clock, training_context
 from ucl_fast.training.method_state import MethodState, WithMethodState
 from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.revision import Revision
-from ucl_fast.training.trainer import Keeper, Trainer
+from ucl_fast.training.trainer import CheckpointSink, Trainer
 
 _MOST_HELD_OUT = 50  # of a class
 _NONE = np.empty(0, np.int64)
@@ -73,7 +73,7 @@ class Task:
     ranks: Ranks
     progress: Progress | None
     method_state: MethodState
-    keeper: Keeper | None = None
+    keeper: CheckpointSink | None = None
     losses: list[float] = field(default_factory=list)
     copies: int = 0
 

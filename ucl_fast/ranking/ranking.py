@@ -14,7 +14,8 @@ from ucl_fast.data.rows import Progress, between
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import Detectors, name_detectors
 from ucl_fast.experiment.tables import left_out_lines
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import snapshot_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array, check_count
 from ucl_fast.ranking import rows as ranking_rows
@@ -221,7 +222,7 @@ def _trials(
         f"With no novel rows, {sum(map(len, groups)):,} classes were held out in {len(groups)} "
         f"turns, from {n_known:,} scored rows and {n_fit:,} fitted ones. {_TRAINED_ON}"
     ]
-    if ranking_trials.can_forget(material) and engine_of(model).state.keeps_features:
+    if ranking_trials.can_forget(material) and snapshot_of(model).state.keeps_features:
         notes = [
             notes[0].removesuffix(_TRAINED_ON) + "The prototypes were made anew each time, so "
             "those classes were as new as any, unless the frozen backbone was trained on them."

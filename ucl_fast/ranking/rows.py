@@ -16,8 +16,9 @@ from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.detectors.core.hooks import TappedModel
 from ucl_fast.detectors.core.linear import recovered_head
 from ucl_fast.detectors.core.models import Model, device_of
+from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.evaluation import true_classes
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.learner.novelty.scoring import passes
 from ucl_fast.learner.state.state import read_rows
@@ -245,7 +246,7 @@ def of_learner(
     learner: Learner, known: Any, novel: Any, labels: Any, progress: Progress | None
 ) -> Material:
     """Detectors are fitted as the learner fits them. Known rows default to its held-out ones."""
-    state, notes = engine_of(learner).state, []
+    state, notes = snapshot_of(learner).state, []
 
     def read(data: Any, name: str) -> Sample:
         source = open_source(data, labelled="train" if name == "known" else None)
@@ -281,7 +282,7 @@ def of_learner(
             raise ValueError("no label of known is the name or the id of a class of the learner")
         others, rows = [*others, rows.only(is_unknown)], rows.only(~is_unknown)
         notes.append(f"{is_unknown.sum():,} rows of known are of other classes, and so are novel.")
-    if isinstance(own := engine_of(learner).settings.detector, str):
+    if isinstance(own := settings_of(learner).detector, str):
         notes.append(f"The learner now uses {own}.")
     try:
         head: nn.Linear | str = state.knowledge.linear_head

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ucl_fast.learner.learner import engine_of
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.review.session import View
 from ucl_fast.review.thumbnails import SMALL
 from ucl_fast.workspace.places import GROUPS
@@ -57,7 +57,7 @@ def overview(view: View, title: str) -> dict[str, Any]:
 
 def _lost_by_undo(view: View) -> str | None:
     """Says what undoing the learner's last change would lose, unless its steps return."""
-    now = engine_of(view.learner).now
+    now = snapshot_of(view.learner)
     if not now.history or any(r.change == now.history[-1].change.id for r in view.draft.rounds):
         return None
     if now.history[-1].change.id in view.draft.replaced:

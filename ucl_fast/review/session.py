@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ucl_fast.learner.edits import accept as accepting
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import accept_reviewed, snapshot_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty import previews
 from ucl_fast.review import actions
@@ -118,12 +118,13 @@ class Desk:
                 raise ValueError("there is nothing to apply")
             self._seen, self._undone = None, []  # so that the folder is read again after a failure
             with self._computing, self.workspace.editing() as learner:
-                engine, given = engine_of(learner), (view.found, plan.labels, plan.names)
-                engine.change(lambda: accepting.accept_exactly(engine, *given))
+                accept_reviewed(learner, view.found, plan.labels, plan.names)
                 # Noted before the learner's save. They count only once that has the change.
                 table = {int(row): label for row, label in old.table.items()}
                 self._files.note_applied(view.found, learner, Corrections(table))
-                done = drafts.Round(old.steps, engine.now.timeline.latest_id, old.table, old.kept)
+                done = drafts.Round(
+                    old.steps, snapshot_of(learner).timeline.latest_id, old.table, old.kept
+                )
                 emptied = replace(old, steps=[], undone=[], table={}, kept=plan.kept)
                 replace(emptied, rounds=[*old.rounds, done]).save(self.folder)
             self._load(learner)
@@ -204,10 +205,10 @@ class Desk:
     def _load(self, learner: Learner | None = None) -> None:
         self._seen = None  # so that a failure is tried again
         seen, learner = self._stamps(), learner or self.workspace.load()
-        found, state = self._files.load(), engine_of(learner).begun
+        found, state = self._files.load(), snapshot_of(learner).begun
         draft = drafts.read(self.folder) or drafts.Draft(found.token)
         draft = draft if draft.token == found.token else draft.for_another(found.token)
-        has_changed = draft.follow(engine_of(learner).now.timeline)
+        has_changed = draft.follow(snapshot_of(learner).timeline)
         homes = Homes(learner, found, self.workspace.drift_marks(), draft.kept)
         is_current, table_problem = discovering.is_current(found, state), ""
         try:
@@ -251,7 +252,7 @@ class Desk:
 
 def _check_readable(view: View, step: drafts.Step) -> None:
     """A learner that trains reads a learned image again to move it. Better to fail now."""
-    state, homes = engine_of(view.learner).begun, view.board.homes
+    state, homes = snapshot_of(view.learner).begun, view.board.homes
     moved = (row for verb, key, rows in step.edits if verb == "move" and key for row in rows)
     held = [row for row in moved if homes.places[homes.of[row]].kind == "known"]
     if held and not state.keeps_features:

@@ -14,7 +14,7 @@ from ucl_fast.store.files import section
 from ucl_fast.store.identity import fingerprint
 from ucl_fast.store.parts import as_bytes, from_bytes
 from ucl_fast.training.methods import Method
-from ucl_fast.training.trainer import Keeper
+from ucl_fast.training.trainer import CheckpointSink
 
 _LAYOUT, _UNSAVED = "layout", "unsaved"
 _BLANK = "blank"
@@ -147,7 +147,7 @@ class MethodState:
 class WithMethodState:
     """Adds the method's state to what a keeper holds of a task between its epochs."""
 
-    keeper: Keeper
+    keeper: CheckpointSink
     method_state: MethodState
 
     def recall(self) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ from ucl_fast.training.schedule import Training
 Augment: TypeAlias = Callable[[Tensor, torch.Generator], Tensor]
 
 
-class Keeper(Protocol):
+class CheckpointSink(Protocol):
     """Holds a task's training state between epochs, so that a later process can go on."""
 
     def recall(self) -> dict[str, Tensor]:
@@ -99,7 +99,7 @@ class Trainer:
         images: Rows,
         targets: Tensor,
         progress: Progress | None,
-        keeper: Keeper | None = None,
+        keeper: CheckpointSink | None = None,
     ) -> list[float]:
         """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
         self._replayed = Replayed(self.generator) if self.training.cuda_graph else None
@@ -110,7 +110,11 @@ class Trainer:
             self.optimiser.zero_grad()
 
     def _epochs(
-        self, images: Rows, targets: Tensor, progress: Progress | None, keeper: Keeper | None
+        self,
+        images: Rows,
+        targets: Tensor,
+        progress: Progress | None,
+        keeper: CheckpointSink | None,
     ) -> list[float]:
         per_epoch = math.ceil(len(images) / self.training.batch_size)
         steps = self.epochs * per_epoch

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.data.base import Source, some
+from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.labels.spelling import Label, Spelling
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.persistence import discovery_storage
@@ -65,11 +66,13 @@ class DiscoveryFiles:
         title: str,
     ) -> None:
         """Replaces the last discovery's files, and only once all the new ones are written."""
-        engine, bundle = engine_of(learner), Bundle(self.folder, "discovery")
+        bundle = Bundle(self.folder, "discovery")
         spelling = Spelling([*learner.classes, *found.new_classes], learner.names)
         with staged(self.folder, last=bundle.path.name) as stage:
             new = DiscoveryFiles(stage)
-            packed = discovery_storage.packed_discovery(self.folder, found, engine)
+            packed = discovery_storage.packed_discovery(
+                self.folder, found, snapshot_of(learner).begun, settings_of(learner)
+            )
             Bundle(stage, "discovery").write(*packed)
             write_csv(new.table, listings.discovery_table(found, spelling, self.folder))
             new._save(
@@ -149,7 +152,7 @@ class DiscoveryFiles:
 
     def note_applied(self, found: Discovery, learner: Learner, edits: Corrections) -> None:
         """Between the change and its save. A note counts only while the history has its change."""
-        timeline, ids = engine_of(learner).now.timeline, _ids(learner)
+        timeline, ids = snapshot_of(learner).timeline, _ids(learner)
         record = {
             "change": timeline.latest_id,
             "missing": edits.missing,
@@ -163,21 +166,22 @@ class DiscoveryFiles:
     def count_unapplied(self, found: Discovery, learner: Learner) -> int:
         """A script may have applied edits itself, so those that the learner shows do not count."""
         edits = self.waiting(found, learner).table
-        if not edits or discovering.is_pending(found, engine_of(learner).begun):
+        if not edits or discovering.is_pending(found, snapshot_of(learner).begun):
             return len(edits)
         held, ids = _held(learner, edits), _ids(learner)
         return sum(held[row] != ids.get(to, to) for row, to in edits.items())
 
     def is_unremembered(self, found: Discovery, learner: Learner) -> bool:
         """Returns whether the discovery's batch has yet to join this learner's pool."""
-        engine = engine_of(learner)
-        return found.token not in engine.now.remembered and discovery_storage.is_of_this_learner(
-            self.folder, found, engine
+        return found.token not in snapshot_of(
+            learner
+        ).remembered and discovery_storage.is_of_this_learner(
+            self.folder, found, snapshot_of(learner).begun, settings_of(learner)
         )
 
     def _standing(self, found: Discovery, learner: Learner) -> list[Any]:
         """Returns the records of the applied edits that no `undo` has taken back."""
-        now = engine_of(learner).now
+        now = snapshot_of(learner)
         if discovering.is_pending(found, now.begun):
             return []
         return [r for r in self._notes(found).get("applied", ()) if now.timeline.has(r["change"])]

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.edits.accept import without_removed
 from ucl_fast.learner.labels.spelling import class_name
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.discover import Discovery, gone_rows
 from ucl_fast.workspace.listings import confidences
 
@@ -58,7 +59,7 @@ class Homes:
         self.of: dict[int, str] = {}
         """Each row's place."""
         self.names = learner.names
-        catalogue, records = engine_of(learner).begun.catalogue, learner.records()
+        catalogue, records = snapshot_of(learner).begun.catalogue, learner.records()
         answer = dict(zip(catalogue.learned, catalogue.answers, strict=True))
         with_file = records[records["file"].notna()]
         self.files: dict[int, str] = dict(
@@ -67,7 +68,7 @@ class Homes:
         groups = [*found.groups.values(), *found.watch]
         batch, labels = np.asarray(found.rows), np.asarray(found.labels)
         ours = list(dict.fromkeys([*batch.tolist(), *(row for g in groups for row in g.rows)]))
-        now = engine_of(learner).now
+        now = snapshot_of(learner)
         self._gone = {*gone_rows(without_removed(now, found), now.begun).tolist()}
         self.known = {*ours, *records["row"].tolist()}
         """The rows whose images may be served."""

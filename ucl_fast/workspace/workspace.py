@@ -13,11 +13,11 @@ from ucl_fast.data.base import Source
 from ucl_fast.data.images.decoding import Decoding
 from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.rows import Progress
-from ucl_fast.learner.edits import accept as accepting
+from ucl_fast.learner.access import catalogue_of, remember_batch, snapshot_of
 from ucl_fast.learner.evaluation import Evaluation
 from ucl_fast.learner.labels.reading import spelling_of
 from ucl_fast.learner.labels.spelling import Spelling
-from ucl_fast.learner.learner import LearnedTask, Learner, engine_of
+from ucl_fast.learner.learner import LearnedTask, Learner
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.novelty.drift import drift_marks
@@ -106,9 +106,8 @@ class Workspace:
         with locked(self.folder):
             learner = self._loaded_or_new(source, settings or {})
             waiting, is_edited = self._last_state(learner, discard_edits)
-            engine = engine_of(learner)
             if waiting:
-                engine.change(lambda: accepting.remember(engine, waiting))
+                remember_batch(learner, waiting)
             found = learner.discover(source, **options)
             drift = drift_marks(learner, found)
             if waiting and np.isin(waiting.rows, found.rows).all():
@@ -145,7 +144,7 @@ class Workspace:
         """
         found = self._files.load()
         if removed := draft.removed_rows(self.folder, found):
-            labels = engine_of(self.load()).begun.ledger.labels_of(np.array(removed))
+            labels = snapshot_of(self.load()).begun.ledger.labels_of(np.array(removed))
             found.corrections.update(
                 dict.fromkeys(np.array(removed)[labels == POOL].tolist(), POOL)
             )
@@ -268,9 +267,7 @@ class Workspace:
         learner, source = self._with_classes("predict"), open_source(images)
         explained = _explained(learner, source, accept, progress)
         entries = listings.prediction_entries(explained, source)
-        write_csv(
-            path, listings.prediction_table(entries, spelling_of(engine_of(learner).catalogue))
-        )
+        write_csv(path, listings.prediction_table(entries, spelling_of(catalogue_of(learner))))
         return Decisions(explained.labels, explained.scores, explained.is_novel)
 
     def share(
@@ -296,7 +293,7 @@ class Workspace:
         known, names = [*dict.fromkeys(learner.classes)], learner.names
         if images is None:
             found = self._files.load()
-            if not discovering.is_current(found, engine_of(learner).begun):
+            if not discovering.is_current(found, snapshot_of(learner).begun):
                 raise ValueError("the learner has changed since the last discovery; discover again")
             entries = listings.discovery_entries(found, self.folder)
             listing = listings.Listing(entries, known, names, found.new_classes, found.token)
@@ -306,7 +303,7 @@ class Workspace:
             entries, progress = listings.prediction_entries(explained, source), None
             novel_apart = [e._replace(label=-1) if e.is_novel else e for e in entries]
             listing = listings.Listing(novel_apart, known, names)
-        how = engine_of(learner).begun.framing or Decoding()
+        how = snapshot_of(learner).begun.framing or Decoding()
         sharing.write_listing(path, listing, format, how=how, link=link, progress=progress)
         return len(entries)
 
@@ -324,7 +321,7 @@ class Workspace:
         shared = self._annotations(folders)
         with self.editing() as learner:
             if (token := shared.manifest.token) and Bundle(self.folder, "discovery").exists():
-                found, state = self._files.load(), engine_of(learner).begun
+                found, state = self._files.load(), snapshot_of(learner).begun
                 if token == found.token and discovering.is_current(found, state):
                     raise ValueError(f"{folders} shows the last discovery; use accept --from")
             return learner, apply_annotations(learner, shared, progress)
@@ -404,7 +401,7 @@ class Workspace:
         try:
             found = self._files.load()
             waiting = found if self._files.is_unremembered(found, learner) else None
-            if not discovering.is_current(found, engine_of(learner).begun):
+            if not discovering.is_current(found, snapshot_of(learner).begun):
                 remedy = "the learner has changed since, so to set them aside in a copy, pass"
             if count := self._files.count_unapplied(found, learner):
                 problem = f"{self._files.table} has edits that were never applied ({count})"

@@ -14,7 +14,7 @@ from ucl_fast import detectors
 from ucl_fast.detectors import predict_together
 from ucl_fast.detectors.core import logit_checks
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
-from ucl_fast.learner.learner import engine_of
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.novelty.scoring import Scorer
 
 X, Y = (torch.from_numpy(a) for a in blobs(range(4), 40))
@@ -163,7 +163,7 @@ def test_openmax_on_the_rows_that_made_the_head(n_classes, n_rows, holdout):
     novel = centres[n_classes:].repeat(9, 1) + noise(90, 384, seed=3)
     learner = uf.Learner(backbone=None, holdout=holdout, detector="openmax")
     learner.learn(x, y)
-    model = engine_of(learner).state.model
+    model = snapshot_of(learner).state.model
     direct, theirs = (detectors.OpenMax(model, keep_tails=k).fit([(x, y)]) for k in (False, True))
     loaded = detectors.OpenMax(model).load_state_dict(direct.state_dict())
     for score in (learner.novelty, direct, loaded):
@@ -174,7 +174,7 @@ def test_openmax_on_the_rows_that_made_the_head(n_classes, n_rows, holdout):
 
 def test_a_learner_refuses_a_detector_that_ranks_backwards():
     learner = blob_learner(method="distill", epochs=20)
-    state = engine_of(learner).state
+    state = snapshot_of(learner).state
     x, novel = blobs(range(5), 20, seed=1)[0], blobs(range(10, 20), 10)[0]
     with torch.no_grad():  # as a sigmoid loss leaves it: known rows push the other logits down
         state.model.head.blocks[0] -= state.knowledge.features.mean(0)
@@ -341,7 +341,7 @@ def test_threads_that_share_a_scorer_each_get_their_own_threshold():
                 with ThreadPoolExecutor(1) as pool:
                     pool.submit(self.calibrated, 0.5).result()
 
-    state = engine_of(blob_learner()).state
+    state = snapshot_of(blob_learner()).state
     expected = Scorer(state, "knn").calibrated(0.9).threshold
     assert Interrupted(state, "knn").calibrated(0.9).threshold == expected
 

@@ -13,11 +13,12 @@ from ucl_fast.learner.edits import relabel as corrections
 from ucl_fast.learner.edits.classes import classes_text
 from ucl_fast.learner.edits.learn import check_start_without_labels
 from ucl_fast.learner.edits.pool import pooled
-from ucl_fast.learner.engine import Engine, Outcome, Snapshot
+from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.labels.reading import verdict_ids
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.discover import Discovery, Options
 from ucl_fast.learner.state.ledger import JUNK, POOL, REJECTED, Index
+from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task, blank_state
 from ucl_fast.ops.assign import assign

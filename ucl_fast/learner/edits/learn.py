@@ -13,7 +13,7 @@ from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task
 from ucl_fast.ops.inputs import Array, check_count
-from ucl_fast.training.trainer import Keeper
+from ucl_fast.training.trainer import CheckpointSink
 
 
 def learn(
@@ -22,7 +22,7 @@ def learn(
     labels: Array | None,
     n_classes: int | None,
     progress: Progress | None,
-    keeper: Keeper | None = None,
+    keeper: CheckpointSink | None = None,
 ) -> Outcome:
     """Returns the next state, and a task whose `ids` are the classes of all the source's rows."""
     if labels is not None and n_classes is not None:
@@ -56,7 +56,7 @@ def _with_labels(
     source: Source,
     labels: Array | None,
     progress: Progress | None,
-    keeper: Keeper | None,
+    keeper: CheckpointSink | None,
 ) -> tuple[State, Task, np.ndarray]:
     catalogue = engine.catalogue
     ids, names = task_ids(source, labels, catalogue)
@@ -75,7 +75,11 @@ def _with_labels(
 
 
 def _with_no_labels(
-    engine: Engine, source: Source, n_classes: int, progress: Progress | None, keeper: Keeper | None
+    engine: Engine,
+    source: Source,
+    n_classes: int,
+    progress: Progress | None,
+    keeper: CheckpointSink | None,
 ) -> tuple[State, Task, np.ndarray]:
     """Clusters the rows that are in no class. The others stay in theirs."""
     if not engine.catalogue.learned:

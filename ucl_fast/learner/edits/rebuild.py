@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,6 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.rows import Progress, between
 from ucl_fast.learner.edits.pool import pooled
 from ucl_fast.learner.engine import Engine, Outcome
-from ucl_fast.learner.learner import Learner, engine_of
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.ledger import Keyed, Ledger, keys_of
@@ -30,19 +29,19 @@ _AT_ONCE = 64
 _FRAMING = ("image_size", "value_range")
 
 
-def rebuilt(learner: Learner, settings: Mapping[str, Any], progress: Progress | None) -> Learner:
-    """All classes are learned as one task, and the history starts anew."""
-    old = engine_of(learner)
-    state = old.state
-    arguments = _arguments(old, state)
-    if "method" in arguments and "method" not in settings:
-        arguments["method"] = old.method_state.untrained()
-    made = Learner(**arguments | dict(settings))
-    new = engine_of(made)
+def learn_again(
+    old: Settings,
+    state: State,
+    new: Engine,
+    arguments: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    progress: Progress | None,
+) -> None:
+    """Teaches a new engine all the classes of `state` as one task, with no undo step."""
     if (state.framing is None) != (new.settings.backbone is None):
         had, given = ("embeddings", "a") if state.framing is None else ("images", "no")
         raise ValueError(f"this learner holds {had}, so it cannot be rebuilt with {given} backbone")
-    if new.settings.class_names != old.settings.class_names:
+    if new.settings.class_names != old.class_names:
         raise ValueError(
             "a classifier's classes have the first ids, so a rebuilt learner keeps class_names, "
             "and cannot gain or lose a classifier; make a new learner"
@@ -51,7 +50,7 @@ def rebuilt(learner: Learner, settings: Mapping[str, Any], progress: Progress | 
     places = np.flatnonzero(state.ledger.alive)
     read = 0.2 if new.settings.method.trains else 1.0  # the share of the work before any training
     with no_autocast(new.device), torch.inference_mode(False):
-        if _has_same_features(old.settings, new.settings, arguments, settings):
+        if _has_same_features(old, new.settings, arguments, settings):
             model = Network(copy.deepcopy(state.model.encoder), new.settings.method.make_head())
             empty = Catalogue(), Ledger(), None, True
             blank = State.of(new.settings, model.to(new.device).eval(), state.framing, *empty)
@@ -68,20 +67,23 @@ def rebuilt(learner: Learner, settings: Mapping[str, Any], progress: Progress | 
         new.change(lambda: Outcome(_learned_again(task, state, places, seen), None))
     if progress:
         progress(1000, 1000)
-    return made
 
 
-def _arguments(engine: Engine, state: State) -> dict[str, Any]:
+def inherited_arguments(
+    engine: Engine, state: State, changes: Mapping[str, Any], defaults: Callable[..., Settings]
+) -> dict[str, Any]:
     """Those that the learner was made with. A default is left out, to follow the new settings."""
     own = engine.settings
     given = {field.name: getattr(own, field.name) for field in dataclasses.fields(own)}
     given |= dataclasses.asdict(given.pop("training"))
-    usual = engine_of(Learner(backbone=own.backbone, method=own.method, device="cpu")).settings
+    usual = defaults(backbone=own.backbone, method=own.method)
     follows = [
         key for key in ("clusterer", "detector", "augment") if given[key] == vars(usual)[key]
     ]
-    if own.method == engine_of(Learner(backbone=own.backbone, device="cpu")).settings.method:
+    if own.method == defaults(backbone=own.backbone).method:
         follows.append("method")
+    elif "method" not in changes:
+        given["method"] = engine.method_state.untrained()
     if (own.memory, own.memory_per_class) == (usual.memory, usual.memory_per_class):
         follows += ["memory", "memory_per_class"]
     if own.training.first_epochs == own.training.epochs:

@@ -1,7 +1,7 @@
 """The one place where text becomes a class, and a class becomes text.
 
 A label is a name or an id by its type. Text from a file or a command has no type, so it is resolved
-here, once, against the learner's own classes. docs/inputs.md lists the rules.
+here, once, against the learner's own classes. docs/guide/inputs.md lists the rules.
 """
 
 import re

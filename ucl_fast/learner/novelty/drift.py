@@ -18,7 +18,8 @@ from ucl_fast.data.base import some
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.rows import Progress
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.access import snapshot_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.conditions import imitate_conditions
 from ucl_fast.learner.novelty.discover import Discovery
@@ -36,7 +37,7 @@ def drift_marks(
     learner: Learner, found: Discovery, progress: Progress | None = None
 ) -> dict[int, str]:
     """Returns a sentence for each proposal that drift explains. Rows need pixels to get one."""
-    if not learner.classes or not found.groups or engine_of(learner).state.framing is None:
+    if not learner.classes or not found.groups or snapshot_of(learner).state.framing is None:
         return {}
     marks = {}
     with no_autocast(learner.device), torch.no_grad():
@@ -87,7 +88,7 @@ def _mean_products(rows: Tensor) -> Tensor:
 
 class _DriftTest:
     def __init__(self, learner: Learner, found: Discovery) -> None:
-        self.state, self.found = engine_of(learner).state, found
+        self.state, self.found = snapshot_of(learner).state, found
         self.unreadable: set[str] = set()
         records = learner.records()
         exemplars = records[records["status"] == "exemplar"].sort_values("label", kind="stable")

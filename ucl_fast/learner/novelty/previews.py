@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import directions
+from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.labels.pseudo_labels import cluster
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.state.state import State
@@ -28,7 +29,7 @@ def taken_from_known(
     that lose nothing are left out, and the largest loss comes first. The estimate runs low, since
     the known classes were fitted on most of those rows.
     """
-    state = engine_of(learner).begun
+    state = snapshot_of(learner).begun
     taken: dict[K, dict[int, float]] = {key: {} for key in groups}
     if not (keys := [key for key, rows in groups.items() if len(rows)]) or not learner.classes:
         return taken
@@ -54,12 +55,12 @@ def split_rows(
     learner: Learner, found: Discovery, rows: Sequence[int], n_parts: int
 ) -> list[list[int]]:
     """The row ids in that many clusters: the largest first, each from its most typical row."""
-    engine, rows = engine_of(learner), [*dict.fromkeys(map(int, rows))]
+    state, rows = snapshot_of(learner).begun, [*dict.fromkeys(map(int, rows))]
     if check_count(n_parts, "n_parts", least=2) > len(rows):
         raise ValueError(f"n_parts is {n_parts}; expected at most the {len(rows)} rows")
     with no_autocast(learner.device), torch.no_grad():
-        units = discovering.metric(engine.begun).embed(_features(found, engine.begun, rows))
-        labels = cluster("neighbours", units, n_parts, engine.settings.seed).cpu()
+        units = discovering.metric(state).embed(_features(found, state, rows))
+        labels = cluster("neighbours", units, n_parts, settings_of(learner).seed).cpu()
     parts, units = [], units.cpu()
     for label in range(n_parts):
         own = (labels == label).nonzero()[:, 0]

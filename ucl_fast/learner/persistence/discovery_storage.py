@@ -1,4 +1,4 @@
-"""The last discovery in a learner's folder. docs/formats.md describes the files."""
+"""The last discovery in a learner's folder. docs/reference/formats.md describes the files."""
 
 import json
 from pathlib import Path
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from ucl_fast.data.rows import Rows
-from ucl_fast.learner.engine import Engine
 from ucl_fast.learner.novelty.discover import Discovery, Group, completed
 from ucl_fast.learner.persistence import migrations as migration
+from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.ledger import Keyed, file_array, keys_of
+from ucl_fast.learner.state.state import State
 from ucl_fast.ops.inputs import as_tensor
 from ucl_fast.store import paths
 from ucl_fast.store.files import Bundle, digest, section
@@ -21,7 +22,7 @@ _ARRAYS = "scores", "rows", "p_values", "runners_up"
 
 
 def packed_discovery(
-    folder: Path, found: Discovery, engine: Engine
+    folder: Path, found: Discovery, state: State, settings: Settings
 ) -> tuple[dict[str, Any], bytes]:
     """Returns what `Bundle.write` takes: the discovery as it was proposed, without any edits."""
     values = {
@@ -32,7 +33,7 @@ def packed_discovery(
         "files": found.files,
         "fineness": found.fineness,
         "learner": found._fingerprint,
-        "row_kind": _row_kind(engine),
+        "row_kind": _row_kind(state, settings),
         "erased": found._erased,
         "changes": found._n_changes,
     }
@@ -46,11 +47,10 @@ def packed_discovery(
     return Bundle(folder, "discovery").prepare(values, tensors)
 
 
-def _row_kind(engine: Engine) -> str:
+def _row_kind(state: State, settings: Settings) -> str:
     """Returns a fingerprint of what makes the rows that a learner keeps out of its inputs."""
-    state = engine.begun
     made = [
-        engine.settings.stored()["backbone"],
+        settings.stored()["backbone"],
         state.keeps_features,
         state.model.encoder.revision,
     ]
@@ -58,10 +58,10 @@ def _row_kind(engine: Engine) -> str:
     return digest(json.dumps([*made, side]).encode())[:16]
 
 
-def is_of_this_learner(folder: Path, found: Discovery, engine: Engine) -> bool:
+def is_of_this_learner(folder: Path, found: Discovery, state: State, settings: Settings) -> bool:
     """Returns whether the learner can take the rows of the folder's discovery into its pool."""
-    stored, state, rows = Bundle(folder, "discovery").read_values(), engine.begun, found._rows.rows
-    if stored.get("row_kind") not in (None, _row_kind(engine)):
+    stored, rows = Bundle(folder, "discovery").read_values(), found._rows.rows
+    if stored.get("row_kind") not in (None, _row_kind(state, settings)):
         return False
     if not state.keeps_features:
         return state.framing is not None and rows.values.shape[1:] == state.framing.shape

@@ -1,4 +1,4 @@
-"""A learner in a folder. docs/formats.md describes the files."""
+"""A learner in a folder. docs/reference/formats.md describes the files."""
 
 import contextlib
 import dataclasses
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.learner.engine import Engine, Seen, Snapshot
+from ucl_fast.learner.engine import Engine, Seen
 from ucl_fast.learner.persistence import migrations as migration
 from ucl_fast.learner.persistence.discovery_storage import erase_from_discovery
 from ucl_fast.learner.persistence.versions import (
@@ -24,6 +24,7 @@ from ucl_fast.learner.persistence.versions import (
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.learner.state.history import Change, Past, Timeline
 from ucl_fast.learner.state.ledger import Ledger
+from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.store.files import Bundle, check_seal, differences, locked, read_json, sealed, section
 from ucl_fast.store.parts import Part, Stamps, commit

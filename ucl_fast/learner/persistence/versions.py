@@ -28,7 +28,7 @@ _CATALOGUE = dataclasses.fields(Catalogue)
 
 @dataclass(frozen=True)
 class Version:
-    """docs/formats.md lists the values and the parts."""
+    """docs/reference/formats.md lists the values and the parts."""
 
     values: dict[str, Any]
     parts: dict[str, Part]

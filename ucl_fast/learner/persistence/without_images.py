@@ -25,7 +25,7 @@ def without_images(state: State) -> dict[str, Tensor]:
     """Returns the weights, and the ids and labels of the rows that later tasks and detectors use.
 
     Those are the rows that the learner stores and, where the backbone trains, the rows that
-    detectors are fitted on. docs/formats.md lists the tensors.
+    detectors are fitted on. docs/reference/formats.md lists the tensors.
     """
     ledger = state.ledger
     stored = np.flatnonzero(ledger.alive & ledger.has_values)

@@ -7,8 +7,9 @@ import numpy as np
 from ucl_fast.data.base import some
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.rows import Progress
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import Label
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.state.ledger import JUNK, keys_of
 from ucl_fast.learner.state.state import read_rows
 from ucl_fast.workspace.exchange.annotations import Annotations
@@ -48,7 +49,7 @@ def apply_annotations(
 
 def _held_in_a_class(learner: Learner, files: list[str]) -> list[int]:
     """Returns the ids of those images that are in a class, wherever they lay when learned."""
-    state = engine_of(learner).begun
+    state = snapshot_of(learner).begun
     parts = read_rows(ItemsSource(files), state.framing, None) if files else ()
     keys = [key for rows in parts for key in keys_of(rows.values).tolist()]
     labels = state.ledger.labels_of(np.array(keys, np.int64))

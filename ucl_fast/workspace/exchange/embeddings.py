@@ -11,8 +11,9 @@ from ucl_fast.data.base import Source
 from ucl_fast.data.items import FolderSource
 from ucl_fast.data.rows import Progress
 from ucl_fast.data.shared_folders import shared_labels
+from ucl_fast.learner.access import catalogue_of
 from ucl_fast.learner.labels.reading import read_labels, spelling_of
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.store.files import write_whole
 
 
@@ -37,13 +38,13 @@ def _labels(source: Source, learner: Learner) -> np.ndarray | None:
             return np.array(shared)
         if source.label_origin != "csv":
             return source.labels()
-        labels = read_labels(source, None, engine_of(learner).catalogue, makes_classes=False)
+        labels = read_labels(source, None, catalogue_of(learner), makes_classes=False)
     except ValueError as error:
         warnings.warn(f"no labels are written: {error}", stacklevel=4)
         return None
     assert labels is not None
     meant, names = [reading.label for reading in labels.readings], learner.names
-    spelling = spelling_of(engine_of(learner).catalogue)
+    spelling = spelling_of(catalogue_of(learner))
     if all(isinstance(label, int) and label not in names for label in meant):
         return np.array(meant)[labels.index]
     texts = [x if isinstance(x, str) else spelling.write_data(x, is_csv=False) for x in meant]

@@ -14,8 +14,9 @@ from ucl_fast.data.base import Source, some
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.items import ItemsSource
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import class_name
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.discover import Discovery, Group, rows_of
 from ucl_fast.workspace.listings import confidences
 from ucl_fast.workspace.reports.pages import Picture, Section, data_uri, write_page
@@ -27,7 +28,7 @@ _NEAREST = "Nearest known class"
 
 
 def class_table(learner: Learner) -> list[list[str]]:
-    catalogue, held = engine_of(learner).begun.catalogue, Counter(learner.memory.labels.tolist())
+    catalogue, held = snapshot_of(learner).begun.catalogue, Counter(learner.memory.labels.tolist())
     rows = [["Name", "Id", "Origin", "Exemplars"]]
     for label in dict.fromkeys(catalogue.answers):
         parts = [
@@ -150,7 +151,7 @@ def write_contact_sheets(
 
 class _Sheets:
     def __init__(self, found: Discovery, source: Source | None, learner: Learner) -> None:
-        self._found, self._source, self._state = found, source, engine_of(learner).begun
+        self._found, self._source, self._state = found, source, snapshot_of(learner).begun
         self._places = {row: place for place, row in enumerate(found.rows.tolist())}
 
     def of(

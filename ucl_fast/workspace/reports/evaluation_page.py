@@ -13,9 +13,10 @@ from PIL import Image
 from ucl_fast.data.base import Source, some
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.images.resize import Framing
+from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.evaluation import ClassResult, Evaluation
 from ucl_fast.learner.labels.spelling import class_name
-from ucl_fast.learner.learner import Learner, engine_of
+from ucl_fast.learner.learner import Learner
 from ucl_fast.workspace.reports.pages import Picture, Section, data_uri, write_page
 
 _CONFUSIONS = 10
@@ -85,7 +86,7 @@ def write_evaluation(path: Path, evaluation: Evaluation, learner: Learner, sourc
     """`source` is the input that was evaluated. Embeddings have no pictures, so rows are listed."""
     if len(source) != (n_images := evaluation.n_known + evaluation.n_unknown):
         raise ValueError(f"source has {len(source)} images; the evaluation is of {n_images}")
-    names, framing = learner.names, engine_of(learner).state.framing
+    names, framing = learner.names, snapshot_of(learner).state.framing
     rows = tables(evaluation, names)
     sections = [Section("Overview", " ".join(summary(evaluation)))]
     if evaluation.classes:

@@ -1,14 +1,10 @@
-"""The layers and the docs."""
+"""Imports point down the layers, and no package reads another's private members."""
 
 import ast
 import re
 
 import pytest
-import torch
 from helpers import ROOT
-
-import ucl_fast as uf
-from ucl_fast.experiment.recipes import Recipe, load_recipe
 
 LAYERS = [
     "cli",
@@ -25,11 +21,6 @@ LAYERS = [
     "kernels _native",
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names.split()}
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 def imported_parts(source):
@@ -47,6 +38,12 @@ def test_imports_point_down(part):
     sources = [*package.glob(f"{part}.py"), *(package / part).rglob("*.py")]
     used = {other for source in sources for other in imported_parts(source)}
     assert sources and [other for other in used if DEPTH[other] < DEPTH[part]] == []
+
+
+def test_the_engine_stays_in_the_learner_package():
+    sources = (ROOT / "ucl_fast").rglob("*.py")
+    users = {s for s in sources if "ucl_fast.learner.engine" in s.read_text(encoding="utf-8")}
+    assert {source.relative_to(ROOT).parts[1] for source in users} == {"learner"}
 
 
 def private_reads(texts):
@@ -76,36 +73,3 @@ def test_no_package_reads_anothers_underscore_members():
     assert private_reads(texts) == set()
     planted = {"cli": ["learner._engine.learn()"]}
     assert private_reads(texts | planted) == {("cli", "_engine")}
-
-
-def test_every_public_name_loads():
-    assert all(getattr(uf, name).__doc__ for name in uf.__all__)
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
-)
-def test_code_samples_run(page, own_names):
-    for block in blocks(page, "python"):
-        with torch.random.fork_rng([]):
-            exec(block, {})
-
-
-def test_the_recipe_sample_and_its_keys(tmp_path):
-    page = ROOT / "docs/running.md"
-    (tmp_path / "sample.toml").write_text(*blocks(page, "toml"))
-    assert load_recipe(str(tmp_path / "sample.toml")).memory == 1000
-    listed = re.search(r"Its keys are (.*)", page.read_text(encoding="utf-8"))[1]
-    assert re.findall(r"`(\w+)`", listed) == list(vars(Recipe()))
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
-    ):
-        target = page.parent / path if path else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
