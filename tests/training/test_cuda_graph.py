@@ -62,7 +62,7 @@ def test_a_step_is_one_graph_which_is_freed_with_its_task(shapes, graphs):
 def test_the_generator_is_registered_only_where_torch_needs_that(graphs, monkeypatch, is_needed):
     assert (Version(torch.__version__).release < (2, 14)) == cuda_graph._REGISTERS_GENERATORS
     monkeypatch.setattr(cuda_graph, "_REGISTERS_GENERATORS", is_needed)
-    cuda_graph.Replayed(torch.Generator())
+    cuda_graph.GraphedStep(torch.Generator())
     assert ("generator" in graphs[0]) == is_needed
 
 

@@ -1,4 +1,4 @@
-"""One matrix over the blocks of a head, which shares their memory.
+"""One weight matrix that shares its memory with the blocks of a head.
 
 Each task's classes are a parameter of their own, so that a method can freeze them, and an optimiser
 then leaves them alone. The blocks lie one after another in one buffer, which is the matrix.
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ucl_fast.ops.operators import is_transformed
 
-_buffers = WeakIdKeyDictionary()  # by a head's first block; a copy of the head makes its own
+_buffers = WeakIdKeyDictionary()  # keyed by a head's first block, so a copy gets its own
 
 
 class _Weights(Tensor):
@@ -53,6 +53,7 @@ class _Joined(torch.autograd.Function):
 
 
 def copy_weights(weights: Tensor, values: Tensor) -> None:
+    """Overwrites the weights in place, or raises a ValueError if the shapes differ."""
     if values.shape != weights.shape:
         raise ValueError(
             f"the weights have shape {tuple(weights.shape)}, not {tuple(values.shape)}"
@@ -67,14 +68,15 @@ def joined_weights(blocks: Sequence[Tensor]) -> Tensor:
     if len(blocks) == 1:
         return blocks[0]
     buffer = _buffers.get(blocks[0])
-    if buffer is None or not _holds(buffer, blocks):
-        buffer = _buffers[blocks[0]] = _packed(blocks)
+    if buffer is None or not _is_backed_by(buffer, blocks):
+        buffer = _buffers[blocks[0]] = _move_to_one_buffer(blocks)
     has_gradient = torch.is_grad_enabled() and any(block.requires_grad for block in blocks)
     joined: Tensor = _Joined.apply(buffer, *blocks) if has_gradient else buffer
     return joined.as_subclass(_Weights)
 
 
-def _holds(buffer: Tensor, blocks: Sequence[Tensor]) -> bool:
+def _is_backed_by(buffer: Tensor, blocks: Sequence[Tensor]) -> bool:
+    """Returns whether the blocks still lie one after another in exactly this buffer."""
     end = buffer.data_ptr()
     for block in blocks:
         if block.data_ptr() != end or not block.is_contiguous():
@@ -84,7 +86,7 @@ def _holds(buffer: Tensor, blocks: Sequence[Tensor]) -> bool:
 
 
 @torch.inference_mode(False)
-def _packed(blocks: Sequence[Tensor]) -> Tensor:
+def _move_to_one_buffer(blocks: Sequence[Tensor]) -> Tensor:
     """Moves the blocks into a new buffer. Each has a storage of its own, as file formats expect."""
     buffer, start = torch.cat([block.detach() for block in blocks]), 0
     for block in blocks:

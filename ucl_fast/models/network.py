@@ -19,24 +19,25 @@ from ucl_fast.models.resnet import Descriptor, fold_batch_norms, halve_convoluti
 INFERENCE_BATCH = 128
 
 
-class Sharing(Protocol):
-    """Processes that share work."""
+class BatchSharing(Protocol):
+    """Processes that divide batches among themselves, as `training.ranks.Ranks` does."""
 
     def map(self, work: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """What the model made of some images."""
+    """A network's features and logits for some rows."""
 
     features: Tensor
     logits: Tensor
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor]) -> None:
-    """For weights that this very kind of module gave.
+    """Loads weights that a module of the same kind saved.
 
-    A file of tensors drops the versions that `state_dict` notes, which some layers ask for.
+    A file of tensors drops the layer versions that `state_dict` notes, and some layers ask for
+    them. They are taken from the module itself.
     """
     state: Any = OrderedDict(weights)
     state._metadata = getattr(module.state_dict(), "_metadata", None)
@@ -59,7 +60,7 @@ class Encoder(nn.Module):
 
     mean: Tensor
     std: Tensor
-    revision: str | None = None  # of the downloaded weights, where their source has revisions
+    revision: str | None = None  # the commit of the downloaded weights, if their source has one
 
     def __init__(
         self, backbone: nn.Module, mean: Tensor, std: Tensor, revision: str | None = None
@@ -70,7 +71,10 @@ class Encoder(nn.Module):
         self.register_buffer("std", std)
 
     def narrow(self) -> "Encoder":
-        """With ResNet-32's pooled output in place of its wide descriptor, on the same weights."""
+        """Returns the encoder that trains: ResNet-32's pooled output, on the same weights.
+
+        It differs from this one only where the backbone is a wide `Descriptor`.
+        """
         if not isinstance(self.backbone, Descriptor):
             return self
         return Encoder(self.backbone.resnet, self.mean, self.std)
@@ -82,21 +86,22 @@ class Encoder(nn.Module):
             )
         features = self.backbone((x - self.mean) / self.std)
         if not isinstance(features, Tensor) or features.ndim not in (2, 4):
-            came = getattr(features, "shape", type(features).__name__)
-            raise ValueError(f"backbone returned {came}; expected (n, d) or (n, d, h, w)")
+            returned = getattr(features, "shape", type(features).__name__)
+            raise ValueError(f"backbone returned {returned}; expected (n, d) or (n, d, h, w)")
         if not self.training:
             doubt_the_channel_axis(features, "let the backbone return their mean, (n, d)", x)
         return pooled(features, 1)
 
-    def features_of(self, rows: Rows, ranks: Sharing | None = None) -> Tensor:
+    def features_of(self, rows: Rows, ranks: BatchSharing | None = None) -> Tensor:
+        """Returns the rows' features on the model's device. Only images go through the backbone."""
         return (
             rows.values.to(self.mean.device)
             if rows.are_features
             else self.extract(rows.values, ranks)
         )
 
-    def extract(self, rows: Tensor, ranks: Sharing | None = None) -> Tensor:
-        """The features of stored images, a batch at a time, in evaluation mode."""
+    def extract(self, rows: Tensor, ranks: BatchSharing | None = None) -> Tensor:
+        """Returns the features of stored images, computed in batches and in evaluation mode."""
         device = self.mean.device
         if isinstance(self.backbone, nn.Identity):  # it has embeddings in place of images
             return rows.to(device)
@@ -124,13 +129,14 @@ class Network(nn.Module):
         logits: Tensor = self.head(self.encoder(x))
         return logits
 
-    def outputs(self, rows: Rows, ranks: Sharing | None = None) -> Outputs:
+    def outputs(self, rows: Rows, ranks: BatchSharing | None = None) -> Outputs:
+        """Returns the rows' features and logits, with no gradient."""
         features = self.encoder.features_of(rows, ranks)
         with torch.no_grad():
             return Outputs(features, self.head(features))
 
     def as_teacher(self, mixed_precision: bool = False) -> "Network":
-        """A frozen copy, in evaluation mode."""
+        """Returns a frozen copy in evaluation mode, prepared for fast forward passes."""
         teacher = copy.deepcopy(Network(self.encoder.narrow(), self.head)).eval()
         # On a GPU, the fused batch norm is cheaper than a folded one's bias, shortcut and ReLU.
         fused = mixed_precision and self.encoder.mean.is_cuda

@@ -33,6 +33,8 @@ _DINOV2_NAMES = {
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A backbone without its classifier, and the preprocessing that it was trained with."""
+
     module: nn.Module
     framing: Framing
     mean: tuple[float, ...]
@@ -41,6 +43,7 @@ class Pretrained:
 
 
 def check_name(name: str) -> None:
+    """Raises a ValueError unless the name has the form of a pretrained backbone's."""
     library, _, model = name.partition(":")
     known = name == DINOV2 or library in ("timm", "torchvision")
     if not known or not (name == DINOV2 or re.fullmatch(r"\w[\w.-]*", model)):
@@ -51,7 +54,7 @@ def check_name(name: str) -> None:
 
 
 def build(name: str, image_size: int | None, *, download: bool) -> Pretrained:
-    """Without `download` the weights are random, and nothing is read from anywhere."""
+    """Builds the named backbone. Without `download` its weights are random, and no file is read."""
     check_name(name)
     library, _, model = name.partition(":")
     builder = {DINOV2: _dinov2, "timm": _timm, "torchvision": _torchvision}[library]
@@ -60,8 +63,11 @@ def build(name: str, image_size: int | None, *, download: bool) -> Pretrained:
 
 
 @contextlib.contextmanager
-def _fetching(name: str, download: bool) -> Iterator[None]:
-    """A cut download raises any of the hub's, httpx's, pickle's or safetensors' own errors."""
+def _download_errors(name: str, download: bool) -> Iterator[None]:
+    """Turns a failed download into one OSError.
+
+    A cut download may raise the hub's, httpx's, pickle's or safetensors' own errors.
+    """
     try:
         yield
     except Exception as error:
@@ -83,7 +89,7 @@ def _import_timm() -> Any:
         ) from None
 
 
-def _unknown(library: str, name: str, known: list[str]) -> ValueError:
+def _unknown_name_error(library: str, name: str, known: list[str]) -> ValueError:
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
     return ValueError(f"{library} has no pretrained {name!r}; the nearest name is {nearest!r}")
 
@@ -92,17 +98,22 @@ def _timm(name: str, image_size: int | None, download: bool) -> Pretrained:
     timm = _import_timm()
     known = timm.list_pretrained()
     if name not in known and name not in {tagged.partition(".")[0] for tagged in known}:
-        raise _unknown("timm", name, known)
+        raise _unknown_name_error("timm", name, known)
     config = timm.get_pretrained_cfg(name)
     sized = {"img_size": image_size} if image_size and config.fixed_input_size else {}
-    with _fetching(f"timm:{name}", download):
+    with _download_errors(f"timm:{name}", download):
         module = timm.create_model(name, pretrained=download, num_classes=0, **sized)
     channels, *sides = config.input_size
     height, width = (image_size, image_size) if image_size else sides
     framing = Framing(
-        channels, height, width, config.crop_pct, config.interpolation, transform=config.crop_mode,
+        channels,
+        height,
+        width,
+        config.crop_pct,
+        config.interpolation,
+        transform=config.crop_mode,
         border=tuple(config.mean) if config.crop_mode == "border" else None,
-    )  # fmt: skip
+    )
     return Pretrained(module, framing, config.mean, config.std)
 
 
@@ -110,7 +121,7 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
     from torchvision import models
 
     if name not in (known := models.list_models(models)):
-        raise _unknown("torchvision", name, known)
+        raise _unknown_name_error("torchvision", name, known)
     weights = models.get_model_weights(name).DEFAULT
     steps = weights.transforms()
     side = image_size or steps.crop_size[0]
@@ -119,7 +130,7 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
     options: dict[str, Any] = {"image_size": side} if name.startswith("vit") else {}
     if name in ("googlenet", "inception_v3"):
         options["init_weights"] = False
-    with _fetching(f"torchvision:{name}", download):
+    with _download_errors(f"torchvision:{name}", download):
         module = models.get_model(name, weights=weights if download else None, **options)
     if hasattr(module, "aux_logits"):  # the Inception models, set as for their own weights
         module.transform_input, module.aux_logits = True, False
@@ -135,7 +146,7 @@ def _torchvision(name: str, image_size: int | None, download: bool) -> Pretraine
 
 
 def _dinov2(_: str, image_size: int | None, download: bool) -> Pretrained:
-    """Meta's own release of the weights (Oquab et al. 2023), in timm's implementation."""
+    """Builds DINOv2 (Oquab et al. 2023) in timm's implementation, with Meta's own weights."""
     timm, side = _import_timm(), image_size or 224
     if side % _PATCH:
         raise ValueError(f"image_size is {side}; {DINOV2} expects a multiple of {_PATCH}")
@@ -143,9 +154,9 @@ def _dinov2(_: str, image_size: int | None, download: bool) -> Pretrained:
     revision = None
     if download:
         hub = importlib.import_module("huggingface_hub")
-        with _fetching(DINOV2, download):
+        with _download_errors(DINOV2, download):
             path = Path(hub.hf_hub_download("facebook/dinov2-small", "model.safetensors"))
-            state = _in_timms_names(safetensors.torch.load_file(path))
+            state = _rename_for_timm(safetensors.torch.load_file(path))
         revision = path.parent.name  # the hub's cache has a folder for each commit
         grid = [side // _PATCH] * 2
         resample = timm.layers.resample_abs_pos_embed
@@ -155,7 +166,8 @@ def _dinov2(_: str, image_size: int | None, download: bool) -> Pretrained:
     return Pretrained(module, framing, *_IMAGENET, revision)
 
 
-def _in_timms_names(state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _rename_for_timm(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns Meta's weights under timm's names, with query, key and value in one matrix."""
     renamed = {}
     for name, values in state.items():
         if re.search(r"\.key\.|\.value\.|mask_token", name):

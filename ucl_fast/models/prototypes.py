@@ -20,7 +20,11 @@ _SCALE = 20.0  # gives the softmax a useful range; no decision depends on it
 
 
 class PrototypeHead(Head):
-    """The whitened cosine between the features and each class's mean, which `blocks` hold."""
+    """A head whose logits are whitened cosines between the features and each class's mean.
+
+    It needs no training. `blocks` hold the means, and the whitening comes from the scatter within
+    the classes.
+    """
 
     scatter: Tensor
     whitening: Tensor
@@ -43,13 +47,18 @@ class PrototypeHead(Head):
         self.blocks.extend(nn.Parameter(block, requires_grad=False) for block in blocks)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        for name in ("scatter", "whitening"):  # whose shapes follow the rows learned
+        for name in ("scatter", "whitening"):  # their shapes depend on the rows that were learned
             if prefix + name in state:
                 setattr(self, name, getattr(self, name).new_empty(state[prefix + name].shape))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def refit(self, features: Tensor, labels: Tensor) -> None:
-        """Starts again from new features. A class with no row keeps its mean."""
+        """Computes the means and the whitening anew. A class with no row keeps its mean.
+
+        Args:
+            features: The features (n, d).
+            labels: Each row's class, as an index into the logits.
+        """
         means, scatter = class_moments(features, labels)
         self._set_scatter(scatter)
         self._set_means(self.weight.index_put((labels.unique(),), means))
@@ -62,19 +71,36 @@ class PrototypeHead(Head):
         self.scatter, self.whitening = scatter, whitening(scatter)
 
     def embed(self, features: Tensor) -> Tensor:
-        """Unit rows in the head's own metric."""
+        """Maps features into the space in which the head takes its cosines.
+
+        Args:
+            features: The features (n, d).
+
+        Returns:
+            The centred and whitened features (n, d), each of length 1.
+        """
         return directions(unit_rows(features.float()), self.weight, self.whitening)
 
     def forward(self, features: Tensor) -> Tensor:
+        """Computes the logits.
+
+        Args:
+            features: The features (n, d).
+
+        Returns:
+            The scaled cosines (n, classes).
+        """
         means = self.weight
         return _SCALE * self.embed(features) @ directions(means, means, self.whitening).T
 
 
 def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], moved: Tensor) -> None:
-    """The metric that growing by these tasks' features and logit indices gives, to the bit.
+    """Recomputes the whitening, with the very bits that growing task by task would give.
 
     Args:
-        moved: True for the classes whose means are also set anew.
+        head: The head, which is changed in place.
+        tasks: Each task's features, and their classes as indices into the logits.
+        moved: True for the classes whose means are also recomputed.
     """
     weight, total = head.weight, None
     for features, labels in tasks:
@@ -90,16 +116,18 @@ def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], mov
 
 
 def add_rows(head: PrototypeHead, features: Tensor, labels: Tensor, counts: Tensor) -> None:
-    """Updates the means and the scatter for more rows of known classes, as Chan et al. (1979) do.
+    """Updates the means and the scatter for more rows of known classes (Chan et al. 1979).
 
     Args:
-        labels: The rows' indices into the logits.
+        head: The head, which is changed in place.
+        features: The new rows' features (n, d).
+        labels: The new rows' classes, as indices into the logits.
         counts: How many rows each class had before.
     """
     means, scatter = class_moments(features, labels)
     classes, added = labels.unique(return_counts=True)
-    weight, had = head.weight, counts[classes]
-    shifts, shares = means - weight[classes], (added / (had + added))[:, None]
-    between = scatter_of(shifts * (had[:, None] * shares).sqrt())
+    weight, n_before = head.weight, counts[classes]
+    shifts, shares = means - weight[classes], (added / (n_before + added))[:, None]
+    between = scatter_of(shifts * (n_before[:, None] * shares).sqrt())
     head._set_scatter(joined_scatter(head.scatter, joined_scatter(scatter, between)))
     head._set_means(weight.index_put((classes,), weight[classes] + shifts * shares))

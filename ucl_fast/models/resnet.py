@@ -14,7 +14,7 @@ from ucl_fast.ops.layers.convolution import Conv3x3
 
 WIDTHS = (16, 32, 64)
 BLOCKS_PER_STAGE = 5
-_DESCRIBED = (9, 10, 14)  # the end of the second stage, and both ends of the third
+_DESCRIPTOR_BLOCKS = (9, 10, 14)  # the end of the second stage, and both ends of the third
 
 
 def _conv(inputs: int, outputs: int, stride: int, generator: torch.Generator) -> nn.Conv2d:
@@ -50,10 +50,11 @@ class Block(nn.Module):
 
     @torch.jit.unused
     def _fused(self, x: Tensor) -> Tensor:
+        """Computes the block with the fused convolution and batch norm, where they apply."""
         # The kernels want the channels last. Where no hook can see it, that layout is kept between
         # the layers, and torch's usual one comes back at the end.
-        unseen = native_serves(x) and not any(map(has_hooks, self.children()))
-        restore = unseen and x.is_contiguous() and self.conv1.weight.is_contiguous()
+        is_unobserved = native_serves(x) and not any(map(has_hooks, self.children()))
+        restore = is_unobserved and x.is_contiguous() and self.conv1.weight.is_contiguous()
         x = channels_last(x) if restore else x
         y = self.conv2(batch_norm(self.conv1(x), self.norm1, None, True))
         y = batch_norm(y, self.norm2, self._shortcut(x), self.final_relu)
@@ -105,7 +106,7 @@ class Descriptor(nn.Module):
         x, parts = batch_norm(self.resnet.conv(x), self.resnet.norm, None, True), []
         for index, block in enumerate(self.resnet.blocks):
             x = block(x)
-            if index in _DESCRIBED:
+            if index in _DESCRIPTOR_BLOCKS:
                 grid = F.adaptive_avg_pool2d(x, (4, 4 if self.mirrored else 2))
                 cells = (grid + grid.flip(3))[..., :2] if self.mirrored else grid
                 parts.append(F.normalize(cells.flatten(1)))
@@ -113,11 +114,24 @@ class Descriptor(nn.Module):
 
 
 def resnet32(*, in_channels: int = 3, final_relu: bool = True, seed: int = 0) -> ResNet32:
-    """ResNet-32 without a classifier: normalised images (n, c, h, w) to 64 features.
+    """Builds ResNet-32 without a classifier.
 
     Args:
+        in_channels: The number of colour channels.
         final_relu: False leaves out the last ReLU, so that a cosine head sees both signs.
         seed: Fixes the weights, which do not come from torch's global generator.
+
+    Returns:
+        A module from normalised images (n, c, h, w) to 64 features.
+
+    Raises:
+        ValueError: `in_channels` is below 1, or `seed` is negative.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> uf.resnet32()(torch.zeros(2, 3, 8, 8)).shape
+        torch.Size([2, 64])
     """
     generator = torch.Generator().manual_seed(check_count(seed, "seed", least=0))
     return ResNet32(check_count(in_channels, "in_channels"), final_relu, generator)

@@ -11,7 +11,7 @@ _MIB = 1 << 20
 
 @contextlib.contextmanager
 def warm_heap() -> Iterator[None]:
-    """Without this, a step on the CPU faults in some hundred MB of fresh pages.
+    """Keeps freed memory in the heap, since a CPU step otherwise faults in hundreds of MB.
 
     glibc cannot report its thresholds. They are left at the values that its own adjustment reaches
     in a process that frees large blocks, and the memory is given back on the way out.

@@ -14,10 +14,16 @@ from ucl_fast.ops.devices import no_autocast, synchronise
 from ucl_fast.training.allocator import warm_heap
 
 _holding = threading.Lock()
-_holders: dict[object, list[tuple[object, Any]]] = {}  # by setting: who has changed it, from what
+# For each global setting: a token for each thread that has changed it, and the value that it found.
+_holders: dict[object, list[tuple[object, Any]]] = {}
 
 
 def check_device(device: str | torch.device | None) -> torch.device:
+    """Returns the device to use, by default CUDA if there is a GPU and else the CPU.
+
+    Raises:
+        ValueError: Torch cannot hold values on this device.
+    """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -53,7 +59,10 @@ def training_context(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _restored(name: object, get: Callable[[], Any], put: Callable[[Any], Any]) -> Iterator[None]:
-    """Gives a global setting back. Of several threads, the last to end gives back the first's."""
+    """Restores a global setting on the way out.
+
+    Where threads overlap, the last one to leave restores the value that the first one found.
+    """
     token = object()
     try:
         with _holding:
@@ -62,7 +71,7 @@ def _restored(name: object, get: Callable[[], Any], put: Callable[[Any], Any]) -
     finally:
         with _holding:
             held = _holders.get(name, [])
-            for place in [place for place, (own, _) in enumerate(held) if own is token]:
+            for place in [place for place, (other, _) in enumerate(held) if other is token]:
                 _, value = held.pop(place)
                 if place == len(held):
                     put(value)
@@ -71,18 +80,18 @@ def _restored(name: object, get: Callable[[], Any], put: Callable[[Any], Any]) -
 
 
 def global_generators(device: torch.device) -> list[Any]:
-    """The CPU's, and the device's if it has one."""
+    """Returns torch's global generator for the CPU, and the device's if it has one."""
     module = torch.get_device_module(device)
     if not hasattr(module, "get_rng_state"):
         return [torch.default_generator]
-    own: SimpleNamespace = SimpleNamespace(
+    on_device: SimpleNamespace = SimpleNamespace(
         get_state=lambda: module.get_rng_state(device),
         set_state=lambda state: module.set_rng_state(state, device),
-        manual_seed=lambda seed: own.set_state(
+        manual_seed=lambda seed: on_device.set_state(
             torch.Generator(device).manual_seed(seed).get_state()
         ),
     )
-    return [torch.default_generator, own]
+    return [torch.default_generator, on_device]
 
 
 def _cudnn_flags() -> tuple[bool, bool]:

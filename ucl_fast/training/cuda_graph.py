@@ -10,15 +10,16 @@ _WARM_UP = 3  # cuDNN, Triton and SGD set themselves up in the first calls, whic
 _REGISTERS_GENERATORS = torch.__version__ < (2, 14)  # type: ignore[operator]
 
 
-class Replayed:
-    """Runs a function of tensors that returns the loss. Every batch has one shape.
+class GraphedStep:
+    """Runs a training step eagerly a few times, then captures it and replays the capture.
 
-    It holds no reference to the function, whose owner holds this. In such a cycle the graph would
-    be freed by the garbage collector at any time, and during another capture that is a CUDA error.
+    Every batch must have one shape. The step is passed to each call and not stored, because its
+    owner holds this object. In such a cycle the garbage collector could free the graph at any time,
+    and during another capture that is a CUDA error.
     """
 
     def __init__(self, generator: torch.Generator) -> None:
-        """The function draws from `generator`, anew at each replay."""
+        """Prepares a graph whose replays each draw new numbers from `generator`."""
         self._calls = 0
         self._stream = torch.cuda.Stream(generator.device)
         self._graph = torch.cuda.CUDAGraph()

@@ -1,4 +1,4 @@
-"""The losses that keep old classes. They read nothing back from the device."""
+"""The losses that keep old classes. They never wait for the GPU, so a graph can capture them."""
 
 import math
 
@@ -15,10 +15,30 @@ def distill_loss(
     *,
     temperature: float = 2.0,
 ) -> Tensor:
-    """a * KD + (1 - a) * cross-entropy, with a the old classes' share; KD alone with no targets.
+    """Computes the distillation loss of He and Zhu's baseline.
 
+    The loss is a * KD + (1 - a) * cross-entropy, where a is the old classes' share of all classes.
     KD is the KL divergence from the teacher's softmax over its m classes to the student's over its
-    first m, both at `temperature`, with no T^2 factor. No gradient reaches the teacher.
+    first m, both at `temperature`, with no T^2 factor.
+
+    Args:
+        logits: The student's logits (n, old + new).
+        teacher_logits: The teacher's logits (n, old). No gradient reaches them.
+        targets: Each row's class, as an index into `logits`. With None, the loss is KD alone.
+        temperature: Softens both softmaxes.
+
+    Returns:
+        The mean loss of the batch, as a scalar.
+
+    Raises:
+        ValueError: The shapes do not agree, or `temperature` is not above 0.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> logits = torch.tensor([[2.0, 0.0, 1.0]])
+        >>> round(abs(float(uf.distill_loss(logits, logits[:, :2]))), 4)
+        0.0
     """
     if (
         logits.ndim != 2
@@ -52,16 +72,25 @@ def lucir_loss(
     margin: float = 0.5,
     n_rivals: int = 2,
 ) -> Tensor:
-    """LUCIR's loss (Hou et al. 2019): cross-entropy, feature drift and margin ranking.
+    """Computes LUCIR's loss (Hou et al. 2019): cross-entropy, feature drift and margin ranking.
 
     Args:
-        cosines: (n, old + new), between the features and each class's weights.
-        n_old: How many of those classes are old.
-        scale: What turns the cosines into logits.
+        cosines: The cosines (n, old + new) between the features and each class's weights.
+        features: The student's features (n, d).
+        teacher_features: The teacher's features (n, d). No gradient reaches them.
+        targets: Each row's class, as an index into `cosines`.
+        n_old: How many of the classes are old.
+        scale: The factor that turns cosines into logits.
         base_weight: The drift, mean(1 - cos(features, teacher_features)), is weighted by this times
             sqrt(old / new).
         margin: How far an old image's own cosine must lead those of its rivals.
         n_rivals: How many of the highest new-class cosines count as rivals.
+
+    Returns:
+        The mean loss of the batch, as a scalar.
+
+    Raises:
+        ValueError: The shapes do not agree, or there is no old class or no new one.
     """
     if cosines.ndim != 2 or features.shape != teacher_features.shape:
         raise ValueError(

@@ -17,6 +17,8 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """The collective calls of a `torch.distributed` group. With no group they do nothing."""
+
     group: Any = None
 
     def __post_init__(self) -> None:
@@ -31,17 +33,17 @@ class Ranks:
         return 0 if self.group is None else dist.get_rank(self.group)
 
     def agree(self, value: Tensor) -> Tensor:
-        """The first rank's value. Other processors may round otherwise, and so decide otherwise."""
+        """Returns the first rank's value, since other processors may round and decide otherwise."""
         if self.group is not None:
             value = value.contiguous()
             dist.broadcast(value, group=self.group, group_src=0)
         return value
 
     def on_first(self, work: Callable[[], _T]) -> _T:
-        """Runs on the first rank alone, however long that takes. All get its result or error."""
+        """Runs `work` on the first rank alone, and gives every rank its result or its error."""
         if self.group is None:
             return work()
-        outcome: list[Any] = [None, None, self.rank == 0]  # the last says that the work has ended
+        outcome: list[Any] = [None, None, self.rank == 0]  # result, error, has ended
         if self.rank == 0:
             with self._keeping_others_waiting():
                 try:
@@ -58,12 +60,12 @@ class Ranks:
 
     @contextlib.contextmanager
     def _keeping_others_waiting(self) -> Iterator[None]:
-        """Says "not yet" every second, since a rank that hears nothing times out."""
+        """Broadcasts "not yet" every second, since a rank that hears nothing times out."""
         ended = threading.Event()
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
         def beat() -> None:
-            with torch.cuda.device(gpu):  # which NCCL sends from; each thread has its own
+            with torch.cuda.device(gpu):  # NCCL sends from the thread's device
                 while not ended.wait(1):
                     dist.broadcast_object_list([None, None, False], group=self.group, group_src=0)
 
@@ -76,18 +78,24 @@ class Ranks:
             thread.join()
 
     def mean(self, value: Tensor) -> Tensor:
+        """Returns the mean of `value` over the ranks. It overwrites `value` with the sum."""
         if self.group is not None:
             dist.all_reduce(value, group=self.group)
         return value / self.size
 
     def map(self, work: Callable[[Tensor], Tensor], batches: Sequence[Tensor]) -> Tensor:
-        """`work` on each batch, a row for a row, joined. The ranks take the batches in turn."""
+        """Applies `work` to each batch and concatenates the results, on every rank.
+
+        The ranks take the batches in turn. `work` returns one row for each row of its batch.
+        """
         if len(batches) < self.size or self.group is None:
             return torch.cat([work(batch) for batch in batches])
-        own = torch.cat([work(batch) for batch in batches[self.rank :: self.size]])
-        whole = own.new_zeros(sum(map(len, batches)), *own.shape[1:])
+        results = torch.cat([work(batch) for batch in batches[self.rank :: self.size]])
+        whole = results.new_zeros(sum(map(len, batches)), *results.shape[1:])
         places = whole.split([len(batch) for batch in batches])[self.rank :: self.size]
-        for place, rows in zip(places, own.split([len(place) for place in places]), strict=True):
+        for place, rows in zip(
+            places, results.split([len(place) for place in places]), strict=True
+        ):
             place.copy_(rows)
         dist.all_reduce(whole, group=self.group)
         return whole

@@ -1,4 +1,4 @@
-"""Training on more rows of known classes, where the methods' own losses expect new ones."""
+"""Training on more rows of known classes, for which the methods' own losses are not defined."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,16 @@ from torch.nn import functional as F
 
 from ucl_fast.training.methods.base import Method, Step, Views
 
-_RATE = 0.1  # of the method's: most of the rows are exemplars, which a full rate would overfit
+# Most of the rows are exemplars, which the method's full learning rate would overfit.
+_RATE = 0.1
 
 
 @dataclass(frozen=True)
 class Revision(Method):
-    """A method's first loss, plus the features' drift from the teacher's."""
+    """Wraps a method for a task with no new class.
+
+    The loss is the method's first-task loss plus the features' drift from the teacher's.
+    """
 
     method: Method
 

@@ -13,7 +13,7 @@ SCHEDULES = ("one_cycle", "step")
 
 @dataclass(frozen=True)
 class Training:
-    """SGD and its schedule; `Learner` describes the fields."""
+    """The settings of SGD and its schedule. `Learner` describes each field."""
 
     epochs: int
     first_epochs: int
@@ -38,6 +38,7 @@ class Training:
             raise ValueError(f"schedule is {self.schedule!r}; expected {' or '.join(SCHEDULES)}")
 
     def check_place(self, device: torch.device, ranks: Ranks) -> None:
+        """Raises a ValueError if these settings cannot run on this device and these ranks."""
         if self.cuda_graph and device.type != "cuda":
             raise ValueError(f"cuda_graph is on, and device is {device}; expected CUDA")
         if self.cuda_graph and ranks.group is not None:
@@ -48,6 +49,7 @@ class Training:
             )
 
     def rate(self, step: int, steps: int) -> float:
+        """Returns the learning rate at this step, counted from 0, of a task with `steps` in all."""
         if self.schedule == "step":
             return self.lr * 0.1 ** (4 * step // steps)
         peak, first = 0.15 * steps - 1, self.lr / 25  # torch's OneCycleLR

@@ -14,7 +14,7 @@ from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.models.network import Network, load_weights
 from ucl_fast.store.files import section
 from ucl_fast.training.context import global_generators
-from ucl_fast.training.cuda_graph import Replayed
+from ucl_fast.training.cuda_graph import GraphedStep
 from ucl_fast.training.methods import Method, Step, Views
 from ucl_fast.training.ranks import ALONE, Ranks
 from ucl_fast.training.schedule import Training
@@ -26,9 +26,10 @@ class CheckpointSink(Protocol):
     """Holds a task's training state between epochs, so that a later process can go on."""
 
     def recall(self) -> dict[str, Tensor]:
-        """What `offer` last kept of this task, or nothing."""
+        """Returns the training state that `offer` last saved for this task, or an empty dict."""
 
-    def offer(self, state: Callable[[], dict[str, Tensor]]) -> None: ...
+    def offer(self, state: Callable[[], dict[str, Tensor]]) -> None:
+        """Is called after each epoch. It calls `state` and saves the result if a save is due."""
 
 
 class Objective(nn.Module):
@@ -41,18 +42,18 @@ class Objective(nn.Module):
         self.student, self.method, self.mixed_precision = student.train(), method, mixed_precision
         vars(self)["teacher"] = teacher  # not a submodule: it is neither saved nor synchronised
 
-    def forward(self, seen: Tensor, targets: Tensor, x: Tensor) -> Tensor:
-        """Takes the fields of `Views`."""
+    def forward(self, student_view: Tensor, targets: Tensor, teacher_view: Tensor) -> Tensor:
+        """Returns the loss of the three fields of a `Views`."""
         teacher, head = vars(self)["teacher"], self.student.head
         if teacher is None:
-            return self.method.first_loss(self._encode(self.student, seen), head, targets)
+            return self.method.first_loss(self._encode(self.student, student_view), head, targets)
         with torch.no_grad():
-            teacher_features = self._encode(teacher, x)
-        features = self._encode(self.student, seen)
+            teacher_features = self._encode(teacher, teacher_view)
+        features = self._encode(self.student, student_view)
         return self.method.loss(Step(features, head, teacher_features, teacher.head, targets))
 
     def _encode(self, network: Network, x: Tensor) -> Tensor:
-        """Only the backbone runs in bfloat16; heads and losses stay in float32."""
+        """Returns the network's features. Only the backbone may run in bfloat16."""
         mixed = self.mixed_precision and torch.autocast(x.device.type, torch.bfloat16, True, False)
         with mixed or contextlib.nullcontext():
             features: Tensor = network.encoder(x)
@@ -88,37 +89,43 @@ class Trainer:
         # A graph would keep a number as it was at capture, and reads a tensor at each replay.
         rate = torch.tensor(training.lr, device=generator.device) if training.cuda_graph else None
         self.optimiser = method.make_optimiser(
-            self.parameters, training.lr if rate is None else rate, training.momentum,
-            training.weight_decay, self.task,
-        )  # fmt: skip
-        self._shares = [float(group["lr"]) / training.lr for group in self.optimiser.param_groups]
-        self._replayed: Replayed | None = None
+            self.parameters,
+            training.lr if rate is None else rate,
+            training.momentum,
+            training.weight_decay,
+            self.task,
+        )
+        self._rate_factors = [
+            float(group["lr"]) / training.lr for group in self.optimiser.param_groups
+        ]
+        self._graphed: GraphedStep | None = None
 
     def fit(
         self,
         images: Rows,
         targets: Tensor,
         progress: Progress | None,
-        keeper: CheckpointSink | None = None,
+        checkpoints: CheckpointSink | None = None,
     ) -> list[float]:
         """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
-        self._replayed = Replayed(self.generator) if self.training.cuda_graph else None
+        self._graphed = GraphedStep(self.generator) if self.training.cuda_graph else None
         try:
-            return self._epochs(images, targets, progress, keeper)
+            return self._run_epochs(images, targets, progress, checkpoints)
         finally:
-            self._replayed = None  # which frees the graph
+            self._graphed = None  # which frees the graph
             self.optimiser.zero_grad()
 
-    def _epochs(
+    def _run_epochs(
         self,
         images: Rows,
         targets: Tensor,
         progress: Progress | None,
-        keeper: CheckpointSink | None,
+        checkpoints: CheckpointSink | None,
     ) -> list[float]:
         per_epoch = math.ceil(len(images) / self.training.batch_size)
         steps = self.epochs * per_epoch
-        losses = self._restore(kept) if keeper and (kept := keeper.recall()) else []
+        saved = checkpoints.recall() if checkpoints else {}
+        losses = self._restore(saved) if saved else []
         for epoch in range(len(losses), self.epochs):
             total = torch.zeros((), device=targets.device)
             for step, rows in enumerate(self._batches(len(images), per_epoch), epoch * per_epoch):
@@ -132,33 +139,34 @@ class Trainer:
                     f"the loss is {losses[-1]} in task {self.task}, epoch {epoch + 1}; try a "
                     "lower lr"
                 )
-            if keeper:
-                keeper.offer(lambda: self._state(losses))
+            if checkpoints:
+                checkpoints.offer(lambda: self._state(losses))
         for buffer in self.student.buffers():  # each rank saw its own part of the last batch
             buffer.copy_(self.ranks.agree(buffer))
         return losses
 
     def step(self, batch: Rows, targets: Tensor) -> Tensor:
-        """One update. Nothing is read back from the device."""
+        """Makes one update and returns its loss, without waiting for the device."""
 
-        def whole(values: Tensor, targets: Tensor) -> Tensor:
+        def draw_and_update(values: Tensor, targets: Tensor) -> Tensor:
             return self._update(*self._views(Rows(values, batch.are_features), targets))
 
-        if self._replayed is None:
-            return whole(batch.values, targets)
+        if self._graphed is None:
+            return draw_and_update(batch.values, targets)
         if self.augment is None or type(self.augment) is CropFlip:
-            return self._replayed(whole, batch.values, targets)
-        # A user's own may draw on the host, and a replay would repeat the first draw.
-        return self._replayed(self._update, *self._views(batch, targets))
+            return self._graphed(draw_and_update, batch.values, targets)
+        # A user's augmentation may draw on the host, and a replay would repeat the first draw.
+        return self._graphed(self._update, *self._views(batch, targets))
 
     def _views(self, batch: Rows, targets: Tensor) -> Views:
-        own = slice(self.ranks.rank, None, self.ranks.size)
+        """Returns the method's views of this rank's part of the batch."""
+        mine = slice(self.ranks.rank, None, self.ranks.size)
 
         def draw() -> Tensor:
             x = batch.as_inputs()
-            return (x if self.augment is None else self.augment(x, self.generator))[own]
+            return (x if self.augment is None else self.augment(x, self.generator))[mine]
 
-        return self.method.draw_views(draw, targets[own], self.generator)
+        return self.method.draw_views(draw, targets[mine], self.generator)
 
     def _update(self, *views: Tensor) -> Tensor:
         self.optimiser.zero_grad()
@@ -168,46 +176,51 @@ class Trainer:
         return loss.detach()
 
     def _set_rate(self, rate: float) -> None:
-        for group, share in zip(self.optimiser.param_groups, self._shares, strict=True):
+        for group, share in zip(self.optimiser.param_groups, self._rate_factors, strict=True):
             is_tensor = isinstance(group["lr"], Tensor)
             group["lr"] = group["lr"].fill_(share * rate) if is_tensor else share * rate
 
     def _batches(self, n_rows: int, count: int) -> Tensor:
-        """Rows for one epoch. The last batch is filled up from the first, so all have one size."""
+        """Returns one epoch's row indices, (count, batch size).
+
+        The last batch is filled up from the first, so that all have one size.
+        """
         order = torch.randperm(n_rows, generator=self.generator, device=self.generator.device)
         size = min(self.training.batch_size, n_rows + -n_rows % self.ranks.size)
         return order.repeat(1 + count * size // n_rows)[: count * size].view(count, size)
 
     def _generators(self) -> list[torch.Generator]:
-        """Ours, and the global ones that a user's backbone or augmentation may draw from."""
+        """Returns our generator, and the global ones that a user's code may draw from."""
         return [self.generator, *global_generators(self.parameters[0].device)]
 
     def _state(self, losses: list[float]) -> dict[str, Tensor]:
-        kept = {
-            # SGD's momenta keep the names that they have had in checkpoints from the first.
+        """Returns all that a later process needs to go on after this epoch."""
+        optimiser_state = {
+            # The checkpoint format stores SGD's momenta under a shorter name.
             f"momentum.{index}" if key == "momentum_buffer" else f"optimiser.{index}.{key}": values
-            for index, own in self.optimiser.state_dict()["state"].items()
-            for key, values in own.items()
+            for index, entries in self.optimiser.state_dict()["state"].items()
+            for key, values in entries.items()
             if values is not None
         }
         return {
             "losses": torch.tensor(losses, dtype=torch.float64),
             **self.student.state_dict(prefix="student."),
-            **{name: torch.as_tensor(values) for name, values in kept.items()},
+            **{name: torch.as_tensor(values) for name, values in optimiser_state.items()},
             **{f"generator.{i}": source.get_state() for i, source in enumerate(self._generators())},
         }
 
     def _restore(self, state: dict[str, Tensor]) -> list[float]:
+        """Loads what `_state` returned, and returns the losses of the finished epochs."""
         load_weights(self.student, section(state, "student"))
         parameters = [values for group in self.optimiser.param_groups for values in group["params"]]
         momenta = {f"{i}.momentum_buffer": held for i, held in section(state, "momentum").items()}
-        kept: dict[int, dict[str, Tensor]] = {}
+        optimiser_state: dict[int, dict[str, Tensor]] = {}
         for name, values in (momenta | section(state, "optimiser")).items():
             index, _, key = name.partition(".")
             if values.shape == (parameter := parameters[int(index)]).shape and key != "step":
                 values = torch.empty_like(parameter).copy_(values)  # a fused step needs one layout
-            kept.setdefault(int(index), {})[key] = values
-        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": kept})
+            optimiser_state.setdefault(int(index), {})[key] = values
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": optimiser_state})
         for place, source in enumerate(self._generators()):
             source.set_state(state[f"generator.{place}"])
         return state["losses"].tolist()

@@ -1,4 +1,4 @@
-"""What a method can decide. All methods share one training loop."""
+"""The hooks through which a method steers the one training loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,14 +11,31 @@ from torch.nn import functional as F
 
 from ucl_fast.models.heads import Head, LinearHead
 from ucl_fast.models.network import Network
-from ucl_fast.models.resnet import Descriptor, resnet32
+from ucl_fast.models.resnet import resnet32
 
 METHODS: dict[str, "Method"] = {}
+# Names that look like hooks, each with the real one. Ignoring them would train another method.
+_NOT_HOOKS = (
+    ("views", "draw_views"),
+    ("final_relu", "make_resnet"),
+    ("wide", "make_resnet"),
+    ("later_lr", "make_optimiser"),
+)
 _Kind = TypeVar("_Kind", bound=type)
 
 
 def register_method(name: str) -> Callable[[_Kind], _Kind]:
-    """A decorator that lets `Learner(method=name)` and recipes use a `Method` with its defaults."""
+    """Registers a `Method` class under a name, for `Learner(method=name)` and for recipes.
+
+    Args:
+        name: The name. It stands for an instance that is made with no arguments.
+
+    Returns:
+        A class decorator, which returns the class unchanged.
+
+    Raises:
+        ValueError: Another class is registered under this name.
+    """
 
     def register(kind: _Kind) -> _Kind:
         if name in METHODS and type(METHODS[name]).__qualname__ != kind.__qualname__:
@@ -31,62 +48,111 @@ def register_method(name: str) -> Callable[[_Kind], _Kind]:
 
 @dataclass(frozen=True)
 class Step:
-    """One batch of a task after the first. Targets index the student's logits."""
+    """What a method computes its loss from, for one batch of a task after the first.
+
+    The student is the network in training. The teacher is a frozen copy from before the task.
+    """
 
     features: Tensor
+    """The student's features (n, d) of the batch."""
     head: Head
+    """The student's head, which has the old classes and the new ones."""
     teacher_features: Tensor
+    """The teacher's features of the batch. They carry no gradient."""
     teacher_head: Head
+    """The teacher's head, which is frozen and has only the old classes."""
     targets: Tensor
+    """Each row's class, as an index into the student's logits."""
 
 
 class Views(NamedTuple):
-    """What one step is computed from."""
+    """The inputs of one training step, as `Method.draw_views` returns them."""
 
     student: Tensor
+    """The images that the student sees."""
     targets: Tensor
+    """One target for each of the student's images."""
     teacher: Tensor
+    """The images that the teacher sees."""
 
 
-class _Shorthands:
-    """Attributes that stand in for overriding a whole method."""
+class Method(ABC):
+    """The base class of continual-learning methods. A subclass must write only `loss`.
 
-    final_relu: ClassVar[bool] = True
-    wide: ClassVar[bool] = False
-    later_lr: ClassVar[float] = 1.0
+    With `cuda_graph=True`, a method must draw from the given `generator` alone, read nothing back
+    from the GPU, and use an optimiser that can be captured.
 
-
-class Method(_Shorthands, ABC):
-    """Subclass this for a method of your own. Only `loss` must be written."""
+    Examples:
+        >>> import torch
+        >>> import torch.nn.functional as F
+        >>> import ucl_fast as uf
+        >>> class Anchored(uf.Method):
+        ...     def loss(self, step):
+        ...         drift = F.mse_loss(step.features, step.teacher_features)
+        ...         return F.cross_entropy(step.head(step.features), step.targets) + drift
+        >>> learner = uf.Learner(method=Anchored(), epochs=1, device="cpu")
+        >>> images = torch.randint(256, (16, 8, 8, 3), dtype=torch.uint8)
+        >>> learner.learn(images[:8], [0, 1] * 4).classes
+        [0, 1]
+        >>> learner.learn(images[8:], [2, 3] * 4).classes
+        [2, 3]
+    """
 
     trains: ClassVar[bool] = True
-    """If not, the backbone stays frozen, and features are kept in place of images."""
+    """Whether it trains. If not, the backbone is frozen and the learner keeps only features."""
     uses_labels: ClassVar[bool] = True
-    """If not, all targets are -1, and a task is clustered and the head grown after training."""
+    """Whether training needs labels. If not, targets are -1 and clustering follows training."""
     needs_images: ClassVar[bool] = False
     """Whether a learner with no backbone must refuse it."""
     clusterer: ClassVar[str] = "kmeans"
-    """The learner's default, with this method."""
+    """The clusterer that a learner with this method uses by default."""
     detector: ClassVar[str] = "task_confidence"
-    """The learner's default, with this method."""
+    """The detector that a learner with this method uses by default."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, hook in _NOT_HOOKS:
+            if name in vars(cls) and getattr(cls, hook).__module__.startswith("ucl_fast."):
+                raise TypeError(
+                    f"{cls.__name__} defines {name}, which training does not read; override {hook}"
+                )
 
     def make_head(self) -> Head:
-        """The head, with no classes yet."""
+        """Builds the model's last layer.
+
+        Returns:
+            A head with no classes yet. The default is a `LinearHead`.
+        """
         return LinearHead()
 
     def make_resnet(self, channels: int, seed: int, mirrored: bool) -> nn.Module:
-        """The backbone "resnet32". `mirrored` says whether the augmentation flips images.
+        """Builds the backbone for `Learner(backbone="resnet32")`.
 
-        The attribute `final_relu = False` leaves out its last ReLU, and `wide = True` gives its
-        wide descriptor in place of its 64 pooled features.
+        Args:
+            channels: The number of colour channels.
+            seed: Fixes the initial weights.
+            mirrored: Whether the augmentation flips images from left to right.
+
+        Returns:
+            A module from normalised images to features. The default is `resnet32`.
         """
-        resnet = resnet32(in_channels=channels, final_relu=self.final_relu, seed=seed)
-        return Descriptor(resnet, mirrored) if self.wide else resnet
+        return resnet32(in_channels=channels, seed=seed)
 
     def trainee(
         self, student: Network, images: Tensor, targets: Tensor, generator: torch.Generator
     ) -> Network:
-        """What is trained on this task: the student, or a network that shares its backbone."""
+        """Chooses the network that is trained on a task.
+
+        Args:
+            student: The learner's network, whose head already has the task's classes.
+            images: The task's images and the exemplars, as the learner stores them.
+            targets: Each image's class, as an index into the student's logits.
+            generator: A CPU generator for any new weights.
+
+        Returns:
+            The student, which is the default, or a network that shares its backbone, such as one
+            with a projection head.
+        """
         return student
 
     def make_optimiser(
@@ -97,45 +163,89 @@ class Method(_Shorthands, ABC):
         weight_decay: float,
         task: int,
     ) -> torch.optim.Optimizer:
-        """For the task of this number, from 1. The schedule scales each group's rate.
+        """Builds the optimiser of a task. Checkpoints keep its state.
 
-        The default is SGD, at `later_lr` times the rate after the first task.
+        Args:
+            parameters: The parameters to train.
+            lr: The peak learning rate: a float, or a tensor with `cuda_graph=True`. The schedule
+                scales each group's rate from step to step.
+            momentum: The learner's `momentum`.
+            weight_decay: The learner's `weight_decay`.
+            task: The task's number, counted from 1.
+
+        Returns:
+            The optimiser. The default is SGD.
         """
         fused = parameters[0].device.type in ("cpu", "cuda")
-        rate = lr if task == 1 else lr * self.later_lr
-        return torch.optim.SGD(parameters, rate, momentum, weight_decay=weight_decay, fused=fused)
+        return torch.optim.SGD(parameters, lr, momentum, weight_decay=weight_decay, fused=fused)
 
     def draw_views(
         self, draw: Callable[[], Tensor], targets: Tensor, generator: torch.Generator
     ) -> Views:
-        """Each call of `draw` augments the batch anew. The default draws once, for `views`."""
-        x = draw()
-        return Views(*self.views(x, targets), teacher=x)
+        """Chooses what the student and the teacher see of a batch.
 
-    def views(self, x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """What the student sees of an augmented batch. The teacher sees the batch itself."""
-        return x, targets
+        Args:
+            draw: Returns a new augmentation of the batch each time that it is called.
+            targets: Each row's class, as an index into the student's logits.
+            generator: The source of any other randomness, on the training device.
+
+        Returns:
+            The views. By default both networks see the same single augmentation.
+        """
+        x = draw()
+        return Views(student=x, targets=targets, teacher=x)
 
     def first_loss(self, features: Tensor, head: Head, targets: Tensor) -> Tensor:
-        """The loss of a batch of the first task. The default is the cross-entropy."""
+        """Computes the loss of a batch of the first task, which has no teacher.
+
+        Args:
+            features: The student's features (n, d).
+            head: The student's head.
+            targets: Each row's class, as an index into the logits.
+
+        Returns:
+            A scalar. The default is the cross-entropy.
+        """
         return F.cross_entropy(head(features), targets)
 
     @abstractmethod
     def loss(self, step: Step) -> Tensor:
-        """The loss of a batch of a later task."""
+        """Computes the loss of a batch of a task after the first.
 
-    def conclude(self, head: Head, features: Tensor, targets: Tensor) -> None:
-        """Called after training, with the features of the task's images and the exemplars."""
+        Args:
+            step: The features, heads and targets of the batch.
+
+        Returns:
+            A scalar to minimise.
+        """
+
+    def conclude(self, head: Head, features: Tensor, targets: Tensor) -> None:  # noqa: B027
+        """Adjusts the head once a task's training has ended. The default does nothing.
+
+        Args:
+            head: The student's head, which may be changed in place.
+            features: The trained backbone's features of the task's images and the exemplars.
+            targets: Each row's class, as an index into the logits.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns what the method keeps from step to step or from task to task. The default is {}.
+        """Collects what the method keeps from step to step or from task to task.
 
-        It is saved with checkpoints and learners, and `undo` goes back to it. It may hold tensors,
-        arrays, numbers and text, in lists and dicts.
+        The state is saved with checkpoints and learners, and `undo` goes back to it.
+
+        Returns:
+            Tensors, arrays, numbers and text, in plain lists and dicts. The default is `{}`.
         """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Takes a copy of what `state_dict` returned. Write it if you write that."""
+        """Restores the method's state. A method that writes `state_dict` must write this too.
+
+        Args:
+            state: A copy of what `state_dict` returned.
+
+        Raises:
+            TypeError: There is a state, and the subclass has not written this method.
+        """
         if state:
             raise TypeError(f"{type(self).__name__} has a state_dict, and no load_state_dict")

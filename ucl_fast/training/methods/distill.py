@@ -1,4 +1,4 @@
-"""The paper's baseline."""
+"""Knowledge distillation with exemplars, the baseline of He and Zhu's paper."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,11 @@ from ucl_fast.training.methods.base import Method, Step, register_method
 @register_method("distill")
 @dataclass(frozen=True)
 class Distill(Method):
-    """The paper's baseline: a linear head and `distill_loss`."""
+    """Trains a linear head with `distill_loss`, as He and Zhu's baseline does.
+
+    Args:
+        temperature: Softens the teacher's and the student's softmax.
+    """
 
     temperature: float = 2.0
 

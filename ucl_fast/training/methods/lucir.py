@@ -1,10 +1,11 @@
-"""LUCIR (Hou et al. 2019)."""
+"""LUCIR: "Learning a Unified Classifier Incrementally via Rebalancing" (Hou et al. 2019)."""
 
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ucl_fast.models.heads import CosineHead, Head
+from ucl_fast.models.resnet import resnet32
 from ucl_fast.training.losses import lucir_loss
 from ucl_fast.training.methods.base import Method, Step, register_method
 
@@ -12,15 +13,24 @@ from ucl_fast.training.methods.base import Method, Step, register_method
 @register_method("lucir")
 @dataclass(frozen=True)
 class Lucir(Method):
-    """A cosine head and `lucir_loss`."""
+    """Trains a cosine head with `lucir_loss`, on a ResNet-32 without its last ReLU.
 
-    final_relu = False
+    Args:
+        base_weight: Weights the features' drift from the teacher's.
+        margin: How far an old image's own cosine must lead those of new classes.
+        n_rivals: How many of the highest new-class cosines the margin applies to.
+    """
+
     base_weight: float = 5.0
     margin: float = 0.5
     n_rivals: int = 2
 
     def make_head(self) -> Head:
         return CosineHead()
+
+    def make_resnet(self, channels: int, seed: int, mirrored: bool) -> nn.Module:
+        # Without the last ReLU, the cosine head sees features of both signs.
+        return resnet32(in_channels=channels, final_relu=False, seed=seed)
 
     def loss(self, step: Step) -> Tensor:
         assert isinstance(step.head, CosineHead)

@@ -1,4 +1,4 @@
-"""The method that trains nothing."""
+"""The method for a frozen backbone, which keeps class means and trains nothing."""
 
 from dataclasses import dataclass
 
