@@ -65,24 +65,74 @@ CALLS = {
     "n_classes": lambda x: blob_learner().learn(x, n_classes=2),
 }
 
+# What each call accepts. It must refuse every other input of WRONG.
+EXTREME = {"huge", "zeros"}
+WHOLE_NUMBERS = {"booleans", "bytes"}
+FEW_ROWS = {"no rows", "one row"}
+SCORED = FEW_ROWS | EXTREME | {"nan", "infinite"}  # a row that is not finite scores NaN
+FITTED = EXTREME | WHOLE_NUMBERS
+ANY_LOGITS = SCORED | {"narrow", "five axes"}  # a segmentation's logits have more axes
+ACCEPTED = {
+    "max_softmax": SCORED | {"narrow"},
+    "energy": SCORED | {"narrow"},
+    "score_logits": SCORED | {"narrow"},
+    "task_confidence": SCORED,
+    "weight_norms": {"none"},
+    "assign": SCORED | WHOLE_NUMBERS,
+    "centroids": FITTED | {"one row"},
+    "kmeans": FITTED | {"narrow"},
+    "init": FITTED,
+    "sample_weight": {"none"},
+    "KMeans": FITTED | {"one row", "strings", "objects", "masked"},  # as scikit-learn's does
+    "herd": FITTED | FEW_ROWS | {"narrow"},
+    "herd_by_class": FITTED | {"narrow"},
+    "class labels": set(),
+    "ExemplarMemory": FITTED | {"narrow"},
+    "ood_metrics": {"vector"},
+    "matched_accuracy": set(),
+    "calibrate": ANY_LOGITS,
+    "run": FITTED,
+    "learn": FITTED,
+    "labels": {"text"},  # one name for all rows
+    "n_classes": FITTED - {"zeros"},
+}
+SCORED_BY_DETECTOR = {
+    **dict.fromkeys(
+        ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "GEN", "TemperatureScaling"],
+        ANY_LOGITS,
+    ),
+    **dict.fromkeys(["KLMatching", "OpenMax", "RelativeLogit"], SCORED),
+    "WeightedEBO": SCORED,
+}
+FITTED_BY_DETECTOR = {
+    **dict.fromkeys(
+        ["KLMatching", "OpenMax", "RelativeLogit", "TemperatureScaling"], EXTREME | {"narrow"}
+    ),
+    **dict.fromkeys(["DICE", "fDBD", "NCI"], FITTED),
+    **dict.fromkeys(["SHE", "ViM"], FITTED - {"zeros"}),
+    **dict.fromkeys(["ReAct", "VRA"], FITTED | {"narrow", "five axes"}),
+    "GMM": FITTED - {"huge"} | {"narrow"},
+    "NNGuide": FITTED - {"huge"},
+}
 
-def try_all(call):
-    """Each gives a result, or an error of a documented type that says something."""
-    refused = 0
+
+def accepted_by(call):
+    """Returns the inputs that give a result. The others must raise an error that says something."""
+    accepted = set()
     for name, value in WRONG.items():
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 call(value)
+            accepted.add(name)
         except (ValueError, TypeError, FileNotFoundError) as error:
             assert len(str(error).split()) > 2, name
-            refused += 1
-    return refused
+    return accepted
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_functions(name):
-    assert try_all(CALLS[name]) >= 10
+    assert accepted_by(CALLS[name]) == ACCEPTED[name]
 
 
 @pytest.mark.parametrize("name", ON_OUTPUTS)
@@ -90,18 +140,23 @@ def test_detectors(name):
     head = linear_layer(torch.from_numpy(X[[0, -1]]), torch.zeros(2))
     options = {"KNN": {"k": 2}, "NNGuide": {"k": 2}, "ViM": {"d": 2}}
     detector = unfitted(name, None, head, **options.get(name, {}))
+    if name == "WeightedEBO":
+        detector = uf.detectors.WeightedEBO(None, torch.ones(X.shape[1]))
     kind = "logits" if hasattr(detector, "predict_logits") else "features"
     fit = getattr(detector, f"fit_{kind}")
-    assert try_all(getattr(fit(X, Y), f"predict_{kind}")) >= 10
-    assert not detector.requires_fit or try_all(lambda x: fit(x, Y)) >= 10
+    scored = accepted_by(getattr(fit(X, Y), f"predict_{kind}"))
+    assert scored == SCORED_BY_DETECTOR.get(name, SCORED | WHOLE_NUMBERS)
+    if detector.requires_fit:
+        fitted = accepted_by(lambda x: fit(x, Y))
+        assert fitted == FITTED_BY_DETECTOR.get(name, FITTED | {"narrow"})
 
 
 @pytest.mark.parametrize("method", ["predict", "novelty", "decide", "discover"])
 def test_learners(shapes, method):
     on_images = small_learner(epochs=1, holdout=0.5)
     on_images.learn(*task(shapes, [0, 1]))
-    assert try_all(getattr(on_images, method)) == len(WRONG)
-    assert try_all(getattr(blob_learner(), method)) >= 10
+    assert accepted_by(getattr(on_images, method)) == set()
+    assert accepted_by(getattr(blob_learner(), method)) == FITTED | FEW_ROWS
 
 
 def in_a_worker(rows):

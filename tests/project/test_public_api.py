@@ -1,6 +1,7 @@
 """A program written against an earlier release keeps working.
 
-After adding to the public surface, run `python tests/test_public_api.py` to pin that too.
+After adding to the documented names, pin them too with
+`PYTHONPATH=tests python tests/project/test_public_api.py`.
 """
 
 import inspect
@@ -17,7 +18,7 @@ PINNED = FIXTURES / "public_api.json"
 
 
 def parameters(function):
-    """A positional one has its place, and an optional one its default."""
+    """Lists the parameters, with the place of a positional one and any default."""
     found = []
     for place, p in enumerate(inspect.signature(function).parameters.values()):
         if p.name.startswith("_"):
@@ -29,21 +30,40 @@ def parameters(function):
     return found
 
 
+def documented_members(kind, exported):
+    """Returns the public members with a docstring, but for those of an exported base class."""
+    bases = [base for base in kind.__mro__[1:] if base in exported]
+    return {
+        name
+        for owner in kind.__mro__
+        if owner.__module__.startswith("ucl_fast")
+        for name, member in vars(owner).items()
+        if not name.startswith("_")
+        and (inspect.isroutine(member) or isinstance(member, property))
+        and getattr(member, "__module__", "ucl_fast").startswith("ucl_fast")
+        and member.__doc__
+        and not any(hasattr(base, name) for base in bases)
+    }
+
+
 def surface():
-    found = {}
-    for module in (uf, uf.detectors):
-        for name in set(module.__all__) - {"detectors"}:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if not callable(value):
-                found[path] = [repr(value)]
-                continue
-            is_class = isinstance(value, type)
-            found[path] = [] if is_class and issubclass(value, Exception) else parameters(value)
-            ours = [c for c in value.__mro__ if "ucl_fast" in c.__module__] if is_class else []
-            for key in {key for kind in ours for key in vars(kind) if not key.startswith("_")}:
-                member = getattr(value, key)
-                if "ucl_fast" in getattr(member, "__module__", "ucl_fast"):
-                    found[f"{path}.{key}"] = parameters(member) if inspect.isroutine(member) else []
+    """Returns the parameters of each call and command that the reference documents."""
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in (uf, uf.detectors)
+        for name in set(module.__all__) - {"detectors"}
+    }
+    classes, found = [value for value in public.values() if isinstance(value, type)], {}
+    for path, value in public.items():
+        if not callable(value):
+            found[path] = [repr(value)]
+        elif value in classes and issubclass(value, Exception):
+            found[path] = []
+        else:
+            found[path] = parameters(value)
+        for name in documented_members(value, classes) if value in classes else ():
+            member = getattr(value, name)
+            found[f"{path}.{name}"] = parameters(member) if inspect.isroutine(member) else []
     for name, command in typer.main.get_command(app).commands.items():
         found[f"ucl-fast {name}"] = [
             f"{place}:" * (not p.opts[0].startswith("-"))
@@ -55,7 +75,7 @@ def surface():
 
 
 def breaks(pinned, current):
-    """What is gone or changed, and new parameters that have no default."""
+    """Lists what is gone or changed, and new parameters that have no default."""
     problems = [name for name in pinned if name not in current]
     for name in pinned.keys() & current.keys():
         kept = {*current[name], *(p.partition("=")[0] for p in current[name])}  # may gain a default

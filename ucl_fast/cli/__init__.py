@@ -5,20 +5,23 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import typer
 
 from ucl_fast.cli import (
-    corrections,
-    exchange,
-    experiments,
+    check,
+    classes,
+    discover,
+    evaluate,
     export,
-    judging,
-    machine,
-    own_data,
+    history,
+    learn,
     rank,
+    rebuild,
     review,
+    run,
+    share,
 )
 
 app = typer.Typer(
@@ -27,13 +30,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     no_args_is_help=True,
 )
-_PANELS = {
-    "Every week": (*own_data.COMMANDS[:2], *review.COMMANDS, *own_data.COMMANDS[2:]),
-    "Corrections": corrections.COMMANDS,
-    "Judge and rebuild": (*rank.COMMANDS, *judging.COMMANDS),
-    "Other tools": (*exchange.COMMANDS, *export.COMMANDS),
-    "Experiments": experiments.COMMANDS,
-    "This machine": machine.COMMANDS,
+_PANELS: dict[str, list[Callable[..., None]]] = {
+    "Every week": [
+        learn.learn,
+        discover.discover,
+        review.review,
+        discover.regroup,
+        discover.accept,
+        discover.reject,
+        discover.observe,
+        learn.predict,
+    ],
+    "Corrections": [
+        classes.classes,
+        classes.move,
+        classes.remove,
+        history.history,
+        history.undo,
+        history.clear_history,
+    ],
+    "Judge and rebuild": [rank.rank, evaluate.evaluate, rebuild.rebuild],
+    "Other tools": [share.share, share.correct, share.embed, export.export],
+    "Experiments": [run.run, run.report, run.reproduce],
+    "This machine": [check.check],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
@@ -41,7 +60,7 @@ for _panel, _commands in _PANELS.items():
 
 
 class _Stopped(BaseException):
-    """Ctrl-C or SIGTERM. Typer would swallow a KeyboardInterrupt, with the notes added to it."""
+    """Raised on Ctrl-C or SIGTERM. Typer would swallow a KeyboardInterrupt and its notes."""
 
 
 def _stop(number: int, _: object) -> None:
@@ -50,6 +69,7 @@ def _stop(number: int, _: object) -> None:
 
 @contextlib.contextmanager
 def _stoppable() -> Iterator[None]:
+    """Turns Ctrl-C and SIGTERM into `_Stopped`, and restores their handlers afterwards."""
     in_main = threading.current_thread() is threading.main_thread()
     before = {n: signal.signal(n, _stop) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
     try:
@@ -64,6 +84,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs one command and returns its exit status: 1 for an error, and 2 for a wrong usage."""
     try:
         with _stoppable(), warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)

@@ -30,6 +30,3 @@ def export(
     print(*done.metadata["preprocessing"]["steps"])
     but = f", but for {done.n_borderline} within rounding of a boundary" * bool(done.n_borderline)
     print(f"It decides as the learner does on {done.n_checked} rows{but}.")
-
-
-COMMANDS = (export,)

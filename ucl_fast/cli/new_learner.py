@@ -45,7 +45,7 @@ _OPTIONS = {
 
 
 def with_settings(command: Callable[..., None]) -> Callable[..., None]:
-    """Makes options of a command's `settings`, which then holds those that were given."""
+    """Gives a command the options of a new learner. Its `settings` then holds those given."""
 
     @functools.wraps(command)
     def wrapped(**arguments: Any) -> None:
@@ -63,8 +63,8 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def announced(workspace: "Workspace") -> Iterator[None]:
-    """Before the work, which may take long, and after its tables: the name may be mistyped."""
+def announcing_new_learner(workspace: "Workspace") -> Iterator[None]:
+    """Says before and after the work that a learner is new, since the folder may be mistyped."""
     if is_new := not workspace.holds_learner():
         print(f"{workspace.folder} holds no learner, so a new one is begun.", flush=True)
     yield

@@ -42,6 +42,7 @@ def open_images(
     class_level: int | None = None,
     labelled: "Split | None" = None,
 ) -> "Source":
+    """Opens a command's IMAGES argument, and refuses options that do not apply to its kind."""
     from ucl_fast.data.folders import ImageFolder
     from ucl_fast.data.open import open_source
     from ucl_fast.data.tables.table import Table, is_table_path
@@ -62,6 +63,7 @@ def open_images(
 
 
 def split_pairs(options: list[str] | None) -> list[tuple[str, str]]:
+    """Returns the two sides of each LEFT=RIGHT option."""
     pairs = [option.partition("=") for option in options or ()]
     if wrong := [left for left, sign, _ in pairs if not sign]:
         raise ValueError(f"{wrong[0]!r} has no '='; expected two parts, as in 10=tiger")
@@ -69,12 +71,13 @@ def split_pairs(options: list[str] | None) -> list[tuple[str, str]]:
 
 
 def given_settings(**options: Any) -> dict[str, Any]:
+    """Returns the options that were given, as arguments of `Learner`."""
     given = {key: value for key, value in options.items() if value is not None}
     return given | ({"backbone": None} if given.get("backbone") == "none" else {})
 
 
 def output_file(out: Path, suffix: str) -> Path:
-    """Checked before the work, which may take long."""
+    """Returns the path to write. It is checked now, since the work may take long."""
     out = out.expanduser()
     if out.suffix.lower() != suffix or out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out is {out}; expected a {suffix} file in a folder that exists")

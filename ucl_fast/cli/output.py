@@ -22,6 +22,7 @@ def show_classes(learner: "Learner", title: str = "") -> None:
 
 
 def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery") -> None:
+    """Prints the proposals, their drift marks, the watch list and where the files are."""
     from ucl_fast.workspace.reports import contact_sheets
 
     print(contact_sheets.summary(found))
@@ -36,7 +37,7 @@ def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery
 
 
 def show_corrections(learner: "Learner", labels: Iterable[int | str]) -> None:
-    """A mistyped name makes a class, which this table shows at once."""
+    """Prints how many images went to each class, so that a mistyped name shows at once."""
     from ucl_fast.learner.labels.spelling import class_name
     from ucl_fast.learner.state.ledger import JUNK
 

@@ -12,6 +12,7 @@ import ucl_fast as uf
 
 
 def is_reference(text: str) -> bool:
+    """Returns whether the text has the form FILE.py:NAME."""
     return ".py:" in text
 
 
@@ -41,7 +42,11 @@ def load_detectors(given: list[str]) -> dict[str, Any]:
 
 
 def _own_detector(reference: str) -> Any:
-    """A class that reads logits or features needs no model. Other makers are given each step's."""
+    """Returns the detector that FILE.py:NAME names or makes.
+
+    A class that reads logits or features is made with no model. Any other class or function is
+    later called with each step's model.
+    """
     with running(reference, "detector") as found:
         makes_one: bool = inspect.isclass(found) or inspect.isfunction(found)
         if not makes_one:

@@ -77,9 +77,16 @@ def rank(
         given, rows = None, path
     with terminal.bar("Ranking") as progress:
         ranking = uf.rank_detectors(
-            given, rows, others, labels=labels and map_npy(labels.expanduser()), train=train,
-            detectors=detector or None, folds=folds, seed=seed, progress=progress,
-        )  # fmt: skip
+            given,
+            rows,
+            others,
+            labels=labels and map_npy(labels.expanduser()),
+            train=train,
+            detectors=detector or None,
+            folds=folds,
+            seed=seed,
+            progress=progress,
+        )
     terminal.show_table("", ranking.table())
     print(*ranking.remarks(), sep="\n")
     ranking.plot(out)
@@ -87,6 +94,7 @@ def rank(
 
 
 def _classifier(reference: str, device: str | None) -> Any:
+    """Returns the module that FILE.py:NAME names or makes, on the device."""
     import torch
 
     from ucl_fast.training.context import check_device
@@ -97,6 +105,3 @@ def _classifier(reference: str, device: str | None) -> Any:
         name = reference.rpartition(":")[2]
         raise TypeError(f"{name}() returned a {type(made).__name__}; expected a torch.nn.Module")
     return made.to(check_device(device))
-
-
-COMMANDS = (rank,)

@@ -6,8 +6,7 @@ from typing import Annotated
 from typer import Option
 
 import ucl_fast as uf
-from ucl_fast.cli.options import Device
-from ucl_fast.cli.own_data import Folder
+from ucl_fast.cli.options import Device, Folder
 
 
 def review(
@@ -30,6 +29,3 @@ def review(
     except BaseException as stop:
         stop.add_note("the draft is saved; run the command again to go on")
         raise
-
-
-COMMANDS = (review,)

@@ -22,9 +22,11 @@ def check(
     wrong = []
     for found in (outcome for place in places for outcome in kernel_check.check(place)):
         figures = (
-            f"{found.error:.1e}", f"{found.limit:.0e}", f"{1e3 * found.seconds:.3f} ms",
+            f"{found.error:.1e}",
+            f"{found.limit:.0e}",
+            f"{1e3 * found.seconds:.3f} ms",
             f"{found.plain_seconds / found.seconds:.1f}x",
-        )  # fmt: skip
+        )
         verdict = "ok" if found.passed else "FAILED" if found.failure else "WRONG"
         print(row(*found[:3], *([""] * 4 if found.failure else figures), verdict), flush=True)
         if not found.passed:
@@ -32,6 +34,3 @@ def check(
     print("\nErrors are against float64. The speed-up is over plain torch on the same device.")
     if wrong:
         raise FloatingPointError(f"these kernels did not pass: {'; '.join(wrong)}")
-
-
-COMMANDS = (check,)

@@ -1,4 +1,4 @@
-"""The commands of a week's work on one saved learner."""
+"""The commands `discover`, `regroup`, `accept`, `reject` and `observe`."""
 
 import shlex
 from collections.abc import Callable
@@ -8,20 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import ucl_fast as uf
-from ucl_fast.cli.new_learner import announced, with_settings
+from ucl_fast.cli.new_learner import announcing_new_learner, with_settings
 from ucl_fast.cli.options import (
     Accept,
-    ClassLevel,
     Column,
     Device,
     Folder,
     Images,
-    LabelColumn,
-    Labels,
     Names,
     Skip,
     open_images,
-    output_file,
     split_pairs,
 )
 from ucl_fast.cli.output import show_classes, show_corrections, show_discovery
@@ -44,37 +40,6 @@ Fineness = Annotated[
 
 
 @with_settings
-def learn(
-    folder: Folder,
-    images: Images,
-    n_classes: Annotated[
-        int | None, Option(help="Find this many new classes, and use no labels.")
-    ] = None,
-    labels: Labels = None,
-    skip_unreadable: Skip = False,
-    device: Device = None,
-    input_column: Column = None,
-    label_column: LabelColumn = None,
-    class_level: ClassLevel = None,
-    *,
-    settings: dict[str, Any],
-) -> None:
-    """Learn from labelled images, one folder a class. The first call makes the learner."""
-    from ucl_fast.data.arrays import FileLabels, map_npy
-
-    source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
-    own_labels = labels and FileLabels(map_npy(labels.expanduser()))
-    with announced(workspace := uf.Workspace(folder, device=device)):
-        with terminal.bar("Learning") as progress:
-            learner, learned = workspace.learn(
-                source, own_labels, n_classes=n_classes, progress=progress, **settings
-            )
-        if learned.copies:
-            print(f"{learned.copies} of {len(source)} are copies or near-copies, which count once.")
-        show_classes(learner, f"Learned {len(learned.classes)} new classes")
-
-
-@with_settings
 def discover(
     folder: Folder,
     images: Images,
@@ -93,11 +58,17 @@ def discover(
     In a folder that holds no learner, it makes one that knows no class yet.
     """
     source = open_images(images, skip_unreadable, input_column)
-    with announced(workspace := uf.Workspace(folder, device=device)):
+    with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
         learner, found = _search(
-            workspace.discover, images, source, accept=accept, min_size=min_size,
-            fineness=fineness, discard_edits=discard_edits, settings=settings,
-        )  # fmt: skip
+            workspace.discover,
+            images,
+            source,
+            accept=accept,
+            min_size=min_size,
+            fineness=fineness,
+            discard_edits=discard_edits,
+            settings=settings,
+        )
         _show_for_review(workspace, learner, found)
 
 
@@ -192,45 +163,29 @@ def observe(
     In a folder that holds no learner, it makes one.
     """
     source = open_images(images, skip_unreadable, input_column)
-    with announced(workspace := uf.Workspace(folder, device=device)):
+    with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
         learner, found = _search(
-            workspace.observe, images, source, accept=accept, min_size=min_size,
-            fineness=fineness, discard_edits=discard_edits, settings=settings,
-        )  # fmt: skip
+            workspace.observe,
+            images,
+            source,
+            accept=accept,
+            min_size=min_size,
+            fineness=fineness,
+            discard_edits=discard_edits,
+            settings=settings,
+        )
         show_discovery(workspace, learner, found)
         print(f"New classes: {len(found.new_classes)}. The batch is remembered.")
-
-
-def predict(
-    folder: Folder,
-    images: Images,
-    out: Annotated[Path, Option(help="The CSV to write.")] = Path("predictions.csv"),
-    accept: Accept = 0.95,
-    skip_unreadable: Skip = False,
-    device: Device = None,
-    input_column: Column = None,
-) -> None:
-    """Write a CSV of each image's nearest class, novelty score, decision and runner-up."""
-    out = output_file(out, ".csv")
-    source = open_images(images, skip_unreadable, input_column)
-    with terminal.bar("Reading") as progress:
-        decided = uf.Workspace(folder, device=device).predict(
-            source, out, accept=accept, progress=progress
-        )
-    if decided.is_novel is not None:
-        novel = int(decided.is_novel.sum())
-        print(f"Of {len(source)}: {len(source) - novel} known and {novel} novel.")
-    print(f"Predictions: {out}")
 
 
 def _search(
     step: Callable[..., tuple["Learner", "Discovery"]], images: Path, source: Any, **options: Any
 ) -> tuple["Learner", "Discovery"]:
+    """Calls a workspace's `discover` or `observe` under a progress bar."""
     with terminal.bar("Discovering, in %") as show:
         return step(
-            source, title=f"New classes in {images.resolve().name}",
-            progress=lambda done, total: show(100 * done // total, 100), **options,
-        )  # fmt: skip
-
-
-COMMANDS = (learn, discover, regroup, accept, reject, observe, predict)
+            source,
+            title=f"New classes in {images.resolve().name}",
+            progress=lambda done, total: show(100 * done // total, 100),
+            **options,
+        )

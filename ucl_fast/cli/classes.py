@@ -1,4 +1,4 @@
-"""The commands that correct what a learner holds, and take changes back."""
+"""The commands `classes`, `move` and `remove`, which correct what a learner holds."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ucl_fast.data.base import Source
     from ucl_fast.learner.learner import Learner
 
-Held = Annotated[
+HeldImages = Annotated[
     list[Path],
     Argument(help="Image files; or one folder, table or array."),
 ]
@@ -40,31 +40,31 @@ def classes(
     what = "; ".join(f"{verb} {', '.join(given)}" for verb, given in asked.items() if given)
     with uf.Workspace(folder, device=device).editing() as learner, learner.one_change(what):
         if drop:
-            learner.drop(*(_class(learner, label) for label in drop))
+            learner.drop(*(_read_class(learner, label) for label in drop))
         for label, kept in split_pairs(merge):
-            learner.merge(_class(learner, kept), _class(learner, label))
+            learner.merge(_read_class(learner, kept), _read_class(learner, label))
         for text in split or ():
             label, _, parts = text.rpartition("=")
             is_counted = label and parts.isdecimal() and text not in learner.names.values()
             learner.split(
-                _class(learner, label if is_counted else text), int(parts) if is_counted else 2
+                _read_class(learner, label if is_counted else text), int(parts) if is_counted else 2
             )
         for label, text in split_pairs(name):
-            learner.rename(_class(learner, label), text)
+            learner.rename(_read_class(learner, label), text)
     show_classes(learner)
 
 
 def move(
     folder: Folder,
-    images: Held,
+    images: HeldImages,
     to: Annotated[str, Option(metavar="CLASS", help="A class's id or name, or a new name.")],
     device: Device = None,
     input_column: Column = None,
 ) -> None:
     """Move images to another class."""
-    source = _open(images, input_column)
+    source = _open_all(images, input_column)
     with uf.Workspace(folder, device=device).editing() as learner:
-        label = _class(learner, to)
+        label = _read_class(learner, to)
         if label == to and to.isdecimal() and to not in learner.names.values():
             raise ValueError(f"there is no class {to}; say name:{to} for a new class of that name")
         learner.move(source, label)
@@ -73,46 +73,20 @@ def move(
 
 def remove(
     folder: Folder,
-    images: Held,
+    images: HeldImages,
     junk: Annotated[bool, Option("--junk", help="Also keep them from being proposed.")] = False,
     device: Device = None,
     input_column: Column = None,
 ) -> None:
     """Take images out of the learner. Their files stay."""
-    source = _open(images, input_column)
+    source = _open_all(images, input_column)
     with uf.Workspace(folder, device=device).editing() as learner:
         learner.remove(source, junk=junk)
     show_classes(learner, f"Images removed: {len(source)}")
 
 
-def history(folder: Folder) -> None:
-    """List the changes that can be undone, the latest last."""
-    changes = uf.Workspace(folder, device="cpu").load().history
-    for change in changes:
-        print(f"{change.time}  {change.what}")
-    if not changes:
-        print("There is no change to undo.")
-
-
-def undo(
-    folder: Folder,
-    device: Device = None,
-    discard_edits: Annotated[
-        bool, Option("--discard-edits", help="Go on though that loses an earlier review's work.")
-    ] = False,
-) -> None:
-    """Take back the latest change."""
-    change = uf.Workspace(folder, device=device).undo(discard_edits=discard_edits)
-    print(f"Undid the change of {change.time}: {change.what}")
-
-
-def clear_history(folder: Folder) -> None:
-    """Forget the changes that can be undone, and erase all removed rows from the folder now."""
-    count = uf.Workspace(folder, device="cpu").clear_history()
-    print(f"Changes that can no longer be undone: {count}. Removed rows are erased.")
-
-
-def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
+def _open_all(images: list[Path], input_columns: list[str] | None) -> "Source":
+    """Opens one folder, table or array, or several image files."""
     from ucl_fast.data.open import open_source
 
     if len(images) == 1:
@@ -122,7 +96,8 @@ def _open(images: list[Path], input_columns: list[str] | None) -> "Source":
     return open_source(images)
 
 
-def _class(learner: "Learner", text: str) -> int | str:
+def _read_class(learner: "Learner", text: str) -> int | str:
+    """Returns the id of the class that a command's argument means, or else a new name."""
     from ucl_fast.learner.labels.spelling import Spelling
 
     if not learner.classes:
@@ -131,6 +106,3 @@ def _class(learner: "Learner", text: str) -> int | str:
             "images"
         )
     return Spelling(learner.classes, learner.names).read_argument(text)
-
-
-COMMANDS = (classes, move, remove, history, undo, clear_history)

@@ -1,4 +1,4 @@
-"""The commands that run the paper's protocol, and read its results."""
+"""The commands `run`, `report` and `reproduce`, for the paper's protocol."""
 
 import contextlib
 import itertools
@@ -9,9 +9,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from ucl_fast.cli import own_code
 from ucl_fast.cli.options import Device
-from ucl_fast.experiment import tables, terminal
+from ucl_fast.experiment import terminal
 
 Data = Annotated[
     str, Option(help="digits, cifar100, or an .npz with x_train, y_train, x_test, y_test.")
@@ -62,18 +61,28 @@ def run(
         if is_embedded := dataset.x_train.ndim == 2:
             more |= {"backbone": None, "augment": False}
         settings = recipes.load_recipe(recipe, "prototypes" if is_embedded else None).changed(
-            method=method, step_size=step_size, first_task=first_task, tasks=tasks, epochs=epochs,
-            seed=seed, order_seed=order_seed, true_labels=true_labels or None,
-        )  # fmt: skip
+            method=method,
+            step_size=step_size,
+            first_task=first_task,
+            tasks=tasks,
+            epochs=epochs,
+            seed=seed,
+            order_seed=order_seed,
+            true_labels=true_labels or None,
+        )
         name = f"{Path(data).stem}-{settings.method}{'-true-labels' * settings.true_labels}"
         folders = [out] if out else _numbered(Path("runs", name))
         for folder in folders:
             try:
                 with terminal.training_bars() as progress:
                     results = protocol.run(
-                        settings.learner(device, **more), dataset, **settings.protocol(),
-                        out=folder, start_from=start_from, progress=progress if is_first else None,
-                    )  # fmt: skip
+                        settings.learner(device, **more),
+                        dataset,
+                        **settings.protocol(),
+                        out=folder,
+                        start_from=start_from,
+                        progress=progress if is_first else None,
+                    )
                 break
             except OtherRunError:
                 if out:
@@ -85,7 +94,7 @@ def run(
 
 @contextlib.contextmanager
 def _ranks(device: str | None) -> Iterator[tuple[Any, str | None, bool]]:
-    """Under torchrun: the process group, this rank's device, and whether it is the first."""
+    """Yields torchrun's process group, this rank's device, and whether it is the first rank."""
     if "LOCAL_RANK" not in os.environ:
         yield None, device, True
         return
@@ -104,27 +113,12 @@ def _ranks(device: str | None) -> Iterator[tuple[Any, str | None, bool]]:
 
 @contextlib.contextmanager
 def _resumable() -> Iterator[None]:
+    """Adds to any error or interrupt the note that the same command resumes the run."""
     try:
         yield
     except BaseException as stop:
         stop.add_note("the same command goes on from the last checkpoint")
         raise
-
-
-def score_detectors(
-    folder: Path, detectors: list[str] | None, data: str | None, device: str | None
-) -> None:
-    """Prints what `evaluate` finds on a run's folder."""
-    from ucl_fast.experiment import evaluation
-
-    named = own_code.load_detectors(detectors) if detectors else None
-    with terminal.bar("Steps") as progress:
-        results = evaluation.evaluate(folder, named, data=data, device=device, progress=progress)
-    if ood := results["average"]["ood"]:
-        results["average"]["ood"] = dict(sorted(ood.items(), key=lambda pair: -pair[1]["auroc"]))
-    terminal.show_results(results)
-    for line in tables.left_out_lines(results.get("left_out", {})):
-        print(line)
 
 
 def report(
@@ -172,8 +166,6 @@ def reproduce(
 
 
 def _numbered(folder: Path) -> Iterator[Path]:
+    """Yields the folder, and then the same name with -2, -3 and so on."""
     yield folder
     yield from (folder.with_name(f"{folder.name}-{n}") for n in itertools.count(2))
-
-
-COMMANDS = (run, report, reproduce)

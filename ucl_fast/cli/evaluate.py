@@ -1,4 +1,4 @@
-"""The commands that judge a learner, and try it on another backbone."""
+"""The command `evaluate`, for a learner on labelled images or for detectors on a run."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,12 +6,11 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ucl_fast as uf
-from ucl_fast.cli import experiments
+from ucl_fast.cli import own_code
 from ucl_fast.cli.options import (
     ClassLevel,
     Column,
     Device,
-    Folder,
     LabelColumn,
     Labels,
     Skip,
@@ -19,8 +18,7 @@ from ucl_fast.cli.options import (
     open_images,
     output_file,
 )
-from ucl_fast.cli.output import show_classes
-from ucl_fast.experiment import terminal
+from ucl_fast.experiment import tables, terminal
 
 
 def evaluate(
@@ -63,7 +61,7 @@ def evaluate(
                 "no images were given; expected evaluate MODEL IMAGES, or evaluate RUN with no "
                 "option but --detector, --data and --device"
             )
-        experiments.score_detectors(folder, detector, data, device)
+        _score_detectors(folder, detector, data, device)
         return
     if detector:
         raise ValueError("--detector is for a run's folder alone; a learner has its own")
@@ -77,44 +75,29 @@ def evaluate(
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "test")
     with terminal.bar("Reading") as progress:
         learner, evaluation = workspace.evaluate(
-            source, page, labels and FileLabels(map_npy(labels.expanduser())), progress=progress,
+            source,
+            page,
+            labels and FileLabels(map_npy(labels.expanduser())),
+            progress=progress,
             **given_settings(accept=accept),
-        )  # fmt: skip
+        )
     print(*evaluation_page.summary(evaluation), sep="\n")
     for title, rows in evaluation_page.tables(evaluation, learner.names).items():
         terminal.show_table(title, rows)
     print(f"Page: {page}")
 
 
-def rebuild(
-    folder: Folder,
-    new: Annotated[Path, Argument(help="The folder for the new learner.")],
-    backbone: Annotated[
-        str | None, Option(help="dinov2-small, timm:NAME, torchvision:NAME or resnet32.")
-    ] = None,
-    method: Annotated[str | None, Option(help="prototypes, distill, lucir or refine.")] = None,
-    image_size: Annotated[int | None, Option(help="The side that images are scaled to.")] = None,
-    value_range: Annotated[
-        tuple[float, float] | None, Option(help="Black and white in 16-bit or float grey files.")
-    ] = None,
-    memory: Annotated[int | None, Option(help="How many exemplars it keeps.")] = None,
-    holdout: Annotated[
-        float | None, Option(help="The share of each class that sets the threshold.")
-    ] = None,
-    epochs: Annotated[int | None, Option(help="Epochs a task, if it trains.")] = None,
-    seed: Annotated[int | None, Option(help="Fixes what is random.")] = None,
-    pool: Annotated[int | None, Option(help="How many unlearned images it keeps.")] = None,
-    undo_depth: Annotated[int | None, Option(help="How many changes can be undone.")] = None,
-    device: Device = None,
+def _score_detectors(
+    folder: Path, detectors: list[str] | None, data: str | None, device: str | None
 ) -> None:
-    """Learn the same classes, names and corrections anew from their files, with other settings."""
-    given = given_settings(
-        backbone=backbone, method=method, image_size=image_size, memory=memory, holdout=holdout,
-        epochs=epochs, seed=seed, pool=pool, undo_depth=undo_depth, value_range=value_range,
-    )  # fmt: skip
-    with terminal.bar("Rebuilding") as progress:
-        learner = uf.Workspace(folder, device=device).rebuild(new, progress=progress, **given)
-    show_classes(learner, f"Rebuilt in {new}")
+    """Prints what `evaluate` finds on a run's folder."""
+    from ucl_fast.experiment import evaluation
 
-
-COMMANDS = (evaluate, rebuild)
+    named = own_code.load_detectors(detectors) if detectors else None
+    with terminal.bar("Steps") as progress:
+        results = evaluation.evaluate(folder, named, data=data, device=device, progress=progress)
+    if ood := results["average"]["ood"]:
+        results["average"]["ood"] = dict(sorted(ood.items(), key=lambda pair: -pair[1]["auroc"]))
+    terminal.show_results(results)
+    for line in tables.left_out_lines(results.get("left_out", {})):
+        print(line)

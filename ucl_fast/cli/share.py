@@ -1,4 +1,4 @@
-"""The commands that exchange files with other tools."""
+"""The commands `share`, `correct` and `embed`, which exchange files with other tools."""
 
 import shlex
 from pathlib import Path
@@ -47,9 +47,13 @@ def share(
     source = predict and open_images(predict, skip_unreadable, input_column)
     with terminal.bar("Reading") as progress:
         count = uf.Workspace(folder, device=device).share(
-            out, source, format=format, link=link, accept=0.95 if accept is None else accept,
+            out,
+            source,
+            format=format,
+            link=link,
+            accept=0.95 if accept is None else accept,
             progress=progress,
-        )  # fmt: skip
+        )
     print(f"Wrote {count} images to {out}")
     option = "--folders" if format == "folders" else "--from"
     step = ["correct", str(folder)] if predict else ["accept", str(folder), option]
@@ -123,6 +127,3 @@ def embed(
     with terminal.bar("Reading") as progress:
         features = uf.Workspace(folder, device=device).embed(source, out, progress=progress)
     print(f"Wrote {len(features)} embeddings of {features.shape[1]} values to {out}")
-
-
-COMMANDS = (share, correct, embed)

@@ -1,0 +1,35 @@
+"""The commands `history`, `undo` and `clear-history`."""
+
+from typing import Annotated
+
+from typer import Option
+
+import ucl_fast as uf
+from ucl_fast.cli.options import Device, Folder
+
+
+def history(folder: Folder) -> None:
+    """List the changes that can be undone, the latest last."""
+    changes = uf.Workspace(folder, device="cpu").load().history
+    for change in changes:
+        print(f"{change.time}  {change.what}")
+    if not changes:
+        print("There is no change to undo.")
+
+
+def undo(
+    folder: Folder,
+    device: Device = None,
+    discard_edits: Annotated[
+        bool, Option("--discard-edits", help="Go on though that loses an earlier review's work.")
+    ] = False,
+) -> None:
+    """Take back the latest change."""
+    change = uf.Workspace(folder, device=device).undo(discard_edits=discard_edits)
+    print(f"Undid the change of {change.time}: {change.what}")
+
+
+def clear_history(folder: Folder) -> None:
+    """Forget the changes that can be undone, and erase all removed rows from the folder now."""
+    count = uf.Workspace(folder, device="cpu").clear_history()
+    print(f"Changes that can no longer be undone: {count}. Removed rows are erased.")
