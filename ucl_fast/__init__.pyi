@@ -46,6 +46,7 @@ from .ops.scores import score_logits as score_logits
 from .ops.task_confidence import task_confidence as task_confidence
 from .ranking.ranking import Ranking as Ranking
 from .ranking.ranking import rank_detectors as rank_detectors
+from .training.epochs import Epoch as Epoch
 from .training.losses import distill_loss as distill_loss
 from .training.losses import lucir_loss as lucir_loss
 from .training.methods import Distill as Distill
@@ -55,7 +56,13 @@ from .training.methods import Prototypes as Prototypes
 from .training.methods import Step as Step
 from .training.methods import Views as Views
 from .training.methods import register_method as register_method
+from .training.methods.bic import BiasCorrection as BiasCorrection
+from .training.methods.der import DarkExperienceReplay as DarkExperienceReplay
+from .training.methods.finetune import Finetune as Finetune
+from .training.methods.icarl import ICaRL as ICaRL
 from .training.methods.refine import Refine as Refine
+from .training.methods.wa import WeightAligning as WeightAligning
+from .training.task_rows import TaskRows as TaskRows
 from .workspace.workspace import Workspace as Workspace
 
 __version__: str

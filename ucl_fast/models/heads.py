@@ -104,6 +104,17 @@ class LinearHead(Head):
         self.blocks.append(_uniform((n_new, features.shape[1]), features, generator))
         self.biases.append(_uniform((n_new,), features, generator))
 
+    @torch.no_grad()
+    def rescale_latest_task(self, factor: float | Tensor, shift: float) -> None:
+        """Changes the weights so that each logit z of the latest task becomes factor * z + shift.
+
+        Args:
+            factor: Multiplies the logits.
+            shift: Is then added to them.
+        """
+        self.blocks[-1].mul_(factor)
+        self.biases[-1].mul_(factor).add_(shift)
+
     def forward(self, features: Tensor) -> Tensor:
         """Computes the logits.
 

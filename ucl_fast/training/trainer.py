@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable
 from typing import Protocol, TypeAlias
 
@@ -10,14 +11,16 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ucl_fast.data.images.augment import CropFlip
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.rows import Progress
 from ucl_fast.models.network import Network, load_weights
 from ucl_fast.store.files import section
 from ucl_fast.training.context import global_generators
 from ucl_fast.training.cuda_graph import GraphedStep
+from ucl_fast.training.epochs import Epoch, OnEpoch
 from ucl_fast.training.methods import Method, Step, Views
 from ucl_fast.training.ranks import ALONE, Ranks
 from ucl_fast.training.schedule import Training
+from ucl_fast.training.task_rows import TaskRows
 
 Augment: TypeAlias = Callable[[Tensor, torch.Generator], Tensor]
 
@@ -42,15 +45,31 @@ class Objective(nn.Module):
         self.student, self.method, self.mixed_precision = student.train(), method, mixed_precision
         vars(self)["teacher"] = teacher  # not a submodule: it is neither saved nor synchronised
 
-    def forward(self, student_view: Tensor, targets: Tensor, teacher_view: Tensor) -> Tensor:
-        """Returns the loss of the three fields of a `Views`."""
+    def forward(self, views: Views, batch: TaskRows, epoch: int | Tensor) -> Tensor:
+        """Returns the method's loss for these views of the batch."""
         teacher, head = vars(self)["teacher"], self.student.head
         if teacher is None:
-            return self.method.first_loss(self._encode(self.student, student_view), head, targets)
-        with torch.no_grad():
-            teacher_features = self._encode(teacher, teacher_view)
-        features = self._encode(self.student, student_view)
-        return self.method.loss(Step(features, head, teacher_features, teacher.head, targets))
+            features = self._encode(self.student, views.student)
+            return self.method.first_loss(features, head, views.targets)
+        if self.method.needs_teacher:
+            with torch.no_grad():
+                teacher_features = self._encode(teacher, views.teacher)
+        features = self._encode(self.student, views.student)
+        if not self.method.needs_teacher:
+            teacher_features = features.detach()[:0]
+        step = Step(
+            features=features,
+            head=head,
+            teacher_features=teacher_features,
+            teacher_head=teacher.head,
+            targets=views.targets,
+            network=self.student,
+            ids=batch.ids,
+            is_exemplar=batch.is_exemplar,
+            fields=batch.fields,
+            epoch=epoch,
+        )
+        return self.method.loss(step)
 
     def _encode(self, network: Network, x: Tensor) -> Tensor:
         """Returns the network's features. Only the backbone may run in bfloat16."""
@@ -98,82 +117,79 @@ class Trainer:
         self._rate_factors = [
             float(group["lr"]) / training.lr for group in self.optimiser.param_groups
         ]
+        self._epoch: int | Tensor = 0 if rate is None else torch.tensor(0, device=rate.device)
         self._graphed: GraphedStep | None = None
 
     def fit(
         self,
-        images: Rows,
-        targets: Tensor,
-        progress: Progress | None,
+        rows: TaskRows,
+        progress: Progress | None = None,
         checkpoints: CheckpointSink | None = None,
+        on_epoch: OnEpoch | None = None,
     ) -> list[float]:
-        """Trains on tensors that are on the student's device. Returns each epoch's mean loss."""
+        """Trains on rows that are on the student's device, and returns each epoch's mean loss."""
         self._graphed = GraphedStep(self.generator) if self.training.cuda_graph else None
         try:
-            return self._run_epochs(images, targets, progress, checkpoints)
+            saved = checkpoints.recall() if checkpoints else {}
+            losses = self._restore(saved) if saved else []
+            while len(losses) < self.epochs:
+                record = self._run_epoch(rows, len(losses) + 1, progress)
+                losses.append(record.loss)
+                if on_epoch:
+                    on_epoch(record)
+                if checkpoints:
+                    checkpoints.offer(lambda: self._state(losses))
         finally:
             self._graphed = None  # which frees the graph
             self.optimiser.zero_grad()
-
-    def _run_epochs(
-        self,
-        images: Rows,
-        targets: Tensor,
-        progress: Progress | None,
-        checkpoints: CheckpointSink | None,
-    ) -> list[float]:
-        per_epoch = math.ceil(len(images) / self.training.batch_size)
-        steps = self.epochs * per_epoch
-        saved = checkpoints.recall() if checkpoints else {}
-        losses = self._restore(saved) if saved else []
-        for epoch in range(len(losses), self.epochs):
-            total = torch.zeros((), device=targets.device)
-            for step, rows in enumerate(self._batches(len(images), per_epoch), epoch * per_epoch):
-                self._set_rate(self.training.rate(step, steps))
-                total += self.step(images[rows], targets[rows])
-                if progress:
-                    progress(step + 1, steps)
-            losses.append(float(self.ranks.mean(total)) / per_epoch)
-            if not math.isfinite(losses[-1]):
-                raise FloatingPointError(
-                    f"the loss is {losses[-1]} in task {self.task}, epoch {epoch + 1}; try a "
-                    "lower lr"
-                )
-            if checkpoints:
-                checkpoints.offer(lambda: self._state(losses))
         for buffer in self.student.buffers():  # each rank saw its own part of the last batch
             buffer.copy_(self.ranks.agree(buffer))
         return losses
 
-    def step(self, batch: Rows, targets: Tensor) -> Tensor:
-        """Makes one update and returns its loss, without waiting for the device."""
+    def _run_epoch(self, rows: TaskRows, epoch: int, progress: Progress | None) -> Epoch:
+        """Trains for the epoch of this number, counted from 1, and returns its record."""
+        start, per_epoch = time.perf_counter(), math.ceil(len(rows) / self.training.batch_size)
+        steps, total = self.epochs * per_epoch, torch.zeros((), device=rows.targets.device)
+        self._epoch = self._epoch.fill_(epoch) if isinstance(self._epoch, Tensor) else epoch
+        for step, index in enumerate(self._batches(len(rows), per_epoch), (epoch - 1) * per_epoch):
+            self._set_rate(self.training.rate(step, steps))
+            total += self._step(rows, index)
+            if progress:
+                progress(step + 1, steps)
+        loss = float(self.ranks.mean(total)) / per_epoch
+        if not math.isfinite(loss):
+            raise FloatingPointError(
+                f"the loss is {loss} in task {self.task}, epoch {epoch}; try a lower lr"
+            )
+        lr, seconds = float(self.optimiser.param_groups[0]["lr"]), time.perf_counter() - start
+        return Epoch(task=self.task, epoch=epoch, loss=loss, lr=lr, seconds=seconds)
 
-        def draw_and_update(values: Tensor, targets: Tensor) -> Tensor:
-            return self._update(*self._views(Rows(values, batch.are_features), targets))
-
-        if self._graphed is None:
-            return draw_and_update(batch.values, targets)
-        if self.augment is None or type(self.augment) is CropFlip:
-            return self._graphed(draw_and_update, batch.values, targets)
-        # A user's augmentation may draw on the host, and a replay would repeat the first draw.
-        return self._graphed(self._update, *self._views(batch, targets))
-
-    def _views(self, batch: Rows, targets: Tensor) -> Views:
-        """Returns the method's views of this rank's part of the batch."""
+    def _step(self, rows: TaskRows, index: Tensor) -> Tensor:
+        """Makes one update on the indexed rows and returns its loss, without waiting for a GPU."""
         mine = slice(self.ranks.rank, None, self.ranks.size)
 
-        def draw() -> Tensor:
-            x = batch.as_inputs()
-            return (x if self.augment is None else self.augment(x, self.generator))[mine]
+        def draw_views(batch: TaskRows) -> Views:
+            def draw() -> Tensor:
+                x = batch.stored.as_inputs()
+                return (x if self.augment is None else self.augment(x, self.generator))[mine]
 
-        return self.method.draw_views(draw, targets[mine], self.generator)
+            return self.method.draw_views(draw, batch.targets[mine], self.generator)
 
-    def _update(self, *views: Tensor) -> Tensor:
-        self.optimiser.zero_grad()
-        loss: Tensor = self.objective(*views)
-        loss.backward()
-        self.optimiser.step()
-        return loss.detach()
+        def update(index: Tensor, *drawn: Tensor) -> Tensor:
+            batch = rows[index]
+            views = Views(*(drawn or draw_views(batch)))
+            self.optimiser.zero_grad()
+            loss: Tensor = self.objective(views, batch[mine], self._epoch)
+            loss.backward()
+            self.optimiser.step()
+            return loss.detach()
+
+        if self._graphed is None:
+            return update(index)
+        if self.augment is None or type(self.augment) is CropFlip:
+            return self._graphed(update, index)
+        # A user's augmentation may draw on the host, and a replay would repeat the first draw.
+        return self._graphed(update, index, *draw_views(rows[index]))
 
     def _set_rate(self, rate: float) -> None:
         for group, share in zip(self.optimiser.param_groups, self._rate_factors, strict=True):

@@ -1,9 +1,9 @@
 """The hooks through which a method steers the one training loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,9 @@ from torch.nn import functional as F
 from ucl_fast.models.heads import Head, LinearHead
 from ucl_fast.models.network import Network
 from ucl_fast.models.resnet import resnet32
+from ucl_fast.training.task_rows import TaskRows
 
+Predictor: TypeAlias = Callable[[Tensor], Tensor]  # from features (n, d) to scores (n, classes)
 METHODS: dict[str, "Method"] = {}
 # Names that look like hooks, each with the real one. Ignoring them would train another method.
 _NOT_HOOKS = (
@@ -21,6 +23,7 @@ _NOT_HOOKS = (
     ("wide", "make_resnet"),
     ("later_lr", "make_optimiser"),
 )
+_UNSET: Any = None  # training sets these fields of a Step; a test of a loss may leave them out
 _Kind = TypeVar("_Kind", bound=type)
 
 
@@ -51,6 +54,8 @@ class Step:
     """What a method computes its loss from, for one batch of a task after the first.
 
     The student is the network in training. The teacher is a frozen copy from before the task.
+    `ids`, `is_exemplar` and `fields` follow the batch as `draw` returns it, whatever views are made
+    of it.
     """
 
     features: Tensor
@@ -63,6 +68,17 @@ class Step:
     """The teacher's head, which is frozen and has only the old classes."""
     targets: Tensor
     """Each row's class, as an index into the student's logits."""
+    _: KW_ONLY
+    network: Network = _UNSET
+    """The network in training, for a loss on its parameters."""
+    ids: Tensor = _UNSET
+    """The id of each row of the batch, as in `Learner.records`."""
+    is_exemplar: Tensor = _UNSET
+    """Whether each row of the batch is an exemplar of an earlier task."""
+    fields: Mapping[str, Tensor] = field(default_factory=dict)
+    """What `Method.exemplar_fields` gave for each row of the batch. Other rows have zeros."""
+    epoch: int | Tensor = 1
+    """The epoch of this task, counted from 1. With `cuda_graph=True` it is a tensor."""
 
 
 class Views(NamedTuple):
@@ -102,6 +118,8 @@ class Method(ABC):
     """Whether it trains. If not, the backbone is frozen and the learner keeps only features."""
     uses_labels: ClassVar[bool] = True
     """Whether training needs labels. If not, targets are -1 and clustering follows training."""
+    needs_teacher: ClassVar[bool] = True
+    """Whether the loss reads `teacher_features`. If not, they have no rows, and cost nothing."""
     needs_images: ClassVar[bool] = False
     """Whether a learner with no backbone must refuse it."""
     clusterer: ClassVar[str] = "kmeans"
@@ -154,6 +172,35 @@ class Method(ABC):
             with a projection head.
         """
         return student
+
+    def exemplar_fields(self, network: Network, exemplars: TaskRows) -> dict[str, Tensor]:
+        """Computes extra values to store with exemplars, which later come back in `Step.fields`.
+
+        It is called before a task trains, for the exemplars that have no fields yet. Fields are
+        saved with the learner, and leave with their exemplar. An exemplar that moves to another
+        class gets new ones, and so do all exemplars once a class is dropped.
+
+        Args:
+            network: The learner's model before this task. It must not be changed.
+            exemplars: The exemplars that need fields.
+
+        Returns:
+            Tensors by name, each with one row an exemplar. Where rows of different tasks differ in
+            size, the smaller are padded with zeros. The default is `{}`.
+        """
+        return {}
+
+    def hold_back(self, rows: TaskRows, generator: torch.Generator) -> Tensor:
+        """Chooses rows that the training loop does not see, and `second_stage` does.
+
+        Args:
+            rows: The task's rows and the exemplars.
+            generator: A CPU generator for a random choice.
+
+        Returns:
+            A boolean for each row. By default no row is held back.
+        """
+        return torch.zeros_like(rows.is_exemplar)
 
     def make_optimiser(
         self,
@@ -219,14 +266,43 @@ class Method(ABC):
             A scalar to minimise.
         """
 
+    def second_stage(self, network: Network, trained: TaskRows, held_back: TaskRows) -> None:  # noqa: B027
+        """Goes on after the training loop of each task. The default does nothing.
+
+        It may correct the head on held-back rows, or measure the trained network, as EWC does.
+        Gradients are on, and the network is in evaluation mode.
+
+        Args:
+            network: The student, which may be changed in place.
+            trained: The rows that the loop trained on.
+            held_back: The rows that `hold_back` chose.
+        """
+
     def conclude(self, head: Head, features: Tensor, targets: Tensor) -> None:  # noqa: B027
-        """Adjusts the head once a task's training has ended. The default does nothing.
+        """Adjusts the head to the final features, after `second_stage`. The default does nothing.
 
         Args:
             head: The student's head, which may be changed in place.
             features: The trained backbone's features of the task's images and the exemplars.
             targets: Each row's class, as an index into the logits.
         """
+
+    def make_predictor(self, features: Tensor, targets: Tensor, n_classes: int) -> Predictor | None:
+        """Builds the rule by which the learner predicts, whenever the learner has changed.
+
+        The rule serves `predict`, `decide`, `evaluate`, a run's accuracy and `export`. Detectors
+        still get the head's logits.
+
+        Args:
+            features: The exemplars' features (n, d) under the current backbone.
+            targets: Each exemplar's class, as an index into the logits.
+            n_classes: How many logits there are.
+
+        Returns:
+            A function from features (n, d) to a score for each logit, of which the highest wins.
+            The default is None, for the logits themselves.
+        """
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """Collects what the method keeps from step to step or from task to task.
