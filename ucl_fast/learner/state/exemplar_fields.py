@@ -58,8 +58,8 @@ class ExemplarFields:
         """
         if self.values and values.keys() != self.values.keys():
             raise ValueError(
-                f"exemplar_fields returned {sorted(values)}; expected {sorted(self.values)}, as for "
-                "the earlier exemplars"
+                f"exemplar_fields returned {sorted(values)}; expected {sorted(self.values)}, as "
+                "for the earlier exemplars"
             )
         joined = {}
         for name, rows in values.items():

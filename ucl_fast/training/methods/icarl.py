@@ -50,5 +50,5 @@ def _sigmoid_loss(logits: Tensor, teacher_logits: Tensor, targets: Tensor) -> Te
 
 
 def _cosines(unit_means: Tensor, features: Tensor) -> Tensor:
-    """Returns each row's cosine with each mean. Between unit vectors, the largest is the nearest."""
+    """Returns each row's cosine with each mean. The largest marks the nearest unit vector."""
     return F.normalize(features) @ unit_means.T

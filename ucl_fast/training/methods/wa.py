@@ -1,4 +1,4 @@
-"""WA: "Maintaining Discrimination and Fairness in Class Incremental Learning" (Zhao et al. 2020)."""
+"""WA: "Maintaining Discrimination and Fairness in Class Incremental Learning" (Zhao et al.)."""
 
 from dataclasses import dataclass
 
