@@ -5,6 +5,8 @@ distances within a class are taken to follow a chi-squared law, fitted to their 
 In few dimensions distinct rows often lie close, and the law then leaves almost only exact copies.
 """
 
+import statistics
+
 import numpy as np
 import torch
 from scipy import sparse, stats
@@ -14,60 +16,80 @@ from torch import Tensor
 from ucl_fast.ops.inputs import row_blocks
 from ucl_fast.ops.neighbours.search import neighbours
 
-_MOST = 0.04  # of a class's mean squared distance: a fifth of the distance
-_BY_CHANCE = 0.001  # the share of distinct rows that may count as copies
-_PAIRS = 256
-_LOOKED_AT = 3  # of each row's nearest; further copies are reached through those
+# The radius is at most this share of a class's mean squared distance: a fifth of the distance.
+_MAX_RADIUS = 0.04
+# About this share of distinct rows may be taken for copies.
+_FALSE_COPY_RATE = 0.001
+_SAMPLED_PAIRS = 256
+# Each row is compared with this many of its nearest. Further copies are reached through those.
+_NEIGHBOURS_CHECKED = 3
 
 
 def copy_radius(rows: Tensor, n_rows: int) -> float:
-    """The squared distance up to which rows are copies, among `n_rows` like those of this class."""
+    """Returns the squared distance up to which two rows count as copies.
+
+    Args:
+        rows: A sample of one class, which shows how far apart distinct rows lie.
+        n_rows: The number of rows that will be compared. More rows give more close pairs by chance,
+            and so a smaller radius.
+    """
     if len(rows) < 2:
         return 0.0
     generator = torch.Generator().manual_seed(0)
-    first = torch.randint(len(rows), (_PAIRS,), generator=generator)
-    second = (first + torch.randint(1, len(rows), (_PAIRS,), generator=generator)) % len(rows)
+    first = torch.randint(len(rows), (_SAMPLED_PAIRS,), generator=generator)
+    second = (first + torch.randint(1, len(rows), (_SAMPLED_PAIRS,), generator=generator)) % len(
+        rows
+    )
     squares = (rows[first].double() - rows[second]).square().sum(1)
     if (mean := float(squares.mean())) == 0:
         return 0.0
     freedom = min(rows.shape[1], 2 / max(float((squares / mean).var()), 1e-6))
-    return mean * min(_MOST, float(stats.chi2.ppf(_BY_CHANCE / n_rows, freedom)) / freedom)
+    return mean * min(
+        _MAX_RADIUS, float(stats.chi2.ppf(_FALSE_COPY_RATE / n_rows, freedom)) / freedom
+    )
 
 
-def originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Tensor:
-    """For each row on the CPU, the first row that it is a copy of, which may be itself.
+def find_originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Tensor:
+    """Returns, for each row, the first row that it is a copy of, or its own index.
 
     Args:
-        nearest: Each row's near rows, if a search has found those already.
+        rows: The rows (n, d), on the CPU.
+        radius: The squared distance up to which rows are copies.
+        nearest: Each row's nearest neighbours, if a search has found those already.
     """
-    own = torch.arange(len(rows))
+    original = torch.arange(len(rows))
     if len(rows) < 2:
-        return own
-    size = max(-float(rows.min()), float(rows.max())) or 1.0  # so that the squares fit float32
-    radius /= size**2
+        return original
+    # Differences are divided by the largest value, so that their squares fit float32.
+    scale = max(-float(rows.min()), float(rows.max())) or 1.0
+    radius /= scale**2
     if nearest is None:
-        nearest = neighbours(rows, min(_LOOKED_AT, len(rows) - 1), backend="auto")[0]
-    nearest = nearest[:, :_LOOKED_AT]
+        nearest = neighbours(rows, min(_NEIGHBOURS_CHECKED, len(rows) - 1), backend="auto")[0]
+    nearest = nearest[:, :_NEIGHBOURS_CHECKED]
     gaps = (
-        rows[nearest[block]].sub_(rows[block, None]).div_(size) for block in row_blocks(*rows.shape)
+        rows[nearest[block]].sub_(rows[block, None]).div_(scale)
+        for block in row_blocks(*rows.shape)
     )
-    squares = torch.cat([gap.square_().sum(2) for gap in gaps]).masked_fill(
-        nearest == own[:, None], torch.inf
-    )
+    squares = torch.cat([gap.square_().sum(2) for gap in gaps])
+    squares = squares.masked_fill(nearest == original[:, None], torch.inf)
     row, place = (squares <= radius).nonzero().T
     if not len(row):
-        return own
-    ends = row.int().numpy(), nearest[row, place].int().numpy()  # older SciPy wants int32
+        return original
+    # Older versions of SciPy need int32 indices.
+    ends = row.int().numpy(), nearest[row, place].int().numpy()
     links = sparse.coo_array((np.ones(len(row)), ends), (len(rows),) * 2)
     chains = torch.from_numpy(connected_components(links, directed=False)[1])
-    # A slowly changing video is one chain, of which every so many frames are kept.
+    # A chain of copies may be long, as the frames of a slowly changing video are. So only rows
+    # within the radius of its first row are copies of that row, and the rest start anew.
     sizes = chains.bincount()
-    linked = own[sizes[chains] > 1]
-    for left in linked[chains[linked].argsort(stable=True)].split(sizes[sizes > 1].tolist()):
-        while len(left) > 1:
-            is_copy = ((rows[left] - rows[left[0]]) / size).square().sum(1) <= radius
-            own[left[is_copy]], left = left[0], left[~is_copy]
-    return own
+    linked = original[sizes[chains] > 1]
+    by_chain = linked[chains[linked].argsort(stable=True)]
+    for remaining in by_chain.split(sizes[sizes > 1].tolist()):
+        while len(remaining) > 1:
+            is_copy = ((rows[remaining] - rows[remaining[0]]) / scale).square().sum(1) <= radius
+            original[remaining[is_copy]] = remaining[0]
+            remaining = remaining[~is_copy]
+    return original
 
 
 def are_copies(rows: Tensor, earlier: Tensor) -> Tensor:
@@ -76,7 +98,7 @@ def are_copies(rows: Tensor, earlier: Tensor) -> Tensor:
     The earlier rows are not compared with each other, so the cost is linear in their number.
     """
     sample = max(rows, earlier, key=len)
-    if len(earlier) and len(sample) < _PAIRS:
+    if len(earlier) and len(sample) < _SAMPLED_PAIRS:
         sample = torch.cat([earlier, rows])
     radius = copy_radius(sample, len(earlier) + len(rows))
     is_copy = torch.zeros(len(rows), dtype=torch.bool)
@@ -84,12 +106,12 @@ def are_copies(rows: Tensor, earlier: Tensor) -> Tensor:
         nearest = neighbours(rows, 1, bank=earlier, backend="auto")[0][:, 0]
         gaps = (rows[block].double() - earlier[nearest[block]] for block in row_blocks(*rows.shape))
         is_copy = torch.cat([gap.square_().sum(1) for gap in gaps]) <= radius
-    left = rows[~is_copy] if is_copy.any() else rows
-    is_copy[~is_copy] = originals(left, radius) != torch.arange(len(left))
+    remaining = rows[~is_copy] if is_copy.any() else rows
+    is_copy[~is_copy] = find_originals(remaining, radius) != torch.arange(len(remaining))
     return is_copy
 
 
-def usual_radius(rows: Tensor, labels: Tensor, n_rows: int) -> float:
-    """The median of these classes' radii, for `n_rows` whose classes are not known."""
+def median_copy_radius(rows: Tensor, labels: Tensor, n_rows: int) -> float:
+    """Returns the median copy radius of up to 100 classes, for `n_rows` rows of unknown class."""
     radii = [copy_radius(rows[labels == label], n_rows) for label in labels.unique()[:100]]
-    return sorted(radii)[(len(radii) - 1) // 2]
+    return statistics.median_low(radii)

@@ -1,4 +1,4 @@
-"""scikit-learn's KMeans, on our kernels."""
+"""Provides scikit-learn's KMeans estimator on top of this package's kernels."""
 
 import numbers
 import warnings
@@ -35,23 +35,50 @@ from ucl_fast.ops.kmeans.dense import as_weights, fit_kmeans
 from ucl_fast.ops.kmeans.sparse import fit_sparse_kmeans
 from ucl_fast.ops.kmeans.sparse_distances import SparseRows
 
-# The default is a single run, so its start matters: twice scikit-learn's trials for each centre.
+# The default is a single run, so its start matters. Each centre gets twice scikit-learn's trials.
 _SEEDING_EFFORT = 2
 
 
 class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
-    """K-means with scikit-learn's parameters, attributes and methods.
+    """K-means with scikit-learn's parameters, defaults, attributes and methods.
 
     It also takes tensors, and what it fits on a tensor is a tensor on the same device. A SciPy
     sparse matrix stays sparse, and runs on SciPy's products.
 
+    From the same start it finds scikit-learn's clusters, with two exceptions: near ties are decided
+    exactly, and an empty cluster never takes another cluster's only row. The seeding uses other
+    random numbers, so the same seed gives other clusters.
+
     Args:
-        random_state: None draws a fresh seed; NumPy's global generator is never used.
-        verbose: Prints one line after the fit.
-        copy_x: The input is never changed, whatever this says.
-        algorithm: "lloyd" and "elkan" run the same code, and so give the same clusters.
-        metric: "cosine" is spherical K-means: rows and centres have unit length, and distances are
-            those between the unit vectors.
+        n_clusters: The number of clusters.
+        init: "k-means++", "random", the starting centres (n_clusters, d), or a function `init(X,
+            n_clusters, random_state)` that returns them.
+        n_init: The number of runs, of which the one with the lowest inertia is kept. "auto" is 1
+            for "k-means++" or given centres, and 10 otherwise.
+        max_iter: The most iterations in one run.
+        tol: The movement of the centres, relative to the data's variance, at which a run stops.
+        verbose: If not 0, one line is printed after the fit.
+        random_state: A seed or a `RandomState`. None draws a fresh seed; NumPy's global generator
+            is never used.
+        copy_x: Has no effect, since the input is never changed.
+        algorithm: "lloyd" or "elkan". They run the same code, and so give the same clusters.
+        metric: "euclidean", or "cosine" for spherical K-means: rows and centres then have unit
+            length, and distances are those between the unit vectors.
+        backend: "auto", "triton", "native" or "torch". None reads `UCL_FAST_BACKEND`, and otherwise
+            means "auto".
+
+    Attributes:
+        cluster_centers_: The centres (n_clusters, d).
+        labels_: Each row's cluster, as an int32 array or an int64 tensor.
+        inertia_: The weighted sum of squared distances from the rows to their centres.
+        n_iter_: The number of iterations in the best run.
+
+    Examples:
+        >>> import ucl_fast as uf
+        >>> x = [[0.0, 0.0], [0.0, 2.0], [10.0, 0.0], [10.0, 2.0]]
+        >>> model = uf.KMeans(2, random_state=0).fit(x)
+        >>> sorted(model.cluster_centers_.tolist())
+        [[0.0, 1.0], [10.0, 1.0]]
     """
 
     def __init__(
@@ -82,6 +109,21 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         self.backend = backend
 
     def fit(self, X: Array, y: Any = None, sample_weight: Array | None = None) -> Self:
+        """Finds the clusters. It warns if there are fewer distinct ones than `n_clusters`.
+
+        Args:
+            X: The rows (n, d), as an array, a tensor, a DataFrame or a SciPy sparse matrix.
+            y: Ignored, as in scikit-learn.
+            sample_weight: A weight for each row, or one for all. None weighs them alike.
+
+        Returns:
+            This estimator, fitted.
+
+        Raises:
+            ValueError: If a parameter is out of range, `X` holds NaN or infinity or has fewer rows
+                than clusters, or `X` is sparse and the backend is "native" or "triton".
+            TypeError: If a parameter has the wrong type.
+        """
         if self.algorithm not in ("lloyd", "elkan"):
             raise ValueError(f"algorithm is {self.algorithm!r}; expected 'lloyd' or 'elkan'")
         x = self._rows(X, reset=True)
@@ -96,15 +138,23 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         run = fit_sparse_kmeans if is_sparse else partial(fit_kmeans, backend=self.backend)
         fits = (
             run(
-                x, self.n_clusters, init, n_init, self.max_iter, self.tol, seed, weights,
-                self.metric, seeding_effort=_SEEDING_EFFORT,
+                x,
+                self.n_clusters,
+                init=init,
+                n_init=n_init,
+                max_iter=self.max_iter,
+                tol=self.tol,
+                seed=seed,
+                sample_weight=weights,
+                metric=self.metric,
+                seeding_effort=_SEEDING_EFFORT,
             )
             for init, n_init in starts
-        )  # fmt: skip
-        best, found = min(fits, key=lambda fit: float(fit[0].inertia))
-        if found < self.n_clusters:
+        )
+        best, n_distinct = min(fits, key=lambda fit: float(fit[0].inertia))
+        if n_distinct < self.n_clusters:
             warnings.warn(
-                f"Number of distinct clusters ({found}) found smaller than n_clusters "
+                f"Number of distinct clusters ({n_distinct}) found smaller than n_clusters "
                 f"({self.n_clusters}); X may have too few distinct rows",
                 ConvergenceWarning,
                 stacklevel=2,
@@ -119,24 +169,79 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return self
 
     def fit_predict(self, X: Array, y: Any = None, sample_weight: Array | None = None) -> Array:
+        """Finds the clusters, as `fit` does, and labels the same rows.
+
+        Args:
+            X: The rows (n, d), as an array, a tensor, a DataFrame or a SciPy sparse matrix.
+            y: Ignored, as in scikit-learn.
+            sample_weight: A weight for each row, or one for all. None weighs them alike.
+
+        Returns:
+            Each row's cluster.
+        """
         return self.fit(X, sample_weight=sample_weight).labels_
 
     def fit_transform(self, X: Array, y: Any = None, sample_weight: Array | None = None) -> Array:
+        """Finds the clusters, as `fit` does, and measures the same rows against their centres.
+
+        Args:
+            X: The rows (n, d), as an array, a tensor, a DataFrame or a SciPy sparse matrix.
+            y: Ignored, as in scikit-learn.
+            sample_weight: A weight for each row, or one for all. None weighs them alike.
+
+        Returns:
+            The distance from each row to each centre, (n, n_clusters).
+        """
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def predict(self, X: Array) -> Array:
-        """The index of each row's nearest centre."""
+        """Assigns rows to the nearest centres.
+
+        Args:
+            X: Rows (n, d) with the features that `fit` was given.
+
+        Returns:
+            The index of each row's nearest centre.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` has another number of features, or holds NaN or infinity.
+        """
         return _as_labels(self._nearest(X)[0], X)
 
     def score(self, X: Array, y: Any = None, sample_weight: Array | None = None) -> float:
-        """Minus the weighted sum of squared distances to the nearest centres."""
+        """Measures how well the centres fit these rows. Higher is better.
+
+        Args:
+            X: The rows (n, d), as an array, a tensor, a DataFrame or a SciPy sparse matrix.
+            y: Ignored, as in scikit-learn.
+            sample_weight: A weight for each row, or one for all. None weighs them alike.
+
+        Returns:
+            Minus the weighted sum of squared distances to the nearest centres.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` has another number of features, or holds NaN or infinity.
+        """
         distances = self._nearest(X)[1][:, None]
         weights = as_weights(self._weights(sample_weight, len(distances)), distances)
         wide = distances[:, 0].to(widest_float(distances))
         return -float((wide if weights is None else wide * weights[0]).sum())
 
     def transform(self, X: Array) -> Array:
-        """The distance from each row to each centre, (n, n_clusters)."""
+        """Measures the distances from rows to all centres.
+
+        Args:
+            X: Rows (n, d) with the features that `fit` was given.
+
+        Returns:
+            The distance from each row to each centre, (n, n_clusters).
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            ValueError: If `X` has another number of features, or holds NaN or infinity.
+        """
         x, centres = self._rows_and_centres(X)
         if isinstance(x, SparseRows):
             return x.distances(centres, x.dtype)
@@ -157,7 +262,10 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return tags
 
     def _rows(self, X: Array, *, reset: bool) -> Array:
-        """The kernels find NaN as they read, so scikit-learn need not look for it."""
+        """Validates `X`, and returns it as a tensor or a CSR matrix.
+
+        NaN is not looked for here, since the kernels find it as they read.
+        """
         if isinstance(X, Tensor):
             x = as_rows(X, "X")
             validate_data(self, x, reset=reset, skip_check_array=True)
@@ -173,10 +281,11 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
                 f"backend {self.backend!r} cannot run: it reads dense rows, and X is sparse; "
                 "expected backend=None"
             )
-        choose_backend(self.backend or "torch", torch.device("cpu"))  # refuses an unknown name
+        choose_backend(self.backend or "torch", torch.device("cpu"))  # It refuses an unknown name.
         return x
 
     def _rows_and_centres(self, X: Array) -> tuple[Tensor | SparseRows, Any]:
+        """Returns the rows in the fitted metric, and the centres in a form that matches them."""
         check_is_fitted(self)
         x, unit = self._rows(X, reset=False), self.metric == "cosine"
         centres = as_rows(self.cluster_centers_, "cluster_centers_")
@@ -186,6 +295,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return rows, rows.narrowed(centres.numpy(force=True), "cluster_centers_")
 
     def _nearest(self, X: Array) -> tuple[Tensor, Tensor]:
+        """Returns each row's nearest centre, and the squared distance to it."""
         x, centres = self._rows_and_centres(X)
         if isinstance(x, SparseRows):
             found = x.nearest(centres)
@@ -210,7 +320,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         return check_count(self.random_state, "random_state", least=0)
 
     def _starts(self, X: Array, seed: int | None) -> list[tuple[Any, int]]:
-        """(init, n_init) for each call of the kernel."""
+        """Returns the `init` and `n_init` for each call of the K-means operation."""
         init, auto = self.init, isinstance(self.n_init, str) and self.n_init == "auto"
         n_init = 10 if auto else check_count(self.n_init, "n_init")
         if callable(init):
@@ -231,5 +341,5 @@ def _dense(centres: Any) -> Array:
 
 
 def _as_labels(labels: Tensor, given: Array) -> Array:
-    """torch indexes with int64, and scikit-learn answers in int32."""
+    """Returns int64 labels for a tensor, as torch indexes with, and else scikit-learn's int32."""
     return labels if isinstance(given, Tensor) else like(labels.to(torch.int32), given)

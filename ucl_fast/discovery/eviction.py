@@ -1,20 +1,22 @@
-"""Which rows a full pool keeps."""
+"""Chooses the rows that stay when the pool of unlearned rows is full."""
 
 import numpy as np
 
 
 def survivors(scores: np.ndarray, known: np.ndarray, ages: np.ndarray, size: int) -> np.ndarray:
-    """True for the `size` rows with the lowest p-value times (1 + age).
+    """Returns a mask of the `size` rows with the lowest p-value times (1 + age).
 
     By the p-value alone, the pool would fill up with the odd rows of known classes, and have no
-    room for the two thirds of a new class that look ordinary. So a row that is half as ordinary as
-    another stays twice as many batches.
+    room for the two thirds of a new class that look ordinary. With this rule, a row with half the
+    p-value of another stays twice as many batches. Ties go to the higher score.
 
     Args:
-        scores: Higher means more novel; `known` has those of held-out rows of known classes.
-        ages: In batches.
+        scores: Each row's outlier score, where higher means more novel.
+        known: The scores of held-out rows of known classes, which give the p-values.
+        ages: The number of batches that each row has waited.
+        size: The number of rows to keep.
     """
-    at_least = len(known) - np.searchsorted(np.sort(known), scores)
+    n_as_novel = len(known) - np.searchsorted(np.sort(known), scores)
     kept = np.zeros(len(scores), bool)
-    kept[np.lexsort((-scores, (1 + at_least) * (1 + ages)))[:size]] = True
+    kept[np.lexsort((-scores, (1 + n_as_novel) * (1 + ages)))[:size]] = True
     return kept

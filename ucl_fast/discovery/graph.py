@@ -1,4 +1,4 @@
-"""The graph that joins each row to its nearest neighbours."""
+"""Builds the graph that links each row to its nearest neighbours."""
 
 from typing import Any
 
@@ -9,21 +9,30 @@ from ucl_fast.data.rows import Progress
 from ucl_fast.ops.neighbours.search import neighbours
 from ucl_fast.training.ranks import Ranks
 
-LARGE = 30_000  # rows, past which the search is approximate, and for the close neighbours only
-CLOSE, WIDE = 10, 30  # neighbours: those that vote on a row, and those that join pieces
+# Past this many rows, the search is approximate and finds only the close neighbours, so that its
+# time grows about as the rows do.
+LARGE_BATCH = 30_000
+# A row is averaged with this many of its nearest neighbours, and they vote on its group.
+CLOSE_NEIGHBOURS = 10
+# Links to this many show whether two pieces are one class, since such pieces share many neighbours.
+WIDE_NEIGHBOURS = 30
 
 
 def neighbour_graph(units: Tensor, count: int, ranks: Ranks, progress: Progress) -> Tensor:
-    """Each row's `count` nearest others. Each rank searches for its share of the rows."""
+    """Returns the indices (n, count) of each row's nearest other rows, the nearest first.
+
+    With several processes, each searches for its share of the rows and all get the whole graph.
+    """
     count = min(count, len(units) - 1)
-    options: dict[str, Any] = {"exact": len(units) <= LARGE, "progress": progress}
+    options: dict[str, Any] = {"exact": len(units) <= LARGE_BATCH, "progress": progress}
     if ranks.size == 1:
         found: Tensor = neighbours(units, count, **options)[0]
         return found
 
     def search(rows: Tensor) -> Tensor:
-        both = neighbours(units[rows], count + 1, units, **options)[0]
-        others: Tensor = both.gather(1, (both == rows[:, None]).byte().argsort(dim=1, stable=True))
+        nearest = neighbours(units[rows], count + 1, units, **options)[0]
+        itself_last = (nearest == rows[:, None]).byte().argsort(dim=1, stable=True)
+        others: Tensor = nearest.gather(1, itself_last)
         return others[:, :count]
 
     return ranks.map(search, torch.arange(len(units), device=units.device).tensor_split(ranks.size))

@@ -1,8 +1,8 @@
-"""The space in which groups are looked for, learned from the known classes and the batch.
+"""Fits the space in which groups are looked for, from the known classes and the batch.
 
-The known classes say which directions vary within a class, and those count for less. The fewer
-classes there are, the less that says about new ones, and the more the batch's own main components
-decide: those are kept, and partly whitened.
+The known classes show which directions vary within a class, and those count for less. The fewer
+classes there are, the less that says about new ones. The batch's own principal components then
+count for more: they are kept, and partly whitened.
 """
 
 import torch
@@ -10,45 +10,63 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
-from ucl_fast.discovery.graph import LARGE
+from ucl_fast.discovery.graph import LARGE_BATCH
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
-_HALF_TRUST = 20  # known classes
-_RIDGE = 0.3  # of the mean variance within classes, at full trust
-# With no trust, and with full: the share of the variance that is kept, and the power of each
-# component's variance that it is divided by.
-_KEPT = 0.82, 1.0
-_POWER = 0.25, 0.05
-_FEWEST, _MOST_IF_LARGE, _WIDEST = 64, 96, 512  # components
+# Trust, from 0 to 1, is the weight of the known classes against the batch's principal components.
+# With this many known classes, the two count alike.
+_CLASSES_FOR_HALF_TRUST = 20
+# This share of the mean variance within classes is added to each variance at full trust. With less
+# trust the ridge grows, so the known classes change the metric less.
+_RIDGE = 0.3
+# These pairs hold the values at no trust and at full trust: the share of the variance that the kept
+# components cover, and the power of its variance that each component is divided by.
+_VARIANCE_KEPT = 0.82, 1.0
+_WHITENING_POWER = 0.25, 0.05
+_MIN_COMPONENTS = 64
+# Among very many rows, each has near neighbours by chance in the directions that tell no classes
+# apart. Fewer components then make the graph purer as well as cheaper. The price is that a small
+# class that differs only in minor components may be missed.
+_MAX_COMPONENTS_IF_LARGE = 96
+# Wider rows are first reduced to about this many principal components, so that no square matrix is
+# as wide as the rows.
+_MAX_WIDTH = 512
 
 
-def search_space(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: int) -> Tensor:
-    """The rows and then the exemplars, as unit rows.
+def project_for_search(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: int) -> Tensor:
+    """Returns the rows and then the exemplars, as unit rows in the space fitted to them.
 
-    Among very many rows, each has near neighbours by chance in the directions that tell no classes
-    apart. So there fewer components make the graph purer as well as cheaper.
+    Args:
+        rows: The batch's features.
+        exemplars: The features of the known classes' exemplars, which may be none.
+        classes: Each exemplar's class.
+        seed: Seeds the sample of rows that the space is fitted to.
     """
     generator, n_known = torch.Generator().manual_seed(seed), len(classes.unique())
-    drawn = torch.randperm(len(rows) + len(exemplars), generator=generator)[:LARGE].sort().values
-    own, theirs = drawn[drawn < len(rows)], drawn[drawn >= len(rows)] - len(rows)
-    sample = unit_rows(torch.cat([rows[own], exemplars[theirs]]).float())
-    centre, trust = sample.mean(0), n_known / (n_known + _HALF_TRUST)
+    trust = n_known / (n_known + _CLASSES_FOR_HALF_TRUST)
+    order = torch.randperm(len(rows) + len(exemplars), generator=generator)
+    drawn = order[:LARGE_BATCH].sort().values
+    drawn_rows, drawn_exemplars = drawn[drawn < len(rows)], drawn[drawn >= len(rows)] - len(rows)
+    sample = unit_rows(torch.cat([rows[drawn_rows], exemplars[drawn_exemplars]]).float())
+    centre = sample.mean(0)
     sample -= centre
-    basis = _main_directions(sample, generator) if sample.shape[1] > _WIDEST else None
+    basis = _main_directions(sample, generator) if sample.shape[1] > _MAX_WIDTH else None
 
-    def narrowed(values: Tensor) -> Tensor:
+    def narrow(values: Tensor) -> Tensor:
         return values if basis is None else values @ basis
 
-    total = in_float64((sample := narrowed(sample)).T @ sample).cpu()
-    white = torch.eye(len(total), dtype=torch.float64)
+    sample = narrow(sample)
+    scatter = in_float64(sample.T @ sample).cpu()
+    white = torch.eye(len(scatter), dtype=torch.float64)
     if n_known:
-        white = whitener(narrowed(unit_rows(exemplars.float())), classes, _RIDGE / trust**1.5)
-    variances, axes = torch.linalg.eigh(white.T @ total @ white)
+        ridge = _RIDGE / trust**1.5
+        white = fit_class_whitening(narrow(unit_rows(exemplars.float())), classes, ridge)
+    variances, axes = torch.linalg.eigh(white.T @ scatter @ white)
     variances, axes = variances.flip(0).clamp_min(0), axes.flip(1)
-    kept, power = (low + trust * (high - low) for low, high in (_KEPT, _POWER))
-    count = max(_FEWEST, int((variances.cumsum(0) < kept * variances.sum()).sum()) + 1)
-    count = min(count, _MOST_IF_LARGE) if len(rows) > LARGE else count
+    kept, power = (low + trust * (high - low) for low, high in (_VARIANCE_KEPT, _WHITENING_POWER))
+    count = max(_MIN_COMPONENTS, int((variances.cumsum(0) < kept * variances.sum()).sum()) + 1)
+    count = min(count, _MAX_COMPONENTS_IF_LARGE) if len(rows) > LARGE_BATCH else count
     scales = (variances[:count] / (variances[0] + 1e-300) + 1e-4) ** -power
     matrix = (white @ axes[:, :count] * scales).float().to(rows.device)
     matrix = matrix if basis is None else basis @ matrix
@@ -56,8 +74,11 @@ def search_space(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: int) ->
     return torch.cat([F.normalize((unit_rows(b.float()) - centre) @ matrix) for b in blocks])
 
 
-def whitener(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
-    """W in float64 on the CPU, such that W W^T inverts the scatter within classes plus a ridge."""
+def fit_class_whitening(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
+    """Returns W such that W W^T inverts the within-class scatter plus a ridge.
+
+    The scatter is first scaled to a mean variance of 1. W is in float64 on the CPU.
+    """
     means, index = class_means(rows, labels.to(rows.device))
     residuals = rows - means.float().to(rows.device)[index.to(rows.device)]
     scatter = in_float64(residuals.T @ residuals).cpu()
@@ -67,8 +88,11 @@ def whitener(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
 
 
 def _main_directions(sample: Tensor, generator: torch.Generator) -> Tensor:
-    """An orthonormal basis of about the first _WIDEST, so that no matrix is as wide as the rows."""
-    mixed = torch.randn(len(sample), min(_WIDEST, len(sample)), generator=generator)
+    """Returns an orthonormal basis of about the first `_MAX_WIDTH` principal components.
+
+    It comes from a randomised range finder with one power iteration.
+    """
+    mixed = torch.randn(len(sample), min(_MAX_WIDTH, len(sample)), generator=generator)
     basis = mixed.to(sample.device)
     for last in (False, True):
         basis = torch.linalg.qr((sample.T @ basis).cpu()).Q.to(sample.device)
