@@ -1,4 +1,4 @@
-"""NumPy's files, and the labels that they hold. Nothing is unpickled."""
+"""Reads NumPy's files without unpickling anything, and checks vectors of labels."""
 
 import contextlib
 import tokenize
@@ -13,24 +13,33 @@ import numpy as np
 from ucl_fast.data.label_text import no_label
 from ucl_fast.ops.inputs import Array
 
-MAX_UNPACKED = 64 << 30  # CIFAR-100 takes 0.2 GB. An .npy file is mapped, and has no limit.
-_FAILURES = (
-    zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, ValueError, MemoryError,
-    RuntimeError, OverflowError,
-)  # fmt: skip
+# An .npz file may unpack to this many bytes. CIFAR-100 takes 0.2 GB. An .npy file has no limit,
+# since it is mapped.
+MAX_UNPACKED = 64 << 30
+_READ_ERRORS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    tokenize.TokenError,
+    EOFError,
+    ValueError,
+    MemoryError,
+    RuntimeError,
+    OverflowError,
+)
 
 
 class Archive:
-    """An .npz file, whose arrays are read on demand."""
+    """An open .npz file, whose arrays are read on demand. Its unpacked size is checked first."""
 
     def __init__(self, path: Path) -> None:
         if not zipfile.is_zipfile(path):
             raise ValueError(f"{path} is not an .npz file, or is cut short")
         self.path = path
-        with _reading(path):
+        with _explain_read_errors(path):
             self._file = np.load(path)
         self.keys: list[str] = self._file.files
-        if (size := sum(member.file_size for member in self._file.zip.infolist())) > MAX_UNPACKED:
+        size = sum(member.file_size for member in self._file.zip.infolist())
+        if size > MAX_UNPACKED:
             self._file.close()
             raise ValueError(
                 f"{path} unpacks to {size / 2**30:.0f} GB, past the limit of "
@@ -38,7 +47,7 @@ class Archive:
             )
 
     def __getitem__(self, key: str) -> np.ndarray:
-        with _reading(f"{self.path}:{key}"):
+        with _explain_read_errors(f"{self.path}:{key}"):
             return np.asarray(self._file[key])
 
     def __enter__(self) -> Self:
@@ -49,21 +58,23 @@ class Archive:
 
 
 class FileLabels(NamedTuple):
-    """Labels in a file of their own, which a learner resolves as it does an input's own."""
+    """Marks labels that came from a separate file, so a learner resolves them by a file's rules."""
 
     values: np.ndarray
 
 
 def map_npy(path: Path) -> np.ndarray:
-    with _reading(path):
+    """Returns an .npy file as a read-only memory map."""
+    with _explain_read_errors(path):
         return np.lib.format.open_memmap(path, mode="r")
 
 
 @contextlib.contextmanager
-def _reading(path: object) -> Iterator[None]:
+def _explain_read_errors(path: object) -> Iterator[None]:
+    """Turns the errors of a damaged or pickled file into a ValueError that names `path`."""
     try:
         yield
-    except _FAILURES as error:
+    except _READ_ERRORS as error:
         if "object" in str(error).lower():
             raise ValueError(
                 f"{path} cannot be read: it holds Python objects, as pandas gives for text, and "
@@ -74,8 +85,13 @@ def _reading(path: object) -> Iterator[None]:
 
 
 def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
-    """Whole numbers or names, as a vector or as a column."""
-    if isinstance(value, list | tuple):  # NumPy would make the text "nan" of a NaN among names
+    """Returns labels, given as a vector or a column, as a vector of int64 ids or of names.
+
+    Raises:
+        ValueError: If there is not one for each image, or one is missing or is a fraction.
+    """
+    if isinstance(value, list | tuple):
+        # Without dtype=object, NumPy would turn a NaN among names into the text "nan".
         labels = np.array([v.tolist() if hasattr(v, "tolist") else v for v in value], dtype=object)
     elif isinstance(value, np.ma.MaskedArray):
         labels = np.where(np.ma.getmaskarray(value), np.array(None), value.data)
@@ -97,12 +113,12 @@ def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
 
 
 def _is_missing(label: object) -> bool:
-    """None, NaN, pandas's NA and NaT, as they are or as text; and blank text."""
+    """Returns whether a label is blank, None, NaN, or pandas's NA or NaT, also as text."""
     text = label.decode(errors="replace") if isinstance(label, bytes) else str(label)
     return label is None or text.strip() in ("", "nan", "NaN", "<NA>", "NaT", "#N/A")
 
 
 def label_codes(value: Array, name: str, n_rows: int) -> np.ndarray:
-    """Whole numbers as they are, and names by their place in sorted order."""
+    """Returns labels as integers: ids as they are, and names by their place in sorted order."""
     labels = label_vector(value, name, n_rows)
     return np.unique(labels, return_inverse=True)[1] if labels.dtype.kind == "U" else labels

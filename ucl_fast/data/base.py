@@ -1,4 +1,4 @@
-"""Rows of images or embeddings that are read in batches; and arrays as such rows."""
+"""Defines `Source`, the interface that every input is read through, and the sources of arrays."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
@@ -12,38 +12,45 @@ from ucl_fast.data.images.pixels import MAX_CHANNELS, OVERSHOOT, as_embeddings, 
 from ucl_fast.data.images.resize import Framing, check_value_range
 from ucl_fast.ops.inputs import Array, as_tensor
 
+# A label's origin decides how a learner matches it to a class.
 LabelOrigin: TypeAlias = Literal["code", "frame", "csv", "file"]
 
 
-def some(names: Sequence[str], most: int = 5) -> str:
-    more = f" and {len(names) - most} more" * (len(names) > most)
-    return ", ".join(names[:most]) + more
+def some(names: Sequence[str], limit: int = 5) -> str:
+    """Joins the first `limit` names for a message, as in "a, b and 3 more"."""
+    more = f" and {len(names) - limit} more" * (len(names) > limit)
+    return ", ".join(names[:limit]) + more
 
 
 class Source:
-    """Embeddings (n, d) if no framing is given to its methods, else images (n, c, h, w)."""
+    """The rows of an input, which are read in batches.
+
+    With a framing, they are read as images (n, c, h, w) of that size. With None, they are read as
+    embeddings (n, d).
+    """
 
     files: list[str] | None = None
-    """Each row's file, where it has one."""
+    """Each row's file as the input names it, or None if the rows are not files."""
     class_names: list[str] | None = None
-    """The name of each whole-number label, where the input says."""
+    """The name of each whole-number label, if the input lists them."""
     has_labels = True
-    """False where `labels` would raise for want of a column."""
+    """False for a table with no column of labels, whose `labels` would raise."""
     label_origin: LabelOrigin = "code"
-    """Where its own labels come from: a program, a table in memory, a CSV file, or another file."""
+    """Where the labels come from: a program, a table in memory, a CSV file or another file."""
 
     def __len__(self) -> int:
         raise NotImplementedError
 
     def paths(self) -> list[str] | None:
-        """Each row's file as a whole path, where it has one."""
+        """Returns each row's file as an absolute path, or None if the rows are not files."""
         return None
 
     def holds_embeddings(self) -> bool:
+        """Returns whether each row is a vector, and not an image."""
         return False
 
     def labels(self) -> np.ndarray | None:
-        """The input's own labels: whole numbers or names."""
+        """Returns the input's own labels as ids or names, or None if it has none."""
         raise NotImplementedError
 
     def label_cells(self) -> list[str]:
@@ -51,26 +58,25 @@ class Source:
         raise NotImplementedError
 
     def image_shape(self) -> tuple[int, ...]:
-        """The first image's (c, h, w). Files count as colour, since the others may be."""
+        """Returns the first image's (c, h, w). A file counts as colour, since the others may be."""
         raise NotImplementedError
 
     def deep_spans(self) -> list[Span]:
-        """Measures the values of each grey image file of more than 8 bits."""
+        """Returns the span of values in each grey image file of more than 8 bits."""
         return []
 
-    def deepest(self) -> float | None:
-        """Returns the largest value of those files but for hot pixels, or None without any."""
-        return max((span.high for span in self.deep_spans()), default=None)
-
     def read(self, rows: slice, framing: Framing | None) -> Tensor:
+        """Returns these rows as framed images, or as embeddings if `framing` is None."""
         raise NotImplementedError
 
     def batches(self, framing: Framing | None, size: int) -> Iterator[Tensor]:
-        """At least one, which is empty if the input is."""
+        """Yields all rows in batches of `size`. An empty input gives one empty batch."""
         return (self.read(slice(i, i + size), framing) for i in range(0, max(1, len(self)), size))
 
 
 class ArraySource(Source):
+    """The rows of an array or tensor in one of the default layouts. Messages call it `name`."""
+
     def __init__(self, values: Array, name: str = "images", labels: Array | None = None) -> None:
         self.values, self.name, self._labels = as_tensor(values, name), name, labels
         self._has_known_rows = labels is not None or isinstance(values, list | tuple)
@@ -101,6 +107,7 @@ class ArraySource(Source):
         return framing(images)
 
     def _images(self, rows: slice, framing: Framing | None) -> Tensor:
+        """Returns these rows as (n, c, h, w), and refuses three axes that may be one image."""
         images, shape = as_images(self.values, self.name, rows), tuple(self.values.shape)
         if framing and len(shape) == 3 and (1, *shape[1:]) != framing.shape:
             takes_colour = framing.channels == 3 and framing.stretch
@@ -115,12 +122,33 @@ class ArraySource(Source):
 
 
 class ImageArray(ArraySource):
-    """An array of images whose layout or range is not the usual one.
+    """An array of images with a stated layout and range of values.
+
+    A learner takes a plain array if it is uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in
+    [0, 1], with up to four channels. Use this class for any other array, and for an ambiguous one:
+    uint8 (32, 32, 3) may be one colour image or 32 grey ones, and so is refused as a plain array.
+    So is (3, 32, 32) for a colour backbone, unless the learner's first task was grey arrays.
+
+    Values up to 2% of the range past either end, as a filter may leave them, are clipped. Values
+    further out raise a ValueError when the images are read.
 
     Args:
+        values: The images, as an array or a tensor whose first axis counts them.
         channels: "first" for (n, c, h, w), "last" for (n, h, w, c), or "none" for (n, h, w).
         value_range: The values of black and of white. The default is 0 to 255 for uint8, and 0 to 1
-            for floats; other types need it.
+            for floats. Other types need it.
+
+    Raises:
+        ValueError: If `channels` is unknown or does not fit the number of axes, or white is not
+            above black.
+        TypeError: If `values` is not an array of real numbers, or `value_range` is not two numbers.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ucl_fast as uf
+        >>> scans = np.zeros((40, 16, 16), np.uint16)
+        >>> len(uf.ImageArray(scans, channels="none", value_range=(0, 4095)))
+        40
     """
 
     def __init__(
@@ -149,4 +177,5 @@ class ImageArray(ArraySource):
             images = (images.float() - low) / (high - low)
             if not ((images >= -OVERSHOOT) & (images <= 1 + OVERSHOOT)).all():
                 raise ValueError(f"images has values outside value_range, {low:g} to {high:g}")
+        # `as_images` takes floats with the channels first, and uint8 with the channels last.
         return as_images(images if images.is_floating_point() else images.permute(0, 2, 3, 1))

@@ -1,4 +1,4 @@
-"""The labelled data sets that the protocol runs on."""
+"""Loads the labelled data sets, with a training and a test split, that experiments run on."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ _KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 @dataclass(frozen=True)
 class Dataset:
-    """Images or embeddings as the learner takes them, and labels that index `class_names`."""
+    """The training and test rows of a data set, with labels that index `class_names`."""
 
     name: str
     x_train: Array
@@ -35,7 +35,7 @@ class Dataset:
     class_names: list[str]
 
     def checksum(self) -> str:
-        """Tells one data set from another of the same name."""
+        """Returns a checksum of all rows and labels, which tells data sets of one name apart."""
         crc = 0
         for part in (self.x_train, self.y_train, self.x_test, self.y_test):
             values = as_tensor(part, "data").detach().cpu().contiguous().view(torch.uint8)
@@ -54,7 +54,10 @@ class Dataset:
 
 
 def load_dataset(source: DataSource) -> Dataset:
-    """Reads "digits", "cifar100", an .npz file, or a mapping with the keys of such a file."""
+    """Loads "digits", "cifar100", an .npz file, or a mapping with the keys of such a file.
+
+    The keys are `x_train`, `y_train`, `x_test`, `y_test` and, optionally, `class_names`.
+    """
     if isinstance(source, Dataset):
         return source
     if isinstance(source, Mapping):
@@ -65,13 +68,13 @@ def load_dataset(source: DataSource) -> Dataset:
             f"keys {', '.join(_KEYS)}"
         )
     if source == "digits":
-        return _digits()
+        return _load_digits()
     if source == "cifar100":
-        return _cifar100()
-    return _npz(Path(source).expanduser())
+        return _load_cifar100()
+    return _load_npz(Path(source).expanduser())
 
 
-def _digits() -> Dataset:
+def _load_digits() -> Dataset:
     from sklearn.datasets import load_digits
     from sklearn.model_selection import train_test_split
 
@@ -83,12 +86,13 @@ def _digits() -> Dataset:
     return _from_arrays("digits", dict(zip(_KEYS, (x_train, y_train, x_test, y_test), strict=True)))
 
 
-def _cifar100() -> Dataset:
+def _load_cifar100() -> Dataset:
+    """Loads CIFAR-100 from `UCL_FAST_DATA` or ~/.cache/ucl_fast, downloading it if need be."""
     from torchvision.datasets import CIFAR100
 
     root = Path(os.environ.get("UCL_FAST_DATA") or "~/.cache/ucl_fast").expanduser()
     try:
-        with contextlib.suppress(OSError):  # a folder that is only read needs no lock
+        with contextlib.suppress(OSError):  # A read-only folder needs no lock.
             root.mkdir(parents=True, exist_ok=True)
         # Several ranks or runs may start at once: one downloads, and the others wait for it.
         with FileLock(root / ".lock") if os.access(root, os.W_OK) else contextlib.nullcontext():
@@ -103,7 +107,7 @@ def _cifar100() -> Dataset:
     return _from_arrays("cifar100", {**arrays, "class_names": train.classes})
 
 
-def _npz(path: Path) -> Dataset:
+def _load_npz(path: Path) -> Dataset:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; expected digits, cifar100 or an .npz file")
     with Archive(path) as archive:
@@ -114,6 +118,7 @@ def _npz(path: Path) -> Dataset:
 
 
 def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
+    """Checks that the two splits agree, and numbers their classes from 0 in sorted order."""
     if missing := [key for key in _KEYS if key not in arrays]:
         raise ValueError(f"{name} lacks {', '.join(missing)}; it holds {', '.join(arrays)}")
     convert = as_embeddings if np.ndim(arrays["x_train"]) == 2 else as_images
@@ -130,13 +135,21 @@ def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
         listed = ", ".join(sorted(map(repr, unpaired))[:5])
         raise ValueError(f"y_train and y_test must hold the same classes; only one has {listed}")
     names = [str(label) for label in classes]
-    given = arrays.get("class_names")
-    if given is not None and classes.dtype.kind == "i" and len(classes):
-        if len(given) == len(classes):
-            names = np.asarray(given).astype(str).tolist()
-        elif classes[0] >= 0 and classes[-1] < len(given):  # a subset of a larger data set
-            names = np.asarray(given).astype(str)[classes].tolist()
+    stated_names = arrays.get("class_names")
+    if stated_names is not None and classes.dtype.kind == "i" and len(classes):
+        if len(stated_names) == len(classes):
+            names = np.asarray(stated_names).astype(str).tolist()
+        elif classes[0] >= 0 and classes[-1] < len(stated_names):
+            # The classes are a subset of a larger data set's, and their ids index its names.
+            names = np.asarray(stated_names).astype(str)[classes].tolist()
         else:
-            raise ValueError(f"class_names has {len(given)} names; expected {len(classes)}")
+            raise ValueError(f"class_names has {len(stated_names)} names; expected {len(classes)}")
     y_train, y_test = classes.searchsorted(y_train), classes.searchsorted(y_test)
-    return Dataset(name, arrays["x_train"], y_train, arrays["x_test"], y_test, names)
+    return Dataset(
+        name=name,
+        x_train=arrays["x_train"],
+        y_train=y_train,
+        x_test=arrays["x_test"],
+        y_test=y_test,
+        class_names=names,
+    )

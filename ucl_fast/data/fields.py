@@ -1,4 +1,4 @@
-"""Which field of an item, a batch or a table holds the inputs, and which the labels."""
+"""Finds the field of an item, a batch or a table that holds the inputs, and the one with labels."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -6,12 +6,28 @@ from typing import Any
 
 from ucl_fast.data.label_text import folded
 
-INPUTS = (
-    "x", "image", "images", "img", "data", "input", "inputs", "pixel_values", "embedding",
-    "embeddings", "features", "vector", "path", "file", "filename", "file_name", "filepath",
-    "file_path", "image_path",
-)  # fmt: skip
-LABELS = ("y", "label", "labels", "class", "class_name", "target", "category")
+INPUT_NAMES = (
+    "x",
+    "image",
+    "images",
+    "img",
+    "data",
+    "input",
+    "inputs",
+    "pixel_values",
+    "embedding",
+    "embeddings",
+    "features",
+    "vector",
+    "path",
+    "file",
+    "filename",
+    "file_name",
+    "filepath",
+    "file_path",
+    "image_path",
+)
+LABEL_NAMES = ("y", "label", "labels", "class", "class_name", "target", "category")
 
 
 def plain_name(name: Any) -> str:
@@ -19,18 +35,21 @@ def plain_name(name: Any) -> str:
     return re.sub(r"[\s-]+", "_", folded(str(name)).lstrip("# "))
 
 
-def usual(names: Collection[Any], known: tuple[str, ...]) -> list[Any]:
-    """Those of the names that are among the known ones, whatever their case and spacing."""
+def matching_names(names: Collection[Any], known: tuple[str, ...]) -> list[Any]:
+    """Returns those of `names` that are among the known ones, whatever their case and spacing."""
     return [name for name in names if plain_name(name) in known]
 
 
-def inputs_and_labels(item: Any) -> tuple[Any, Any]:
-    """Of (inputs, labels, ...), a dict, or inputs alone, whose labels are None."""
+def split_item(item: Any) -> tuple[Any, Any]:
+    """Returns the inputs and the labels of a tuple or a dict. Missing labels are None.
+
+    A tuple's further fields are not read. Any other item is taken for inputs alone.
+    """
     if isinstance(item, tuple | list):
         return item[0], item[1] if len(item) > 1 else None
     if not isinstance(item, Mapping):
         return item, None
-    inputs, labels = usual(item, INPUTS), usual(item, LABELS)
+    inputs, labels = matching_names(item, INPUT_NAMES), matching_names(item, LABEL_NAMES)
     if len(inputs) != 1 or len(labels) > 1:
         raise ValueError(
             f"an item has the keys {list(item)}; expected one for the inputs, such as 'image' or "

@@ -1,28 +1,29 @@
-"""What can be told from the text of a label alone, without knowing any class."""
+"""Normalises and parses the text of labels, without knowing any class."""
 
 import re
 import unicodedata
 from collections.abc import Sequence
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0*)?")
-_SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+0[0-5]")  # as NumPy's savetxt writes an id
+# NumPy's savetxt writes an id in this form.
+_SCIENTIFIC = re.compile(r"[0-9]([.,][0-9]+)?[eE]\+0[0-5]")
 _INVISIBLE = dict.fromkeys(map(ord, "\N{ZERO WIDTH SPACE}\N{WORD JOINER}\N{SOFT HYPHEN}\ufeff"))
 _PLACEHOLDERS = {"na", "n/a", "#n/a", "nan", "<na>", "nat", "none", "null", "-", "?", ""}
 _SPREADSHEET_ERROR = re.compile(r"#[\w/]+[!?]|#{3,}")
 
 
 def tidied(text: str) -> str:
-    """Returns the same text for spellings that look the same, such as with a no-break space."""
+    """Returns text with its spaces and accents normalised, so that what looks alike is equal."""
     return " ".join(unicodedata.normalize("NFC", text.translate(_INVISIBLE)).split())
 
 
 def folded(text: str) -> str:
-    """Returns the same text for spellings that also differ in case or in a final full stop."""
+    """Returns tidied text in which case and a final full stop do not count either."""
     return tidied(unicodedata.normalize("NFKC", text).casefold()).rstrip(".")
 
 
 def whole_number(text: str) -> int | None:
-    """Returns the number that a spreadsheet would write as this text, such as 7 or 7.0."""
+    """Returns the whole number in text such as "7" or "7.0", or None. "007" is not a number."""
     text = unicodedata.normalize("NFKC", text) if text.isdecimal() else text
     if _SCIENTIFIC.fullmatch(text) and (number := float(text.replace(",", "."))).is_integer():
         return int(number)
@@ -35,8 +36,12 @@ def is_placeholder(text: str) -> bool:
     return folded(text) in _PLACEHOLDERS or bool(_SPREADSHEET_ERROR.fullmatch(text.strip()))
 
 
-def plain_labels(cells: Sequence[str], name: str) -> list[int] | list[str]:
-    """Returns a CSV file's labels: as numbers if all are whole ones, and else as names."""
+def parse_labels(cells: Sequence[str], name: str) -> list[int] | list[str]:
+    """Returns a CSV file's labels as ids if all are whole numbers, and otherwise as names.
+
+    Raises:
+        ValueError: If all are whole numbers but for placeholders such as "NA".
+    """
     texts = [tidied(cell) for cell in cells]
     numbers = [whole_number(text) for text in texts]
     others = [row for row, number in enumerate(numbers) if number is None]

@@ -1,4 +1,4 @@
-"""Rows that know whether they are images or features."""
+"""Holds a batch of rows together with whether they are images or features."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,15 @@ from torch import Tensor
 
 from ucl_fast.data.images.pixels import to_float
 
-Progress: TypeAlias = Callable[[int, int], None]  # how much is done, and how much there is
+# A progress callback is called with the work done and the work in all.
+Progress: TypeAlias = Callable[[int, int], None]
 
 
 def between(progress: Progress | None, start: float, end: float) -> Progress:
-    """For a stage that takes this part of the whole, which counts to 1,000."""
+    """Returns the callback for a stage that runs from `start` to `end` of a job, as shares of 1.
+
+    It reports to `progress` in thousandths of the whole job.
+    """
 
     def report(done: int, total: int) -> None:
         if progress:
@@ -24,8 +28,10 @@ def between(progress: Progress | None, start: float, end: float) -> Progress:
 
 @dataclass(frozen=True)
 class Rows:
+    """A batch of images, or of the features that a backbone gave for them."""
+
     values: Tensor
-    """Features (n, d), or images (n, c, h, w) as uint8 or floats."""
+    """The features (n, d), or the images (n, c, h, w) as uint8 or floats."""
     are_features: bool
 
     def __len__(self) -> int:
@@ -38,5 +44,5 @@ class Rows:
         return Rows(self.values.to(device), self.are_features)
 
     def as_inputs(self) -> Tensor:
-        """What a model takes."""
+        """Returns the rows as a model takes them: features as they are, and images as floats."""
         return self.values if self.are_features else to_float(self.values)

@@ -1,4 +1,4 @@
-"""The labels of a folder that `share` wrote, whose subfolders' names only stand for classes."""
+"""Reads the labels of a folder that `share` wrote, whose manifest maps subfolders to classes."""
 
 import json
 
@@ -6,11 +6,14 @@ from ucl_fast.data.folders import ImageFolder
 from ucl_fast.data.label_text import folded
 
 MANIFEST = ".ucl-fast.json"
-NO_CLASS = "id:none"  # for an image in _novel or _junk
+# An image in _novel or _junk gets this label, and is not learned.
+NO_CLASS = "id:none"
 
 
 def shared_labels(folder: ImageFolder) -> list[str] | None:
-    """Returns each image's class, marked as a name or an id; or None for any other folder.
+    """Returns each image's class as "name:..." or "id:...", or None for a folder not so written.
+
+    A subfolder that the manifest does not list gives its own name, with no prefix.
 
     Raises:
         ValueError: If an image is in a proposal's folder or in none, or the manifest is damaged.
@@ -19,7 +22,7 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
         return None
     try:
         values = json.loads(path.read_bytes())
-        if "titles" in values:  # a tool's folder, which has no folders by class
+        if "titles" in values:  # A labelling tool's export has no folder for each class.
             return None
         names, proposed = dict(values["names"]), set(values["proposed"])
         ids = {folded(name): int(label) for name, label in values["folders"].items()}
@@ -28,7 +31,7 @@ def shared_labels(folder: ImageFolder) -> list[str] | None:
     labels = []
     for file in folder.files:
         label = ids.get(folded(file.parts[0]))
-        title = file.parts[0].partition("=")[0]  # as in "proposed 3 = bed"
+        title = file.parts[0].partition("=")[0]  # A folder may be called "proposed 3 = bed".
         if len(file.parts) == 1 or ids.get(folded(title)) in proposed:
             raise ValueError(
                 f"{folder.root / file} is in no class's folder; learn a discovery's proposals "

@@ -1,1 +1,1 @@
-"""Decoding, resizing and augmenting images."""
+"""Decodes, resizes and augments images."""

@@ -1,4 +1,4 @@
-"""Augmentation of a whole batch at once, on its device."""
+"""Augments a whole batch of images at once, on its device."""
 
 import inspect
 import re
@@ -13,16 +13,30 @@ from torch.nn import functional as F
 from ucl_fast.data.images.per_image_transform import PerImage
 from ucl_fast.ops.inputs import check_count
 
-_MAX_PAD = 512  # an eighth of the largest image
-_GENERATOR = re.compile(r"gen|rng|random|^g$|^_", re.IGNORECASE)
+# This is an eighth of the largest image's side.
+_MAX_PAD = 512
+_GENERATOR_NAME = re.compile(r"gen|rng|random|^g$|^_", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class CropFlip:
-    """Pads with black, crops back at a random place, and mirrors half of the images.
+    """An augmentation that pads with black, crops back at a random place, and mirrors at random.
 
     Args:
-        pad: Pixels on each side. None is an eighth of the shorter side: 4 for CIFAR.
+        pad: The pixels added on each side, at most 512. None is an eighth of the shorter side,
+            which is 4 for CIFAR.
+        flip: Whether each image is mirrored left to right with probability one half.
+
+    Raises:
+        ValueError: If `pad` is negative or over 512.
+        TypeError: If `pad` is not an integer.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> augment = uf.CropFlip(pad=2, flip=False)
+        >>> augment(torch.ones(8, 3, 16, 16), torch.Generator()).shape
+        torch.Size([8, 3, 16, 16])
     """
 
     pad: int | None = None
@@ -33,7 +47,19 @@ class CropFlip:
             raise ValueError(f"pad is {self.pad}; expected at most {_MAX_PAD}")
 
     def __call__(self, images: Tensor, generator: torch.Generator) -> Tensor:
-        """Augments `images` (n, c, h, w), with `generator` on the same device."""
+        """Augments each image of a batch with its own random draw.
+
+        Args:
+            images: The batch (n, c, h, w).
+            generator: The source of randomness, on the same device.
+
+        Returns:
+            A new batch of the same shape.
+
+        Raises:
+            ValueError: If `pad` is over both 16 and twice the longer side, so that nearly all crops
+                would be blank.
+        """
         n, _, height, width = images.shape
         pad = min(height, width) // 8 if self.pad is None else self.pad
         if pad > (most := max(16, 2 * max(height, width))):
@@ -53,16 +79,19 @@ class CropFlip:
 
 
 def for_batches(augment: Callable[..., Any]) -> Callable[[Tensor, torch.Generator], Tensor]:
-    """Returns a function of (batch, generator) as it is, and makes one of any other."""
+    """Returns a function of (batch, generator) as it is, and wraps a transform of one image."""
     if isinstance(augment, type):
         raise TypeError(f"augment is the class {augment.__name__}; expected an instance of it")
     return augment if _takes_a_generator(augment) else PerImage(augment)
 
 
 def _takes_a_generator(augment: Callable[..., Any]) -> bool:
-    """A second parameter that has a default counts only if its name or its type says so."""
+    """Returns whether a function takes (batch, generator), and not one image.
+
+    A second parameter that has a default counts only if its name or its annotation says so.
+    """
     if any(kind.__module__.startswith("torchvision.") for kind in type(augment).__mro__):
-        return False  # v2's transforms take any number of inputs
+        return False  # A v2 transform takes any number of inputs, but none is a generator.
     try:
         signature = inspect.signature(
             augment.forward if isinstance(augment, nn.Module) else augment
@@ -71,5 +100,5 @@ def _takes_a_generator(augment: Callable[..., Any]) -> bool:
     except (TypeError, ValueError):
         return False
     second = signature.parameters[[*bound.arguments][-1]]
-    is_named = _GENERATOR.search(second.name) or "Generator" in str(second.annotation)
+    is_named = _GENERATOR_NAME.search(second.name) or "Generator" in str(second.annotation)
     return second.default is second.empty or bool(is_named)

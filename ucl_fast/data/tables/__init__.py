@@ -1,1 +1,1 @@
-"""Reading CSV, Parquet, pandas and Hugging Face tables."""
+"""Reads CSV, Parquet, pandas and Hugging Face tables."""

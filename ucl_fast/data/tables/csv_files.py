@@ -1,4 +1,4 @@
-"""The table in a CSV file, as programs, spreadsheets and people save it."""
+"""Reads the table in a CSV file, as programs, spreadsheets and people save it."""
 
 import csv
 import functools
@@ -17,34 +17,42 @@ from ucl_fast.data.tables.text_files import COMPRESSIONS, read_text
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
 _SEPARATORS = ",;\t|"
-_MOST_TITLE_LINES = 200
+_MAX_TITLE_LINES = 200
 _UNIT = re.compile(r"-+|[\[(](?!nan|inf)[^\d\s,]+[\])]")
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|somme):?", re.IGNORECASE)
 
 
 class CsvTable(NamedTuple):
+    """The rows of a CSV file, and the character that separated their cells."""
+
     cells: Any
-    """A DataFrame of text, whose index is each row's line in the file, from 1."""
+    """The cells as a DataFrame of text, indexed by each row's line in the file, from 1."""
     separator: str
 
 
 class _Line(NamedTuple):
+    """One line of a file, split into cells. `place` is its index among the lines, from 0."""
+
     place: int
     separator: str
     cells: list[str]
 
 
 def is_csv(path: Path) -> bool:
-    """Returns whether the name is that of a table in text, compressed or not."""
+    """Returns whether a file's suffix is that of a table in text, compressed or not."""
     plain = Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path
     return plain.suffix.lower() in _SUFFIXES
 
 
 def read_csv(path: Path, rate_header: Callable[[list[str]], int]) -> CsvTable:
-    """Returns the rows under a file's header, without blank ones and those that only adorn it.
+    """Returns the rows under a file's header, without titles, blank lines, units and totals.
 
     Args:
+        path: The file, which may be compressed.
         rate_header: Says how well a line's cells fit the names that are expected; 0 is not at all.
+
+    Raises:
+        ValueError: If the file is empty or malformed, or a row of data lies above its header.
     """
     import pandas
 
@@ -53,7 +61,7 @@ def read_csv(path: Path, rate_header: Callable[[list[str]], int]) -> CsvTable:
     rows = _read_rows(path, lines, header)
     names = [name.strip() for name in rows.pop(next(iter(rows)))]
     for line, row in rows.items():
-        if _filled(row[len(names) :]):
+        if _non_blank(row[len(names) :]):
             raise ValueError(
                 f"{path} has {len(row)} cells in line {line}, and {len(names)} in line "
                 f"{header.place + 1}; expected that line to name the columns, and quotes around "
@@ -62,7 +70,7 @@ def read_csv(path: Path, rate_header: Callable[[list[str]], int]) -> CsvTable:
         rows[line] = (row + [""] * len(names))[: len(names)]
     rows = _data_rows(rows, names, header.separator)
     for title in titles:
-        if _is_like(title.cells, [*islice(rows.values(), 100)]):
+        if _resembles_rows(title.cells, [*islice(rows.values(), 100)]):
             raise ValueError(
                 f"{path} has a row of data in line {title.place + 1}, above the names of the "
                 f"columns in line {header.place + 1}; move the names to the top"
@@ -77,7 +85,7 @@ def read_csv(path: Path, rate_header: Callable[[list[str]], int]) -> CsvTable:
 
 
 @functools.cache
-def _parser() -> Any:
+def _csv_parser() -> Any:
     """Returns a private instance of the csv module's parser, which takes cells of any length.
 
     The limit on a cell is a setting of the instance, so the one that others import keeps its own.
@@ -90,18 +98,19 @@ def _parser() -> Any:
     return parser
 
 
-def _filled(cells: Sequence[str]) -> list[str]:
+def _non_blank(cells: Sequence[str]) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
 
 
-def _split(place: int, line: str, separators: str) -> _Line:
+def _split_line(place: int, line: str, separators: str) -> _Line:
+    """Splits a line at whichever of the separators fits it best."""
     sniffer = csv.Sniffer()
-    sniffer.preferred = []  # so that the most frequent one wins
+    sniffer.preferred = []  # With no preference, the most frequent separator wins.
     try:
         separator = sniffer.sniff(line[:1000].strip("\n"), separators).delimiter
-    except csv.Error:  # the line has one cell
+    except csv.Error:  # The line has only one cell.
         separator = separators[0]
-    cells = next(_parser().reader([line], delimiter=separator, skipinitialspace=True))
+    cells = next(_csv_parser().reader([line], delimiter=separator, skipinitialspace=True))
     return _Line(place, separator, [cell.strip() for cell in cells])
 
 
@@ -115,9 +124,9 @@ def _find_header(lines: list[str], rate: Callable[[list[str]], int]) -> tuple[li
     separators = stated[1] if stated else _SEPARATORS
     seen: list[_Line] = []
     header, best = None, (0, 0)
-    for place in range(bool(stated), min(len(lines), _MOST_TITLE_LINES)):
-        line = _split(place, lines[place], separators)
-        if not (filled := _filled(line.cells)):
+    for place in range(bool(stated), min(len(lines), _MAX_TITLE_LINES)):
+        line = _split_line(place, lines[place], separators)
+        if not (filled := _non_blank(line.cells)):
             continue
         rating = 0 if _is_data(filled, seen) else rate(line.cells)
         seen.append(line)
@@ -126,23 +135,26 @@ def _find_header(lines: list[str], rate: Callable[[list[str]], int]) -> tuple[li
             if len(filled) > 2 or any(map(is_number, filled)):
                 break
     if header is None:
-        wide = [line for line in seen if len(_filled(line.cells)) > 1]
+        wide = [line for line in seen if len(_non_blank(line.cells)) > 1]
         return [], (wide or seen or [_Line(len(lines), ",", [])])[0]
     above = (line for line in seen if line.place < header.place)
-    return [_split(line.place, lines[line.place], header.separator) for line in above], header
+    return [_split_line(line.place, lines[line.place], header.separator) for line in above], header
 
 
 def _is_data(filled: list[str], above: list[_Line]) -> bool:
-    """Returns whether a line holds values. Its 0, 1, 2 are names only under narrower lines."""
+    """Returns whether a line holds values, and so cannot be the header.
+
+    Numbers such as 0, 1, 2 may be the names of columns, but only if every line above is narrower.
+    """
     if any(re.search(r"(^|[;\t|])\[\s*[-\d]", cell) for cell in filled):
         return True
-    has_room = any(len(_filled(line.cells)) >= len(filled) for line in above)
-    return has_room and any(_kind(cell) != "text" for cell in filled)
+    has_wider_line_above = any(len(_non_blank(line.cells)) >= len(filled) for line in above)
+    return has_wider_line_above and any(_cell_kind(cell) != "text" for cell in filled)
 
 
 def _read_rows(path: Path, lines: list[str], header: _Line) -> dict[int, list[str]]:
     """Returns the header and the rows that are not blank, each by the line on which it starts."""
-    reader = _parser().reader(
+    reader = _csv_parser().reader(
         lines[header.place :], delimiter=header.separator, skipinitialspace=True, strict=True
     )
     rows, line = {}, header.place + 1
@@ -151,7 +163,7 @@ def _read_rows(path: Path, lines: list[str], header: _Line) -> dict[int, list[st
             if any(map(str.strip, row)):
                 rows[line] = row
             line = header.place + reader.line_num + 1
-    except _parser().Error as error:
+    except _csv_parser().Error as error:
         raise ValueError(
             f"{path} cannot be read from line {line} on: {error}; check that row's quotes"
         ) from None
@@ -169,9 +181,9 @@ def _data_rows(
         for line, row in rows.items()
         if any(cell.strip() != name for cell, name in zip(row, names, strict=True))
     }
-    if rows and all(map(_UNIT.fullmatch, _filled(rows[min(rows)]))):
+    if rows and all(map(_UNIT.fullmatch, _non_blank(rows[min(rows)]))):
         del rows[min(rows)]
-    if rows and _filled(rows[max(rows)]) == ["```"]:
+    if rows and _non_blank(rows[max(rows)]) == ["```"]:
         del rows[max(rows)]
     if len(rows) > 2 and _ends_with_totals([*rows.values()], separator):
         del rows[max(rows)]
@@ -179,7 +191,7 @@ def _data_rows(
 
 
 def _ends_with_totals(rows: list[list[str]], separator: str) -> bool:
-    """Returns whether the last row says so, and has only sums of the rows above it besides."""
+    """Returns whether the last row has a word such as "Total", and otherwise only column sums."""
     places = [place for place, cell in enumerate(rows[-1]) if cell.strip()]
     summed = [place for place in places if not _TOTAL.fullmatch(rows[-1][place].strip())]
     if not summed or len(summed) != len(places) - 1:
@@ -191,17 +203,18 @@ def _ends_with_totals(rows: list[list[str]], separator: str) -> bool:
     return bool((abs(values[:-1].sum(0) - values[-1]) <= 1e-3 * abs(values[:-1]).sum(0)).all())
 
 
-def _is_like(cells: list[str], rows: list[list[str]]) -> bool:
+def _resembles_rows(cells: list[str], rows: list[list[str]]) -> bool:
     """Returns whether most of a line's cells are of a kind that their columns hold."""
     columns = [*zip(*rows, strict=True)]
     alike = [
-        bool(cell) and any(_kind(cell) == _kind(other) for other in _filled(column))
+        bool(cell) and any(_cell_kind(cell) == _cell_kind(other) for other in _non_blank(column))
         for cell, column in zip(cells, columns, strict=False)
     ]
     return 2 * sum(alike) > sum(any(map(str.strip, column)) for column in columns)
 
 
-def _kind(cell: str) -> str:
+def _cell_kind(cell: str) -> str:
+    """Returns what a cell looks like: "number", "list", "file" or "text"."""
     if is_number(cell):
         return "number"
     if is_list(cell):

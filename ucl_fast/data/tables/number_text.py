@@ -1,4 +1,4 @@
-"""Numbers as tables write them: with either decimal mark, with grouped digits, or in lists."""
+"""Parses numbers as tables write them: with either decimal mark, grouped digits, or in lists."""
 
 import re
 from collections.abc import Sequence
@@ -21,13 +21,14 @@ _BRACKETED = re.compile(r"[\[({][^/]*[\])}]")
 
 
 def _row_pattern(decimal: str) -> re.Pattern[str]:
+    """Returns the pattern of a run of cells that are numbers with this decimal mark."""
     group = f"[{_OTHER_MARK[decimal]} ']"
     whole = rf"\d+|(?!0)\d{{1,3}}(?:{group}\d{{3}})+"
     number = rf"(?:(?:{whole})(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:e[-+]?\d+)?|nan|inf(?:inity)?"
     return re.compile(rf"(?:\s*[-+]?(?:{number})\s*\0)*+", re.IGNORECASE)
 
 
-_ROWS = {decimal: _row_pattern(decimal) for decimal in ".,"}
+_ROW_PATTERNS = {decimal: _row_pattern(decimal) for decimal in ".,"}
 
 
 def plain_signs(text: str) -> str:
@@ -40,7 +41,7 @@ def plain_signs(text: str) -> str:
 
 def is_number(cell: str) -> bool:
     """Returns whether the text is one number, with either decimal mark."""
-    return any(row.fullmatch(plain_signs(cell) + _END) for row in _ROWS.values())
+    return any(row.fullmatch(plain_signs(cell) + _END) for row in _ROW_PATTERNS.values())
 
 
 def is_list(cell: str) -> bool:
@@ -72,14 +73,18 @@ def split_list(cell: str) -> list[str]:
 
 
 def read_numbers(rows: Sequence[Sequence[str]], name: str, separator: str | None) -> np.ndarray:
-    """Returns rows of equal length as float64, with one decimal mark for them all.
+    """Parses rows of equal length to float64, with one decimal mark for them all.
 
     Args:
+        rows: The cells, as text.
         name: What to call the table in a message.
-        separator: What parts the cells in the table's file, if it has one.
+        separator: What separates the cells in the table's file, if it has one.
+
+    Raises:
+        ValueError: If a cell is no number, or the decimal mark is mixed or cannot be told.
     """
     texts = [plain_signs(_END.join(row) + _END) for row in rows]
-    misfits = {decimal: _first_misfit(texts, decimal) for decimal in _ROWS}
+    misfits = {decimal: _first_misfit(texts, decimal) for decimal in _ROW_PATTERNS}
     marks = [decimal for decimal, misfit in misfits.items() if misfit is None]
     if not marks:
         places = sorted(misfit for misfit in misfits.values() if misfit)
@@ -95,29 +100,30 @@ def read_numbers(rows: Sequence[Sequence[str]], name: str, separator: str | None
             f"{name} has {both}, counted from 0 under the header; write all numbers with a "
             "decimal point, or all with a decimal comma"
         )
-    decimal = marks[0] if len(marks) == 1 else _undecided_mark(texts, name, separator)
-    plain = str.maketrans(decimal, ".", _OTHER_MARK[decimal] + " '")
+    decimal = marks[0] if len(marks) == 1 else _guess_decimal_mark(texts, name, separator)
+    to_python_syntax = str.maketrans(decimal, ".", _OTHER_MARK[decimal] + " '")
     values = np.empty((len(rows), len(rows[0])))
     for row, text in enumerate(texts):
-        values[row] = [*map(float, text.translate(plain).split(_END)[:-1])]
+        values[row] = [*map(float, text.translate(to_python_syntax).split(_END)[:-1])]
     return values
 
 
 def _first_misfit(texts: Sequence[str], decimal: str) -> tuple[int, int] | None:
     """Returns the row and the column of the first cell that is no number with this mark."""
     for row, text in enumerate(texts):
-        fitting = _ROWS[decimal].match(text)
+        fitting = _ROW_PATTERNS[decimal].match(text)
         assert fitting is not None
         if fitting.end() < len(text):
             return row, text.count(_END, 0, fitting.end())
     return None
 
 
-def _undecided_mark(texts: Sequence[str], name: str, separator: str | None) -> str:
-    """Returns the decimal mark of numbers that either would fit, as all are like 5 or 1,234.
+def _guess_decimal_mark(texts: Sequence[str], name: str, separator: str | None) -> str:
+    """Returns the decimal mark where either would fit, since all numbers are like 5 or 1,234.
 
-    Spreadsheets part cells with semicolons where the comma is the decimal mark. A point is the
-    decimal mark elsewhere, and also there if every number has one, as a program writes them.
+    Spreadsheets separate cells with semicolons where the comma is the decimal mark. In other files
+    a point is the decimal mark. So it is in a file with semicolons, if every number has one, as a
+    program writes them. Any other case is an error.
     """
     cells = [(cell, row) for row, text in enumerate(texts) for cell in text.split(_END)[:-1]]
     marked = [(cell, row) for cell, row in cells if "." in cell or "," in cell]

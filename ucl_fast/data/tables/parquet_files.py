@@ -1,4 +1,4 @@
-"""The table in a Parquet file or in a folder of Parquet parts, with its class names."""
+"""Reads the table in a Parquet file or in a folder of Parquet parts, with its class names."""
 
 import json
 import mimetypes
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ucl_fast.data.base import some
-from ucl_fast.data.fields import LABELS, usual
+from ucl_fast.data.fields import LABEL_NAMES, matching_names
 from ucl_fast.data.images import decoding
 
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -23,15 +23,17 @@ _NO_SPLIT = "other"
 
 
 class ParquetTable(NamedTuple):
+    """The rows of a Parquet table, and the class names that its metadata lists."""
+
     cells: Any
-    """A DataFrame."""
+    """The rows, as a DataFrame."""
     class_names: dict[str, list[str]]
     """The names of the ids in each column that Hugging Face `datasets` wrote as a ClassLabel."""
 
 
 def is_parquet(path: Path) -> bool:
     """Returns whether this is a Parquet file, or a folder with some and with no image."""
-    folder, _ = folder_and_split(path)
+    folder, _ = parse_folder_and_split(path)
     if not folder.is_dir():
         return path.suffix.lower() in _SUFFIXES
     has_parts = False
@@ -43,7 +45,7 @@ def is_parquet(path: Path) -> bool:
     return has_parts
 
 
-def folder_and_split(path: Path) -> tuple[Path, str | None]:
+def parse_folder_and_split(path: Path) -> tuple[Path, str | None]:
     """Returns the two parts of FOLDER:SPLIT, or any other path and None."""
     name, _, split = path.name.rpartition(":")
     if name and not path.exists() and (path.parent / name).is_dir():
@@ -61,8 +63,8 @@ def read_parquet(path: Path) -> ParquetTable:
     except ImportError:
         raise ImportError(f"{path} needs pyarrow: pip install 'ucl-fast[parquet]'") from None
 
-    base, split = folder_and_split(path)
-    files = _parts(base, split) if base.is_dir() else [path]
+    base, split = parse_folder_and_split(path)
+    files = _find_parts(base, split) if base.is_dir() else [path]
     try:
         dataset = pyarrow.dataset.dataset(
             [file.absolute().as_posix() for file in files],
@@ -81,10 +83,10 @@ def read_parquet(path: Path) -> ParquetTable:
         raise ValueError(f"{path} cannot be read: {error}") from None
     for file, part in zip(files, parts, strict=True):
         pair = f"{files[0]} and {file}"
-        if odd := {*part.cells.columns} ^ {*parts[0].cells.columns}:
+        if unshared := {*part.cells.columns} ^ {*parts[0].cells.columns}:
             raise ValueError(
-                f"{pair} differ in the columns {some(sorted(map(repr, odd)))}; give a folder with "
-                "the parts of one table, or one file"
+                f"{pair} differ in the columns {some(sorted(map(repr, unshared)))}; give "
+                "a folder with the parts of one table, or one file"
             )
         if part.class_names != parts[0].class_names:
             raise ValueError(
@@ -96,6 +98,7 @@ def read_parquet(path: Path) -> ParquetTable:
 
 
 def _class_names(schema: Any) -> dict[str, list[str]]:
+    """Returns the names of each ClassLabel column, from the metadata that Hugging Face writes."""
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
     return {
@@ -105,14 +108,14 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     }
 
 
-def _parts(folder: Path, split: str | None) -> list[Path]:
+def _find_parts(folder: Path, split: str | None) -> list[Path]:
     """Returns the files of one split, which need not be named if the folder has no other."""
     splits = defaultdict(list)
-    for file in sorted(_walk(folder), key=_in_counting_order):
+    for file in sorted(_walk(folder), key=_natural_sort_key):
         inner = file.relative_to(folder)
         is_unfinished = any(name.startswith("_") and "=" not in name for name in inner.parts)
         if file.suffix.lower() in _SUFFIXES and not is_unfinished:
-            splits[_split_of(inner)].append(file)
+            splits[_split_name(inner)].append(file)
     if not splits:
         raise ValueError(f"{folder} holds no Parquet file whose path has no leading '_'")
     if split is None and len(splits) == 1:
@@ -131,18 +134,23 @@ def _parts(folder: Path, split: str | None) -> list[Path]:
     return splits[split]
 
 
-def _split_of(file: Path) -> str:
-    """Returns the split that a part's name tells, or else the nearest of its folders."""
+def _split_name(file: Path) -> str:
+    """Returns the split that a part's name gives, or else the nearest of its folders' names."""
     shard = _SHARD.fullmatch(file.name)
     if shard and _SPLIT.search(shard[1].lower()):
         return shard[1]
     # A folder such as label=train holds a class.
-    steps = [step for step in file.parts if not usual([step.partition("=")[0]], LABELS)]
+    steps = [
+        step for step in file.parts if not matching_names([step.partition("=")[0]], LABEL_NAMES)
+    ]
     named = _SPLIT.findall("/".join(steps).lower())
-    return named[-1] if named else shard[1] if shard else _NO_SPLIT
+    if named:
+        return str(named[-1])
+    return shard[1] if shard else _NO_SPLIT
 
 
-def _in_counting_order(file: Path) -> list[str | int]:
+def _natural_sort_key(file: Path) -> list[str | int]:
+    """Returns a key that sorts part-2 before part-10."""
     pieces = re.split(r"(\d+)", file.as_posix())
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
 

@@ -1,4 +1,4 @@
-"""The text of a file, whichever usual compression and encoding it has."""
+"""Reads the text of a file in any of the usual compressions and encodings."""
 
 import bz2
 import gzip
@@ -14,6 +14,7 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 
 
 def _unzip(path: Path) -> bytes:
+    """Returns the contents of the only file in a zip archive."""
     with ZipFile(path) as archive:
         names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
         if len(names) != 1:
@@ -27,7 +28,7 @@ COMPRESSIONS: dict[str, Callable[[Path], bytes]] = {
     ".xz": lambda path: lzma.decompress(path.read_bytes()),
     ".zip": _unzip,
 }
-_DAMAGE = OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, BadZipFile
+_READ_ERRORS = OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError, BadZipFile
 
 
 def read_text(path: Path) -> str:
@@ -38,7 +39,7 @@ def read_text(path: Path) -> str:
         content = COMPRESSIONS.get(path.suffix.lower(), Path.read_bytes)(path)
     except (FileNotFoundError, PermissionError):
         raise
-    except _DAMAGE as error:
+    except _READ_ERRORS as error:
         raise ValueError(f"{path} cannot be read: {error}") from None
     encoding = chardet.detect(
         content,

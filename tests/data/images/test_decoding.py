@@ -1,4 +1,4 @@
-"""Image files and their folders, as people have them."""
+"""Image files of every kind give the pixels that they show, or are refused."""
 
 import json
 import struct
@@ -7,8 +7,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
-from helpers import small_learner
-from image_folders import FRAME, GREY, read, save_folders
+from image_folders import FRAME, GREY, read
 from PIL import Image, ImageDraw, TiffImagePlugin
 
 import ucl_fast as uf
@@ -19,59 +18,31 @@ from ucl_fast.learner.persistence.versions import framing_of
 pytestmark = pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
 
 
-def tree(root, *folders):
-    save_folders(root, [GREY] * len(folders), range(len(folders)), folders)
-    return root
+def test_every_kind_of_file_gives_the_same_pixels(tmp_path):
+    plain, turned = Image.fromarray(GREY), Image.Exif()
+    turned[0x0112] = 6
+    plain.save(tmp_path / "grey.png")
+    plain.convert("RGB").save(tmp_path / "Größe 猫.BMP")
+    plain.convert("RGBA").save(tmp_path / "opaque.PNG")
+    plain.convert("LA").save(tmp_path / "grey and alpha.png")
+    plain.convert("P").save(tmp_path / "palette.gif")
+    plain.convert("CMYK").save(tmp_path / "print.tiff")
+    plain.save(tmp_path / "no extension", "WEBP", lossless=True)
+    plain.save(tmp_path / "really a png.jpg", "PNG")
+    plain.rotate(90, expand=True).save(tmp_path / "sideways.png", exif=turned)
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "16 bits.png")
+    Image.fromarray(GREY / np.float32(255)).save(tmp_path / "float.tif")
+    (tmp_path / "__MACOSX").mkdir()
+    for stray in (".DS_Store", "Thumbs.db", "._grey.png", "__MACOSX/x.png"):
+        (tmp_path / stray).write_bytes(b"\0\1")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    images = read(tmp_path)
+    assert images.shape == (11, 3, 12, 16) and (images == torch.from_numpy(GREY)).all()
 
 
-@pytest.mark.parametrize("splits", [("train", "val"), ("Training", "seg_test"), ("train",)])
-def test_splits_are_not_classes(tmp_path, splits):
-    tree(tmp_path, *(f"{split}/{name}" for split in splits for name in ("cat", "dog")))
-    with pytest.raises(ValueError, match=r"may not be classes.*--class-level"):
-        small_learner().learn(tmp_path)
-    assert uf.ImageFolder(tmp_path, class_level=2).labels() == ["cat", "dog"] * len(splits)
-    assert set(uf.ImageFolder(tmp_path, class_level=1).labels()) == set(splits)
-
-
-@pytest.mark.parametrize(
-    ("folders", "cause"),
-    [
-        (("a/cat", "a/dog", "b/cat", "b/dog"), "recur"),
-        (("a/Cat", "b/cat", "b/dog"), "recur"),
-        (("a/images/cat", "a/images/dog", "b/images/cat"), "recur"),
-        (("all/cat", "all/dog"), "only one"),
-        (("all/cat",), "only one"),
-        (("all/images/cat", "all/images/dog"), "only one"),
-        (("train/cat", "extra/dog"), "splits"),
-    ],
-)
-def test_other_folders_that_may_not_be_classes_are_refused(tmp_path, folders, cause):
-    with pytest.raises(ValueError, match=f"may not be classes.*{cause}.*class_level"):
-        small_learner().learn(tree(tmp_path, *folders))
-    stated = uf.ImageFolder(tmp_path, class_level=1).labels()
-    assert stated == sorted(folder.partition("/")[0] for folder in folders)
-
-
-@pytest.mark.parametrize(
-    "folders",
-    [
-        ("car", "train"),
-        ("cat",),
-        ("cat", "cat/more"),
-        ("cat/images", "dog/images"),
-        ("cat/persian", "cat/tabby", "dog/pug"),
-    ],
-)
-def test_folders_that_can_only_be_classes(tmp_path, folders):
-    labels = uf.ImageFolder(tree(tmp_path, *folders)).labels()
-    assert labels == [folder.partition("/")[0] for folder in folders]
-
-
-@pytest.mark.parametrize("name", ["scan.dcm", "brain.nii.gz", "IMG_1.CR3", "sky.fits"])
-def test_an_image_in_a_format_that_we_cannot_read_is_no_stray_file(tmp_path, name):
-    (tree(tmp_path, "a") / "a" / name).write_bytes(bytes(200))
-    with pytest.raises(ValueError, match=f"{name}.*format we do not read.*skip_unreadable"):
-        uf.ImageFolder(tmp_path)
+def test_what_is_transparent_is_white(tmp_path):
+    Image.new("RGBA", (40, 90), (9, 9, 9, 0)).save(tmp_path / "clear.png")
+    assert (read(tmp_path) == 255).all()
 
 
 def save_deep(root, top, offset=0):
