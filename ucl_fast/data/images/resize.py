@@ -79,7 +79,7 @@ class Framing(Decoding):
 
     def __call__(self, images: Tensor) -> Tensor:
         """Returns images (n, c, h, w), uint8 or floats in [0, 1], at the frame's size."""
-        images = self._match_channels(images)
+        images = self._coloured(images)
         if self.transform:
             return self._apply_library_transform(images)
         height, width = images.shape[2:]
@@ -112,7 +112,7 @@ class Framing(Decoding):
         resized: Tensor = steps(images.float())
         return resized.clamp(0, 1)
 
-    def _match_channels(self, images: Tensor) -> Tensor:
+    def _coloured(self, images: Tensor) -> Tensor:
         """Converts grey to RGB, or RGB to grey, to match the frame's channels."""
         channels = images.shape[1]
         if channels == self.channels:
