@@ -167,8 +167,8 @@ class ImageFolder:
         level = self._level or 1
         if loose := [str(file) for file in self.files if len(file.parts) <= level]:
             raise ValueError(
-                f"{self.root} has images outside any class's folder ({some(loose)}); expected one "
-                "folder for each class, or a number of classes to find"
+                f"{self.root} has images outside any class's folder ({some(loose)}); "
+                "expected one folder for each class, or a number of classes to find"
             )
         used = {file.parts[level - 1] for file in self.files}
         folders = (p.relative_to(self.root) for p in self.root.glob("*/" * level))
@@ -181,11 +181,11 @@ class ImageFolder:
         """Raises a ValueError if the folders directly under the root may not be the classes."""
         folders = {file.parts[:-1] for file in self.files if len(file.parts) > 1}
         if cause := _why_not_classes(folders):
+            tops = sorted({path[0] for path in folders})
             raise ValueError(
-                f"{self.root} has the folders {some(sorted({path[0] for path in folders}))}, which "
-                f"may not be classes, since {cause}; give the folder that holds the classes, or "
-                "say which level they are with --class-level or ImageFolder(class_level=), which "
-                "is 1 for these"
+                f"{self.root} has the folders {some(tops)}, which may not be classes, "
+                f"since {cause}; give the folder that holds the classes, or say which level they "
+                "are with --class-level or ImageFolder(class_level=), which is 1 for these"
             )
 
 

@@ -68,8 +68,9 @@ def _check_column_order(columns: list[Any]) -> None:
     for series in find_numbered_series(columns).values():
         if len(series) == len(columns) and series != columns:
             raise ValueError(
-                f"the DataFrame's columns {some([*map(str, columns)])} are not in the order of "
-                "their numbers; give Table(frame) for that order, or frame.to_numpy() for this one"
+                f"the DataFrame's columns {some([*map(str, columns)])} are not in the "
+                "order of their numbers; give Table(frame) for that order, or frame.to_numpy() "
+                "for this one"
             )
 
 
