@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint docs bench gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors test-tools
+.PHONY: run test lint docs bench tables gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors test-tools
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -18,11 +18,16 @@ lint: $(VENV)/.built
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The manual as a site, in build/site. A broken link or a malformed docstring fails it.
 docs: $(VENV)/.built
-	$(BIN)/python docs/make_api.py docs/api.md
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.peers
 	$(BIN)/pytest benchmarks/ --benchmark-only $(ARGS)
+
+# Rewrites the tables under docs/benchmarks/ from the figures in benchmarks/figures/.
+tables: $(VENV)/.built
+	$(BIN)/python benchmarks/make_tables.py
 
 # The GPU tests, a tile sweep and the GPU benchmarks; the figures go to gpu-check.md.
 gpu-check: $(VENV)/.peers
@@ -64,8 +69,8 @@ test-floors: | $(BIN)/pip
 	OMP_NUM_THREADS=1 build/floors/bin/python -m pytest -n 2 --dist loadfile --benchmark-disable \
 	-k "not triton" $(ARGS)
 
-# The way to the real Label Studio and FiftyOne and back, each in an environment of its own. It needs
-# Chromium on PATH, and mongod too where FiftyOne's wheel brings none.
+# Tests a round trip through the real Label Studio and FiftyOne, each in an environment of its own.
+# It needs Chromium on PATH, and mongod too where FiftyOne's wheel brings none.
 LABEL_STUDIO ?= build/label-studio
 FIFTYONE ?= build/fiftyone
 test-tools: $(VENV)/.built $(LABEL_STUDIO)/bin/label-studio $(FIFTYONE)/bin/fiftyone
