@@ -75,11 +75,11 @@ nav:
       - results.md
       - benchmarks/performance.md
       - benchmarks/hardware.md
-      - benchmarks/tables-operations.md
-      - benchmarks/tables-detectors.md
-      - benchmarks/tables-learner.md
-      - benchmarks/tables-discovery.md
-      - benchmarks/tables-gpu-kernels.md
+      - Timings of operations: benchmarks/tables-operations.md
+      - Timings of detectors: benchmarks/tables-detectors.md
+      - Timings of the learner: benchmarks/tables-learner.md
+      - Discovery in detail: benchmarks/tables-discovery.md
+      - GPU kernel counts: benchmarks/tables-gpu-kernels.md
   - Reference:
       - reference/learner.md
       - reference/inputs.md
