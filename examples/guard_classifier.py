@@ -15,7 +15,7 @@ images = torch.tensor(digits.images, dtype=torch.float32)[order, None].expand(-1
 labels = torch.tensor(digits.target)[order]
 train, held_out, test = (labels < 6).nonzero()[:, 0].tensor_split([576, 830])
 
-# A stand-in for your trained model: it knows the digits 0 to 5.
+# This stands in for your trained model, and knows the digits 0 to 5.
 model = ResNet(BasicBlock, [1, 1, 1, 1], num_classes=6)
 optimiser = torch.optim.SGD(model.parameters(), lr=0.005, momentum=0.9)
 for _ in range(5):

@@ -11,13 +11,13 @@ x, y = load_digits(return_X_y=True)
 x, x_test, y, y_test = train_test_split(x / 16, y, test_size=0.25, random_state=0)
 x, batch, y, _ = train_test_split(x, y, test_size=0.5, random_state=0)
 
-# A stand-in for your trained model: it knows the digits 0 to 6. The pixels serve as embeddings.
+# This stands in for your trained model, and knows the digits 0 to 6. Pixels serve as embeddings.
 names = ["zero", "one", "two", "three", "four", "five", "six"]
 model = LogisticRegression(max_iter=1000).fit(x[y < 7], y[y < 7])
 
 learner = uf.Learner(classifier=model.predict_proba, class_names=names, backbone=None)
-learner.learn(x[y < 7])  # usual rows, which the classifier labels
-found = learner.observe(batch)  # all ten digits, with no labels
+learner.learn(x[y < 7])  # The classifier labels these rows.
+found = learner.observe(batch)  # The batch has all ten digits, with no labels.
 
 answers = learner.predict(x_test)
 same = np.mean(answers[y_test < 7] == model.predict(x_test[y_test < 7]))

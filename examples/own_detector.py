@@ -1,4 +1,4 @@
-"""A detector of your own, to score on a run with no training.
+"""Defines a detector of your own, which this command scores on a finished run:
 
 ucl-fast evaluate RUN --data DATA --detector examples/own_detector.py:Margin
 """

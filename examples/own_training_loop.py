@@ -1,4 +1,4 @@
-"""Pseudo labels, exemplars and distillation in a plain training loop."""
+"""Adds pseudo labels, exemplars and distillation to a plain training loop."""
 
 import copy
 
@@ -36,7 +36,7 @@ def train(inputs: Tensor, targets: Tensor, n_old: int, n_classes: int) -> None:
 for n_old, n_classes in ((0, 6), (6, 8), (8, 10)):
     in_task = (y_train >= n_old) & (y_train < n_classes)
     images = x_train[in_task]
-    if n_old:  # no labels from here on
+    if n_old:  # Tasks after the first have no labels, so K-means supplies them.
         labels = n_old + uf.kmeans(encoder(images), n_classes - n_old, n_init=10).labels
     else:
         labels = y_train[in_task]

@@ -1,4 +1,4 @@
-"""A pytorch-ood pipeline in which one import has changed. Needs `pip install pytorch-ood`."""
+"""Runs a pytorch-ood pipeline with one import changed. It needs `pip install pytorch-ood`."""
 
 import torch
 from pytorch_ood.metrics import OODMetrics
@@ -11,7 +11,7 @@ from ucl_fast.detectors import KNN, EnergyBased, Mahalanobis
 
 torch.manual_seed(0)
 x, y = map(torch.tensor, load_digits(return_X_y=True))
-x, y = x.float() / 16, torch.where(y < 6, y, -1)  # a label below 0 is unknown
+x, y = x.float() / 16, torch.where(y < 6, y, -1)  # A label below 0 means unknown.
 in_train = (torch.arange(len(x)) % 2 == 0) & (y >= 0)
 train = DataLoader(TensorDataset(x[in_train], y[in_train]), batch_size=64, shuffle=True)
 test = DataLoader(TensorDataset(x[1::2], y[1::2]), batch_size=256)

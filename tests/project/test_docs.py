@@ -1,12 +1,15 @@
 """The manual's samples run, its links resolve, its reference is complete, and it stays short."""
 
 import re
+import runpy
 
 import pytest
 import torch
+import typer.main
 from helpers import ROOT
 
 import ucl_fast as uf
+from ucl_fast.cli import app
 from ucl_fast.experiment.recipes import Recipe, load_recipe
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -74,6 +77,18 @@ def test_each_public_name_is_on_one_reference_page():
         for name in re.findall(r"^::: (\S+)", read(page), re.MULTILINE)
     ]
     assert sorted(listed) == sorted(public)
+
+
+def test_the_command_reference_has_each_command_and_option():
+    pytest.importorskip("mkdocs")
+    hooks = runpy.run_path(str(ROOT / "docs/site_hooks.py"))
+    assert hooks["COMMANDS_MARKER"] in read(ROOT / "docs/reference/commands.md")
+    sections = dict(
+        re.findall(r"(?s)### ucl-fast (\S+)(.*?)(?=\n##|$)", hooks["render_commands"]())
+    )
+    for name, command in typer.main.get_command(app).commands.items():
+        options = [one.opts[0] for one in command.params if one.opts[0].startswith("-")]
+        assert name in sections and all(f"`{option}" in sections[name] for option in options)
 
 
 def test_the_guide_names_each_detector():

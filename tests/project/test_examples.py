@@ -1,3 +1,5 @@
+"""The scripts in examples/ run, and print sensible figures."""
+
 import re
 import runpy
 
@@ -10,6 +12,8 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.fixture
 def figures(capsys):
+    """Returns a function that runs a script and gives the decimal numbers that it printed."""
+
     def run(path):
         with torch.random.fork_rng([]):
             runpy.run_path(str(path))
