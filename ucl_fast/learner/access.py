@@ -1,4 +1,4 @@
-"""The calls through which the packages above `learner/` read and drive a learner.
+"""The packages above `learner/` read and drive a learner through these calls.
 
 The engine itself never leaves this package. What these calls return cannot change a learner, and
 each call that does change one is a single, complete change.
@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.rows import Progress
-from ucl_fast.learner.edits.accept import accept_exactly, remember
-from ucl_fast.learner.edits.learn import learn
+from ucl_fast.learner.edits.accept import accept_exactly, pool_batch
+from ucl_fast.learner.edits.learn import learn_source
+from ucl_fast.learner.engine import Outcome
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import LearnedTask, Learner, report_task
 from ucl_fast.learner.novelty.discover import Discovery
@@ -61,7 +62,7 @@ def method_state_of(learner: Learner) -> Mapping[str, Tensor]:
 def remember_batch(learner: Learner, found: Discovery) -> None:
     """Adds the rows of a discovery to the learner's pool, and learns none of its classes."""
     engine = learner._engine
-    engine.change(lambda: remember(engine, found))
+    engine.change(lambda: pool_batch(engine, found))
 
 
 def accept_reviewed(
@@ -83,10 +84,12 @@ def learn_protocol_task(
 ) -> LearnedTask:
     """Learns one task of an experiment: with checkpoints during training, and with no undo step."""
     engine = learner._engine
-    outcome = engine.change(
-        lambda: learn(engine, source, labels, n_classes, progress, checkpoints)._replace(what=None)
-    )
-    return report_task(outcome, None)
+
+    def learn_without_history() -> Outcome:
+        outcome = learn_source(engine, source, labels, n_classes, progress, checkpoints)
+        return outcome._replace(what=None)
+
+    return report_task(engine.change(learn_without_history), None)
 
 
 def restore_state(learner: Learner, state: State, method_state: Mapping[str, Tensor]) -> None:

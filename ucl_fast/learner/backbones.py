@@ -1,4 +1,4 @@
-"""From the `backbone` setting to a network, and to the size of image that it takes."""
+"""These functions turn the `backbone` setting into a network and the framing of its input."""
 
 import copy
 import warnings
@@ -20,8 +20,11 @@ from ucl_fast.ops.inputs import InputWarning
 _RESNET32_SIDE = 32
 
 
-def first_framing(settings: Settings, source: Source) -> Framing | None:
-    """For a backbone with no preprocessing of its own. Arrays keep their size unless told."""
+def choose_framing(settings: Settings, source: Source) -> Framing | None:
+    """Returns the framing for a backbone with no preprocessing of its own, or else None.
+
+    Arrays keep their size unless `image_size` is set.
+    """
     if settings.backbone is None or settings.is_pretrained:
         return None
     channels, height, width = source.image_shape()
@@ -35,7 +38,7 @@ def first_framing(settings: Settings, source: Source) -> Framing | None:
 def with_value_range(
     framing: Framing, stated: deep_grey.ValueRange | None, source: Source
 ) -> Framing:
-    """Fixes how a new learner decodes all its images, from those of its first task."""
+    """Returns the framing with its grey scale fixed: as `stated`, or guessed from the source."""
     framing = replace(framing, adapts_ground=True, learned_from_grey=source.image_shape()[0] == 1)
     if stated is not None:
         return replace(framing, value_range=stated)
@@ -55,19 +58,23 @@ def with_value_range(
 def make_network(
     settings: Settings, framing: Framing | None, seed: int, *, download: bool
 ) -> tuple[Network, Framing | None]:
-    """A network with no classes. Only a pretrained one knows how to normalise its input."""
+    """Returns a network with no classes, and its framing.
+
+    A pretrained backbone brings its own framing and normalisation. For any other, the caller sets
+    the encoder's mean and standard deviation.
+    """
     given, method = settings.backbone, settings.method
     backbone: nn.Module
     mean, std, revision = torch.zeros(()), torch.ones(()), None
     if given is None:
         backbone = nn.Identity()
     elif settings.is_pretrained:
-        found = pretrained.build(str(given), settings.image_size, download=download)
-        backbone, framing = ContiguousInput(found.module), found.framing
-        mean, std, revision = _by_channel(found.mean), _by_channel(found.std), found.revision
+        loaded = pretrained.build(str(given), settings.image_size, download=download)
+        backbone, framing = ContiguousInput(loaded.module), loaded.framing
+        mean, std, revision = _by_channel(loaded.mean), _by_channel(loaded.std), loaded.revision
     elif isinstance(given, nn.Module):
         assert framing is not None
-        backbone = ContiguousInput(_taking_float32(copy.deepcopy(given), framing))
+        backbone = ContiguousInput(_ensure_float32_input(copy.deepcopy(given), framing))
     else:
         assert framing is not None
         mirrored = getattr(settings.augment, "flip", False)
@@ -76,8 +83,8 @@ def make_network(
     return Network(Encoder(backbone, mean, std, revision), method.make_head()), framing
 
 
-def _taking_float32(module: nn.Module, framing: Framing) -> nn.Module:
-    """Casts a module of another precision, unless it casts its own input and so needs to stay.
+def _ensure_float32_input(module: nn.Module, framing: Framing) -> nn.Module:
+    """Returns the module, cast to float32 unless it accepts float32 input as it is.
 
     Casting the input instead would have SGD lose small steps, and let float16 features overflow.
     """

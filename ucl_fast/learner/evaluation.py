@@ -1,4 +1,4 @@
-"""Judges a learner on labelled images: its accuracy and its false alarms, by class."""
+"""This module judges a learner on labelled images: its accuracy and false alarms, by class."""
 
 from dataclasses import dataclass, field
 
@@ -9,114 +9,137 @@ from ucl_fast.data.base import Source, some
 from ucl_fast.data.label_text import whole_number
 from ucl_fast.data.rows import Progress
 from ucl_fast.learner.labels.reading import read_labels
-from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, passes
+from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, check_accept, passes
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.ledger import keys_of, places_by_label
 from ucl_fast.ops.devices import no_autocast
-from ucl_fast.ops.inputs import Array, check_real
+from ucl_fast.ops.inputs import Array
 
 
 @dataclass(frozen=True)
 class ClassResult:
-    """How a learner did on the images of a class that it knows."""
+    """This says how a learner did on the images of one class that it knows."""
 
     label: int
     n_images: int
     accuracy: float
-    """The share that got this class, flagged as novel or not."""
+    """This share of them got their class, whether or not they were flagged as novel."""
     false_alarms: float | None
-    """The share flagged as novel, or None with no threshold."""
+    """This share of them was flagged as novel. It is None if there is no threshold."""
 
 
 @dataclass(frozen=True)
 class UnknownClass:
-    """What a learner made of the images of a class that it does not know."""
+    """This says what a learner made of the images of one class that it does not know."""
 
     name: str
     n_images: int
     flagged: float | None
-    """The share flagged as novel, or None with no threshold."""
+    """This share of them was flagged as novel. It is None if there is no threshold."""
     nearest_known: int
-    """The known class that takes most of them, and `nearest_share` the share that it takes."""
+    """This known class was predicted for more of them than any other."""
     nearest_share: float
+    """This share of them got the class `nearest_known`."""
 
 
 @dataclass(frozen=True)
 class Confusion:
-    """Images of the class `label` that got the class `predicted`."""
+    """This lists the images of the class `label` that got the class `predicted`."""
 
     label: int
     predicted: int
     n_images: int
     share: float
-    """Of the images of `label`."""
+    """They are this share of all the images of `label`."""
     rows: list[int] = field(repr=False)
-    """Their places in the input, the surest mistake first."""
+    """These are their indices in the input. The most confident mistake is first."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `Learner.evaluate` measured. A share is None where there is nothing to measure it on."""
+    """`Learner.evaluate` returns these figures. A share is None if nothing measures it."""
 
     accuracy: float | None
-    """The share of the known classes' images that got their class, flagged as novel or not."""
+    """This share of the known classes' images got their class, flagged as novel or not."""
     false_alarms: float | None
-    """The share of the known classes' images that were flagged as novel."""
+    """This share of the known classes' images was flagged as novel."""
     flagged: float | None
-    """The share of the unknown classes' images that were flagged as novel."""
+    """This share of the unknown classes' images was flagged as novel."""
     n_known: int
-    """How many images are of known classes, and `n_unknown` how many are not."""
+    """This many images are of known classes."""
     n_unknown: int
+    """This many images are of classes that the learner does not know."""
     n_learned_from: int
-    """How many of the images the learner has learned from. They flatter it."""
+    """The learner has learned from this many of the images, which flatters its figures."""
     classes: dict[int, ClassResult] = field(repr=False)
-    """By id, for each known class that has images."""
+    """This maps the id of each known class that has images to its result."""
     unknown: list[UnknownClass] = field(repr=False)
+    """Each label that is not a known class has its result here."""
     confusions: list[Confusion] = field(repr=False)
-    """Every pair of known classes that was confused, the most images first."""
+    """This lists every pair of known classes that was confused, the most frequent first."""
     notes: list[str] = field(repr=False)
-    """Sentences on what to keep in mind when reading the figures."""
+    """These sentences say what to keep in mind when reading the figures."""
 
 
 def evaluate(
     scorer: Scorer, source: Source, labels: Array | None, accept: float, progress: Progress | None
 ) -> Evaluation:
+    """Returns the learner's figures on the source, under `labels` or else the source's own."""
     state = scorer.state
-    if check_real(accept, "accept") >= 1:
-        raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
+    check_accept(accept)
     if len(source) == 0:
         raise ValueError("images is empty; expected at least one image")
     names, index, ids, notes = true_classes(source, labels, state.catalogue)
     with no_autocast(state.held_out.device):
-        guard = scorer.calibrated(accept) if len(state.held_out) else None
+        threshold = scorer.calibrated(accept) if len(state.held_out) else None
         parts, keys = [], []
-        for read, out in passes(state, source, progress):
-            given = state.ids_of(out)
-            is_novel = guard.decide(scorer(read, out)).is_novel if guard else given * 0
-            parts.append((given, state.margins(out), is_novel))
-            keys.append(keys_of(read.values))
+        for batch, outputs in passes(state, source, progress):
+            predictions = state.ids_of(outputs)
+            is_novel = torch.zeros_like(predictions)
+            if threshold:
+                is_novel = threshold.decide(scorer(batch, outputs)).is_novel
+            parts.append((predictions, state.margins(outputs), is_novel))
+            keys.append(keys_of(batch.values))
     predicted, margins, alarms = (torch.cat(p).numpy(force=True) for p in zip(*parts, strict=True))
 
     def flagged(rows: np.ndarray) -> float | None:
-        return float(alarms[rows].mean()) if guard and len(rows) else None
+        return float(alarms[rows].mean()) if threshold and len(rows) else None
 
     truth = np.array(ids)[index]
-    known, strange = np.flatnonzero(truth >= 0), np.flatnonzero(truth < 0)
+    known_rows, unknown_rows = np.flatnonzero(truth >= 0), np.flatnonzero(truth < 0)
     is_right = predicted == truth
     classes = {
-        label: ClassResult(label, len(rows), float(is_right[rows].mean()), flagged(rows))
-        for label, rows in _grouped(known, truth).items()
+        label: ClassResult(
+            label=label,
+            n_images=len(rows),
+            accuracy=float(is_right[rows].mean()),
+            false_alarms=flagged(rows),
+        )
+        for label, rows in _group_by(known_rows, truth).items()
     }
     unknown = []
-    for place, rows in _grouped(strange, index).items():
-        nearest, taken = max(_grouped(rows, predicted).items(), key=lambda pair: len(pair[1]))
-        share = len(taken) / len(rows)
-        unknown.append(UnknownClass(names[place], len(rows), flagged(rows), nearest, share))
-    wrong = known[~is_right[known]]
+    for place, rows in _group_by(unknown_rows, index).items():
+        nearest, taken = max(_group_by(rows, predicted).items(), key=lambda pair: len(pair[1]))
+        unknown.append(
+            UnknownClass(
+                name=names[place],
+                n_images=len(rows),
+                flagged=flagged(rows),
+                nearest_known=nearest,
+                nearest_share=len(taken) / len(rows),
+            )
+        )
+    wrong = known_rows[~is_right[known_rows]]
     confusions = [
-        Confusion(label, other, len(rows), len(rows) / classes[label].n_images, rows.tolist())
-        for label, own in _grouped(wrong[np.argsort(-margins[wrong])], truth).items()
-        for other, rows in _grouped(own, predicted).items()
+        Confusion(
+            label=label,
+            predicted=other,
+            n_images=len(rows),
+            share=len(rows) / classes[label].n_images,
+            rows=rows.tolist(),
+        )
+        for label, mistakes in _group_by(wrong[np.argsort(-margins[wrong])], truth).items()
+        for other, rows in _group_by(mistakes, predicted).items()
     ]
     confusions.sort(key=lambda confusion: (-confusion.n_images, -confusion.share))
 
@@ -125,24 +148,36 @@ def evaluate(
             f"The learner has learned from {n_learned:,} of these {len(source):,} images, so the "
             "figures flatter it."
         )
-    if guard is None:
+    if threshold is None:
         notes.append(f"Nothing is flagged as novel: {NO_THRESHOLD}.")
     return Evaluation(
-        float(is_right[known].mean()) if len(known) else None, flagged(known), flagged(strange),
-        len(known), len(strange), n_learned, classes, unknown, confusions,
-        notes + _remarks(state.catalogue, classes, unknown),
-    )  # fmt: skip
+        accuracy=float(is_right[known_rows].mean()) if len(known_rows) else None,
+        false_alarms=flagged(known_rows),
+        flagged=flagged(unknown_rows),
+        n_known=len(known_rows),
+        n_unknown=len(unknown_rows),
+        n_learned_from=n_learned,
+        classes=classes,
+        unknown=unknown,
+        confusions=confusions,
+        notes=notes + _write_class_notes(state.catalogue, classes, unknown),
+    )
 
 
-def _grouped(rows: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
-    """The rows that have each key, in their order."""
-    return {key: rows[own] for key, own in places_by_label(keys[rows]).items()}
+def _group_by(rows: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
+    """Groups the rows by their entry in `keys`. Each group keeps the rows' order."""
+    return {key: rows[index] for key, index in places_by_label(keys[rows]).items()}
 
 
 def true_classes(
     source: Source, given: Array | None, catalogue: Catalogue
 ) -> tuple[list[str], np.ndarray, list[int], list[str]]:
-    """The distinct labels as text, each row's place in them, their known ids or -1, and notes."""
+    """Matches the labels of test data to the learner's classes.
+
+    Returns:
+        The distinct labels as text, each row's index into them, the class id of each distinct label
+        or -1 if it is unknown, and any notes for the user.
+    """
     labels = read_labels(source, given, catalogue, makes_classes=False)
     if labels is None:
         raise ValueError("expected labels, or an input that has its own, such as class folders")
@@ -158,12 +193,13 @@ def true_classes(
         "numbered those itself; if your numbers mean other classes, use names."
     )
     ids = catalogue.answers_of(np.array(known, np.int64)).tolist()
-    return texts, labels.index, ids, [note] * bool(doubted)
+    return texts, labels.index, ids, [note] if doubted else []
 
 
-def _remarks(
+def _write_class_notes(
     catalogue: Catalogue, classes: dict[int, ClassResult], unknown: list[UnknownClass]
 ) -> list[str]:
+    """Returns notes on known classes with no image, and on labels that match unnamed classes."""
     notes, names = [], dict(catalogue.names)
     if not classes:
         notes.append("No label is the name or the id of a known class, so there is no accuracy.")
@@ -172,9 +208,9 @@ def _remarks(
         notes.append(f"These known classes have no image here: {listed}.")
     unnamed = {*catalogue.discovered} - {*names}
     if pairs := [
-        f"{own.name} to class {own.nearest_known}"
-        for own in unknown
-        if own.nearest_known in unnamed and own.nearest_share > 0.5
+        f"{result.name} to class {result.nearest_known}"
+        for result in unknown
+        if result.nearest_known in unnamed and result.nearest_share > 0.5
     ]:
         notes.append(
             f"Most images of some labels go to a discovered class with no name ({some(pairs)}). "

@@ -1,4 +1,4 @@
-"""The model that a user holds: the same objects for as long as the learner lives."""
+"""The live model is what a user holds as `learner.model`. It outlasts every change."""
 
 import copy
 from typing import Any, TypeVar
@@ -11,32 +11,35 @@ _Module = TypeVar("_Module", bound=nn.Module)
 
 
 class LiveModel:
-    """Shows the latest state's network, whose own objects belong to that state alone.
+    """This is a fixed set of module objects that always shows the latest state's network.
 
-    So a detector that was made on `learner.model` stays good after a change, and a reader of the
-    state before it is not disturbed.
+    A detector that was built on `learner.model` so stays valid after a change. Each state keeps its
+    own module objects, so a thread that still reads an earlier state is not disturbed.
     """
 
     def __init__(self, network: Network) -> None:
-        self.network = Network(_sharing(network.encoder), _sharing(network.head)).eval()
+        self.network = Network(_make_alias(network.encoder), _make_alias(network.head)).eval()
 
     def follow(self, network: Network) -> None:
+        """Points the live encoder and head at this network's weights and attributes."""
         self.network.encoder.__dict__ = vars(network.encoder)
         self.network.head.__dict__ = vars(network.head)
 
-    def bound(self, detector: Any, network: Network) -> Any:
-        """Returns the detector with this network's parts in place of any live ones in it."""
+    def rebind(self, detector: Any, network: Network) -> Any:
+        """Returns the detector, or a copy with this network's modules in place of live ones."""
         live = self.network
         parts = {id(live): network, id(live.encoder): network.encoder, id(live.head): network.head}
-        held = getattr(detector, "__dict__", {})
-        if swapped := {name: parts[id(part)] for name, part in held.items() if id(part) in parts}:
+        attributes = getattr(detector, "__dict__", {})
+        if swapped := {
+            name: parts[id(part)] for name, part in attributes.items() if id(part) in parts
+        }:
             detector = copy.copy(detector)
             vars(detector).update(swapped)
         return detector
 
 
-def _sharing(module: _Module) -> _Module:
-    """Returns another object with the very same attributes, hooks and weights."""
+def _make_alias(module: _Module) -> _Module:
+    """Returns a second module object that shares this one's attributes, hooks and weights."""
     twin = object.__new__(type(module))
     twin.__dict__ = vars(module)
     return twin

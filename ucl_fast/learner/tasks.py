@@ -1,4 +1,4 @@
-"""Learning one task: from the state so far and the task's rows, to the next state."""
+"""A task takes the current state and some new rows, and learns the next state."""
 
 import copy
 import functools
@@ -14,19 +14,20 @@ from ucl_fast.cluster.whitening import check_width
 from ucl_fast.data.base import Source
 from ucl_fast.data.images.pixels import channel_statistics, thumbnails
 from ucl_fast.data.rows import Progress, Rows
-from ucl_fast.learner.backbones import first_framing, make_network, with_value_range
+from ucl_fast.learner.backbones import choose_framing, make_network, with_value_range
 from ucl_fast.learner.labels.pseudo_labels import cluster
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state import refit as upkeep
+from ucl_fast.learner.state import refit
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.ledger import (
     COPY,
     HELD_OUT,
+    NO_PLACES,
     USED,
     Index,
     Keyed,
     Ledger,
-    joined,
+    concat_rows,
     places_by_label,
 )
 from ucl_fast.learner.state.state import Reference, State, read_keyed, read_rows
@@ -38,34 +39,40 @@ from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.revision import Revision
 from ucl_fast.training.trainer import CheckpointSink, Trainer
 
-_MOST_HELD_OUT = 50  # of a class
-_NONE = np.empty(0, np.int64)
+_MAX_HELD_OUT_PER_CLASS = 50
 
 
-def seeds_of(settings: Settings, n_tasks: int) -> dict[str, int]:
+def _make_seeds(settings: Settings, n_tasks: int) -> dict[str, int]:
+    """Returns an independent seed for each use of randomness in the task after `n_tasks` others."""
     uses = "global", "weights", "clusters", "head", "batches", "holdout"
     sequence = np.random.SeedSequence([settings.seed, n_tasks])
     return dict(zip(uses, sequence.generate_state(len(uses)).tolist(), strict=True))
 
 
-def blank_state(settings: Settings, source: Source, device: torch.device) -> State:
-    """A network with no classes, for inputs like these."""
-    seeds, framing = seeds_of(settings, 0), first_framing(settings, source)
+def make_blank_state(settings: Settings, source: Source, device: torch.device) -> State:
+    """Returns a state with a new network and no classes, set up for inputs like the source's."""
+    seeds, framing = _make_seeds(settings, 0), choose_framing(settings, source)
     if settings.backbone is None and not settings.method.trains:
         check_width(source.read(slice(1), None).shape[1])
     with training_context(seeds["global"], device):
         model, framing = make_network(settings, framing, seeds["weights"], download=True)
         framing = framing and with_value_range(framing, settings.value_range, source)
         if settings.backbone is not None and not settings.is_pretrained:
-            statistics = channel_statistics(r.values for r in read_rows(source, framing, None))
+            statistics = channel_statistics(
+                rows.values for rows in read_rows(source, framing, None)
+            )
             model.encoder.mean, model.encoder.std = statistics
         model.to(device).eval()
-    return State.of(settings, model, framing, Catalogue(), Ledger(), None, True)
+    return State.of(settings, model, framing, Catalogue(), Ledger(), reference=None, is_whole=True)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Task:
-    """One use: `read` the rows unless they are at hand, then `learn` them."""
+    """A task learns one set of rows on top of the state `before`, which it does not change.
+
+    It is used once: call `read` unless the rows are at hand, and then `learn`. Afterwards `ids`,
+    `losses`, `copies` and `clock` describe what was learned.
+    """
 
     settings: Settings
     before: State
@@ -73,141 +80,187 @@ class Task:
     ranks: Ranks
     progress: Progress | None
     method_state: MethodState
-    keeper: CheckpointSink | None = None
+    checkpoints: CheckpointSink | None = None
     losses: list[float] = field(default_factory=list)
     copies: int = 0
+    """This counts the rows that were held already, or were near-copies of others."""
 
     def __post_init__(self) -> None:
         self.catalogue, self.clock = self.before.catalogue, Clock(self.device)
         self.ids = torch.empty(0, dtype=torch.int64)
-        self._seeds = seeds_of(self.settings, self.catalogue.n_tasks)
+        self._seeds = _make_seeds(self.settings, self.catalogue.n_tasks)
         self._context = functools.partial(training_context, self._seeds["global"], self.device)
-        self._features: Tensor | None = None
+        self._clustered_features: Tensor | None = None
 
     @functools.cached_property
     def student(self) -> Network:
+        """Returns the network that this task changes.
+
+        It has a copy of the head, and of the encoder too if that trains and has learned before.
+        """
         encoder, head = self.before.model.encoder, self.before.model.head
         with torch.inference_mode(False):
             is_shared = self.settings.keeps_features or self.before.is_blank
             return Network(encoder if is_shared else copy.deepcopy(encoder), copy.deepcopy(head))
 
     def read(self, source: Source) -> Keyed:
+        """Reads the source as the ledger stores rows, with progress only if nothing will train."""
         progress = None if self.settings.method.trains else self.progress
         with self.clock("features"), self._context():
             return read_keyed(source, self.before, progress, self.ranks)
 
     def learn(
         self,
-        seen: Keyed,
+        batch: Keyed,
         ids: Tensor | int,
         names: dict[int, str],
         discovered: Collection[int] = (),
-        leaving: np.ndarray = _NONE,
+        replaced: np.ndarray = NO_PLACES,
     ) -> State:
-        """It sets `self.ids`.
+        """Returns the state with the batch learned, and sets `self.ids` to each row's class.
 
         Args:
-            ids: Each row's class, as its logit was or will be learned; or the number to find.
-            leaving: The places of the ledger's rows that these replace.
+            ids: Each row's class, as an id in `Catalogue.learned` or a new one. An integer is the
+                number of new classes to find by clustering.
+            names: The names of new classes.
+            discovered: Those of the `ids` that the learner chose itself.
+            replaced: The places of the ledger's rows that the batch replaces.
         """
-        method, student, is_told = self.settings.method, self.student, not isinstance(ids, int)
-        rows, ledger = seen.rows.to(self.device), self.before.ledger.without(leaving)
+        method, student = self.settings.method, self.student
+        has_labels = not isinstance(ids, int)
+        rows, ledger = batch.rows.to(self.device), self.before.ledger.without(replaced)
         self.method_state.check()
         if isinstance(ids, int) and (method.uses_labels or not method.trains):
             with self._context():
-                ids = self._pseudo_labels(seen, rows, ids)
+                ids = self._cluster(batch, rows, ids)
         with self._context():
-            parts = np.arange(len(rows)) % ids if isinstance(ids, int) else ids.numpy(force=True)
-            roles = self._roles(seen.rows, parts, Ledger() if isinstance(ids, int) else ledger)
-            used = torch.from_numpy(roles == USED).to(self.device)
-            x, old = rows[used], ledger.exemplars(self.catalogue.learned)
-            all_x = x
+            if isinstance(ids, int):
+                # This method trains before it clusters, so its rows get stand-in classes here.
+                roles = self._assign_roles(batch.rows, np.arange(len(rows)) % ids, Ledger())
+            else:
+                roles = self._assign_roles(batch.rows, ids.numpy(force=True), ledger)
+            is_used = roles == USED
+            used_mask = torch.from_numpy(is_used).to(self.device)
+            new_rows, exemplars = rows[used_mask], ledger.exemplars(self.catalogue.learned)
+
+            # The training set is the new rows, followed by the exemplars.
+            train_rows = new_rows
             if method.trains:
-                all_x = replace(x, values=joined([x.values, ledger.values(old).to(self.device)]))
+                replayed = ledger.values(exemplars).to(self.device)
+                train_rows = replace(new_rows, values=concat_rows([new_rows.values, replayed]))
+                del replayed
             if method.trains and not method.uses_labels:
-                self._train(all_x, used.new_full((len(all_x),), -1, dtype=torch.int64), False)
-            self.ids = self._pseudo_labels(seen, rows, ids) if isinstance(ids, int) else ids
+                no_targets = used_mask.new_full((len(train_rows),), -1, dtype=torch.int64)
+                self._train(train_rows, no_targets, is_revision=False)
+
+            self.ids = self._cluster(batch, rows, ids) if isinstance(ids, int) else ids
             labels = self.ids.numpy(force=True)
-            new = np.setdiff1d(labels, self.catalogue.learned).tolist()
-            if len(np.setdiff1d(new, labels[roles == USED])):
+            new_classes = np.setdiff1d(labels, self.catalogue.learned).tolist()
+            if len(np.setdiff1d(new_classes, labels[is_used])):
                 raise ValueError("a cluster holds only held-out images; ask for fewer classes")
-            catalogue = self.catalogue.extended(new, names, discovered if is_told else new)
-            all_ids = torch.from_numpy(np.concatenate([labels[roles == USED], ledger.labels[old]]))
-            targets = catalogue.indices(all_ids := all_ids.to(self.device))
-            self._grow(x, used, targets[: len(x)] - len(self.catalogue.learned))
+            discovered = discovered if has_labels else new_classes
+            catalogue = self.catalogue.after_task(new_classes, names, discovered)
+
+            train_labels = np.concatenate([labels[is_used], ledger.labels[exemplars]])
+            train_ids = torch.from_numpy(train_labels).to(self.device)
+            targets = catalogue.indices(train_ids)
+            n_old_logits = len(self.catalogue.learned)
+            self._grow_head(new_rows, used_mask, targets[: len(new_rows)] - n_old_logits)
             if method.trains and method.uses_labels:
-                self._train(all_x, targets, not new)
-            changed = np.intersect1d(
-                np.concatenate([labels, ledger.labels[leaving]]), self.catalogue.learned
-            )
+                self._train(train_rows, targets, is_revision=not new_classes)
+
             reference = None
             if method.trains:
                 with self.clock("features"):
-                    features = student.eval().encoder.features_of(all_x, self.ranks)
+                    features = student.eval().encoder.features_of(train_rows, self.ranks)
                 with self.clock("training"):
                     method.conclude(student.head, features, targets)
-                keys = np.concatenate([seen.keys[roles == USED], ledger.keys[old]])
-                reference = None if rows.are_features else Reference(features, all_ids, keys)
-            del x, all_x
+                keys = np.concatenate([batch.keys[is_used], ledger.keys[exemplars]])
+                reference = None if rows.are_features else Reference(features, train_ids, keys)
+            del new_rows, train_rows  # This frees their memory before herding.
+
+            touched = np.concatenate([labels, ledger.labels[replaced]])
+            changed = np.intersect1d(touched, self.catalogue.learned)
             with self.clock("herding"):
-                ledger = self._entered(ledger, seen, roles, changed, reference, len(new))
+                ledger = self._store_rows(
+                    ledger, batch, roles, changed, reference, len(new_classes)
+                )
             is_whole = self._fit_prototypes(catalogue, ledger, changed)
             return State.of(
-                self.settings, student.eval(), self.before.framing, catalogue, ledger.compacted(),
-                reference, is_whole,
-            )  # fmt: skip
+                self.settings,
+                student.eval(),
+                self.before.framing,
+                catalogue,
+                ledger.compacted(),
+                reference,
+                is_whole,
+            )
 
     def _fit_prototypes(self, catalogue: Catalogue, ledger: Ledger, changed: np.ndarray) -> bool:
-        """Brings such a head in line with the changed classes. Returns the state's `is_whole`."""
+        """Updates a prototype head for the changed classes, and returns `State.is_whole`."""
         if not self.settings.has_prototypes(self.student.head):
             return False
         if not len(changed):
             return self.before.is_whole
-        if upkeep.add_to_head(self.student, catalogue, ledger, self.before.ledger):
+        if refit.add_to_head(self.student, catalogue, ledger, self.before.ledger):
             return False
-        left = np.setdiff1d(changed, upkeep.emptied(ledger, changed))
-        upkeep.refit(self.student, catalogue, ledger, left)
+        remaining = np.setdiff1d(changed, refit.find_empty_classes(ledger, changed))
+        refit.refit(self.student, catalogue, ledger, remaining)
         return True
 
-    def _entered(
+    def _store_rows(
         self,
         ledger: Ledger,
-        seen: Keyed,
+        batch: Keyed,
         roles: np.ndarray,
         changed: np.ndarray,
         reference: Reference | None,
         n_new: int,
     ) -> Ledger:
-        """With the task's rows, and exemplars for the classes that they are of."""
+        """Returns the ledger with the batch added, and with exemplars chosen for its classes.
+
+        Args:
+            changed: The known classes that gained or lost rows.
+            reference: The features of the training set, if the ledger holds images. The pixels of
+                trained rows that are not exemplars are then dropped.
+            n_new: How many classes are new.
+        """
         labels, n_before = self.ids.numpy(force=True), len(ledger.roles)
-        old = ledger.exemplars(self.catalogue.learned)
-        quota = upkeep.quota_of(self.settings, len(self.catalogue.learned) + n_new)
-        ledger = ledger.added(seen, labels, self.before.ledger.next_batch, roles)
-        ledger = upkeep.with_a_used_row(ledger, changed)
+        exemplars = ledger.exemplars(self.catalogue.learned)
+        quota = refit.quota_of(self.settings, len(self.catalogue.learned) + n_new)
+        ledger = ledger.added(batch, labels, self.before.ledger.next_batch, roles)
+        ledger = refit.ensure_used_rows(ledger, changed)
         if reference is None:
-            return upkeep.herded(ledger, self.before.ledger, quota, self.device, self.ranks)
-        places = np.concatenate([n_before + np.flatnonzero(roles == USED), old])
-        chosen = np.isin(ledger.labels[places], labels)
-        features = reference.features[torch.from_numpy(chosen).to(self.device)]
-        turns = upkeep.picks(features, ledger.labels[places[chosen]], quota, self.ranks)
-        ledger = upkeep.trimmed(ledger.marked(places[chosen], ranks=turns), quota)
-        spare = (ledger.ranks < 0) & np.isin(ledger.roles, (USED, COPY)) & (ledger.labels >= 0)
-        return ledger.stripped(np.flatnonzero(spare & ledger.has_values))
-
-    def _pseudo_labels(self, seen: Keyed, rows: Rows, n_classes: int) -> Tensor:
-        with self.clock("features"):
-            self._features = self.student.encoder.features_of(rows, self.ranks)
-        with self.clock("clustering"):
-            found = cluster(
-                self.settings.clusterer, self._features, n_classes, self._seeds["clusters"]
+            return refit.select_exemplars(
+                ledger, self.before.ledger, quota, self.device, self.ranks
             )
-        last = torch.from_numpy(Index(seen.keys)(seen.keys)).to(found.device)  # a row has one class
-        return self.ranks.agree(found)[last] + self.catalogue.next_id
+        places = np.concatenate([n_before + np.flatnonzero(roles == USED), exemplars])
+        in_task = np.isin(ledger.labels[places], labels)
+        features = reference.features[torch.from_numpy(in_task).to(self.device)]
+        order = refit.rank_by_herding(features, ledger.labels[places[in_task]], quota, self.ranks)
+        ledger = refit.trim_exemplars(ledger.marked(places[in_task], ranks=order), quota)
+        is_spare = (ledger.ranks < 0) & np.isin(ledger.roles, (USED, COPY)) & (ledger.labels >= 0)
+        return ledger.without_values(np.flatnonzero(is_spare & ledger.has_values))
 
-    def _roles(self, rows: Rows, ids: np.ndarray, ledger: Ledger) -> np.ndarray:
-        """Which rows are learned from, held out, or copies of rows in their class.
+    def _cluster(self, batch: Keyed, rows: Rows, n_classes: int) -> Tensor:
+        """Clusters the rows' features, and returns a new class id for each row."""
+        with self.clock("features"):
+            self._clustered_features = self.student.encoder.features_of(rows, self.ranks)
+        with self.clock("clustering"):
+            clusters = cluster(
+                self.settings.clusterer,
+                self._clustered_features,
+                n_classes,
+                self._seeds["clusters"],
+            )
+        # A row has one class, so one that comes twice takes the cluster of its last occurrence.
+        last = torch.from_numpy(Index(batch.keys)(batch.keys)).to(clusters.device)
+        return self.ranks.agree(clusters)[last] + self.catalogue.next_id
 
-        A method that trains and holds nothing out, as in the paper, takes the rows as they come.
+    def _assign_roles(self, rows: Rows, ids: np.ndarray, ledger: Ledger) -> np.ndarray:
+        """Returns each row's role: USED, HELD_OUT, or COPY for a near-copy within its class.
+
+        A method that trains and holds nothing out, as in the paper, is not checked for copies.
         """
         roles, earlier = np.full(len(ids), USED), ledger.places(np.unique(ids), USED, HELD_OUT)
         if self.settings.holdout or not self.settings.method.trains:
@@ -218,48 +271,55 @@ class Task:
         order = distinct[torch.randperm(len(distinct), generator=generator).numpy()]
         classes, firsts = np.unique(np.sort(ids[order]), return_index=True)
         by_class = np.split(order[ids[order].argsort(kind="stable")], firsts[1:])
-        for label, own_rows in zip(classes, by_class, strict=False):
-            had = ledger.roles[earlier[ledger.labels[earlier] == label]]
-            due = int(self.settings.holdout * (len(had) + len(own_rows)) + 1e-9)
-            roles[own_rows[: max(0, min(_MOST_HELD_OUT, due) - (had == HELD_OUT).sum())]] = HELD_OUT
+        for label, members in zip(classes, by_class, strict=False):
+            old_roles = ledger.roles[earlier[ledger.labels[earlier] == label]]
+            n_wanted = int(self.settings.holdout * (len(old_roles) + len(members)) + 1e-9)
+            n_missing = min(_MAX_HELD_OUT_PER_CLASS, n_wanted) - (old_roles == HELD_OUT).sum()
+            roles[members[: max(0, n_missing)]] = HELD_OUT
         return roles
 
     def _are_copies(
         self, rows: Rows, ids: np.ndarray, ledger: Ledger, earlier: np.ndarray
     ) -> np.ndarray:
-        """Compares each row with its class's other rows: the new ones, and those at `earlier`."""
+        """Returns a mask of the rows that nearly copy a row of their class, new or at `earlier`."""
 
-        def compared(values: Tensor) -> Tensor:
+        def comparable(values: Tensor) -> Tensor:
             return values.cpu() if rows.are_features or not len(values) else thumbnails(values)
 
-        new, is_copy = compared(rows.values), torch.zeros(len(ids), dtype=torch.uint8)
+        new, is_copy = comparable(rows.values), torch.zeros(len(ids), dtype=torch.uint8)
         held = places_by_label(ledger.labels[earlier])
-        for label, own in places_by_label(ids).items():
-            old = compared(ledger.values(earlier[held[label]])) if label in held else new[:0]
-            is_copy[own] = are_copies(new[own], old).byte()
+        for label, members in places_by_label(ids).items():
+            old = comparable(ledger.values(earlier[held[label]])) if label in held else new[:0]
+            is_copy[members] = are_copies(new[members], old).byte()
         return self.ranks.agree(is_copy.to(self.device)).bool().numpy(force=True)
 
-    def _grow(self, x: Rows, used: Tensor, labels: Tensor) -> None:
-        """For the rows whose labels are 0 or more; the others are of known classes."""
+    def _grow_head(self, rows: Rows, used: Tensor, labels: Tensor) -> None:
+        """Adds a logit for each new class.
+
+        Args:
+            used: The mask by which `rows` were taken from the batch.
+            labels: Each row's class, counted from the first new one. Known classes are negative.
+        """
         head, encoder = self.student.head, self.student.encoder
         if not (is_new := labels >= 0).any():
             return
         if not is_new.all():
-            x, labels = x[is_new], labels[is_new]
+            rows, labels = rows[is_new], labels[is_new]
         is_trained = bool(self.catalogue.learned) or not self.settings.method.uses_labels
         with self.clock("features"):
-            if self._features is not None:
-                features = self._features[used]
-            elif x.are_features or (is_trained and head.starts_from_features):
-                features = encoder.features_of(x, self.ranks)
-            else:  # only the width counts
-                features = encoder.features_of(x[:1]).expand(len(x), -1)
+            if self._clustered_features is not None:
+                features = self._clustered_features[used]
+            elif rows.are_features or (is_trained and head.starts_from_features):
+                features = encoder.features_of(rows, self.ranks)
+            else:  # The head reads only the features' width.
+                features = encoder.features_of(rows[:1]).expand(len(rows), -1)
         head.grow(features, labels, torch.Generator().manual_seed(self._seeds["head"]))
 
     def _train(self, rows: Rows, targets: Tensor, is_revision: bool) -> None:
+        """Trains the student. A revision is a task with no new class, and trains more gently."""
         method, training = self.settings.method, self.settings.training
         if is_revision and isinstance(self.student.head, PrototypeHead):
-            return  # such a head follows its rows with no training
+            return  # Such a head is refitted on its rows, and needs no training.
         if rows.are_features and not 1e-4 < (size := float(rows.values.abs().max())) < 1e6:
             raise ValueError(
                 f"the embeddings' largest value is {size:.0e}, and SGD needs values around 1; "
@@ -273,8 +333,13 @@ class Task:
                 self.student, rows.values, targets, torch.Generator().manual_seed(seed)
             )
             trainer = Trainer(
-                trainee, teacher, Revision(method) if is_revision else method, training,
-                self.settings.augment, torch.Generator(self.device).manual_seed(seed), self.ranks,
-            )  # fmt: skip
-            keeper = self.keeper and WithMethodState(self.keeper, self.method_state)
-            self.losses = trainer.fit(rows, targets, self.progress, keeper)
+                trainee,
+                teacher,
+                Revision(method) if is_revision else method,
+                training,
+                self.settings.augment,
+                torch.Generator(self.device).manual_seed(seed),
+                self.ranks,
+            )
+            checkpoints = self.checkpoints and WithMethodState(self.checkpoints, self.method_state)
+            self.losses = trainer.fit(rows, targets, self.progress, checkpoints)

@@ -1,1 +1,1 @@
-"""The changes to a learner. Each takes a state and returns the next one."""
+"""These modules work out each change to a learner. The engine then publishes the new state."""

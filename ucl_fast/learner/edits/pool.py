@@ -1,42 +1,55 @@
-"""Rows that were seen and not learned. They count in later discoveries until they age out."""
+"""The pool keeps rows that were seen and not learned, so that later discoveries search them."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from ucl_fast.data.rows import Rows
 from ucl_fast.discovery.eviction import survivors
 from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.state.ledger import POOL, Keyed
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task
 
-_AT_ONCE = 4096
+_SCORING_BATCH = 4096
 
 
-def pooled(task: Task, state: State, seen: Keyed) -> State:
-    """With those of these rows that it does not hold yet, and no more than the pool's size."""
-    ledger, size = state.ledger, task.settings.pool_size
-    firsts = np.sort(np.unique(seen.keys, return_index=True)[1])
-    new, old = firsts[ledger.find(seen.keys[firsts]) < 0], ledger.places([POOL])
-    now = ledger.next_batch
-    if len(old) + len(new) > size:
-        scores, known = torch.zeros(len(old) + len(new)), np.empty(0)
-        if state.catalogue.learned:
-            scorer = Scorer(state, task.settings.detector)
-            parts = [state.stored(ledger.values(old))] * bool(len(old))
-            blocks = (seen.rows[i] for i in torch.from_numpy(new).split(_AT_ONCE) if len(i))
-            scores = torch.cat([_scores(scorer, rows) for part in (parts, blocks) for rows in part])
-            known = scorer.known_scores().numpy(force=True) if len(state.held_out) else known
-        ages = np.concatenate([now - ledger.batches[old], np.zeros(len(new), np.int64)])
-        stays = torch.from_numpy(survivors(scores.numpy(), known, ages, size))
-        kept = task.ranks.agree(stays.byte().to(task.device)).bool().numpy(force=True)
-        ledger, new = ledger.without(old[~kept[: len(old)]]), new[kept[len(old) :]]
+def pooled(task: Task, state: State, batch: Keyed) -> State:
+    """Returns the state with the batch's rows in the pool, except those that it holds already.
+
+    If the pool would exceed its size, the oldest and most ordinary rows are evicted.
+    """
+    ledger, capacity = state.ledger, task.settings.pool_size
+    distinct = np.sort(np.unique(batch.keys, return_index=True)[1])
+    # `new` indexes the batch, and `old` has places in the ledger.
+    new, old = distinct[ledger.find(batch.keys[distinct]) < 0], ledger.places([POOL])
+    batch_number = ledger.next_batch
+    if len(old) + len(new) > capacity:
+        scores, known_scores = _score_candidates(task, state, old, batch, new)
+        ages = np.concatenate([batch_number - ledger.batches[old], np.zeros(len(new), np.int64)])
+        stays = torch.from_numpy(survivors(scores, known_scores, ages, capacity))
+        is_kept = task.ranks.agree(stays.byte().to(task.device)).bool().numpy(force=True)
+        ledger = ledger.without(old[~is_kept[: len(old)]])
+        new = new[is_kept[len(old) :]]
     if ledger is state.ledger and not len(new):
         return state
-    return replace(state, ledger=ledger.added(seen[new], POOL, now).compacted())
+    return replace(state, ledger=ledger.added(batch[new], POOL, batch_number).compacted())
 
 
-def _scores(scorer: Scorer, rows: Rows) -> torch.Tensor:
-    return scorer(rows).cpu().double()
+def _score_candidates(
+    task: Task, state: State, old: np.ndarray, batch: Keyed, new: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the outlier scores of the old and then the new rows, and those of held-out rows.
+
+    A learner with no class gives every row the score 0.
+    """
+    if not state.catalogue.learned:
+        return np.zeros(len(old) + len(new), np.float32), np.empty(0)
+    scorer = Scorer(state, task.settings.detector)
+    old_parts = [state.stored(state.ledger.values(old))] if len(old) else []
+    indices = torch.from_numpy(new).split(_SCORING_BATCH)
+    new_parts = (batch.rows[index] for index in indices if len(index))
+    scores = [scorer(rows).cpu().double() for rows in itertools.chain(old_parts, new_parts)]
+    known_scores = scorer.known_scores().numpy(force=True) if len(state.held_out) else np.empty(0)
+    return torch.cat(scores).numpy(), known_scores

@@ -1,4 +1,4 @@
-"""Gives rows other labels: a class's, the pool's, or none. Each function returns a new state."""
+"""These functions add, move and remove rows, and look up the rows that a user refers to."""
 
 import os
 from collections.abc import Collection
@@ -10,92 +10,115 @@ import torch
 from ucl_fast.data.base import some
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.open import Inputs, open_source
-from ucl_fast.learner.state import refit as upkeep
-from ucl_fast.learner.state.ledger import Index, Keyed, keys_of
+from ucl_fast.learner.state import refit
+from ucl_fast.learner.state.ledger import NO_PLACES, Index, Keyed, keys_of
 from ucl_fast.learner.state.state import State, read_keyed, read_rows
 from ucl_fast.learner.tasks import Task
 
-NO_PLACES = np.empty(0, np.int64)
 
-
-def taught(
+def add_rows(
     task: Task,
-    seen: Keyed,
+    batch: Keyed,
     ids: np.ndarray,
     names: dict[int, str],
     discovered: Collection[int] = (),
 ) -> State:
-    """Returns the state with these rows in these classes. A class that is left with no row goes.
+    """Returns the state with these rows in these classes, less any class that is left empty.
 
     A row that is in its class already is not counted again. One that comes twice takes its later
     label, as it would in a later call.
+
+    Args:
+        names: The names of new classes.
+        discovered: Those of the `ids` that the learner chose itself.
     """
-    state, ledger, answers = task.before, task.before.ledger, task.catalogue.answers_of
-    given, ids = ids, ids[Index(seen.keys)(seen.keys)]
-    if len(lost := np.setdiff1d(answers(given), [*answers(ids), *task.catalogue.answers])):
+    state, ledger, answers_of = task.before, task.before.ledger, task.catalogue.answers_of
+    last_in_batch = Index(batch.keys)
+    given, ids = ids, ids[last_in_batch(batch.keys)]
+    if len(lost := np.setdiff1d(answers_of(given), [*answers_of(ids), *task.catalogue.answers])):
         shown = some([repr(names.get(label, label)) for label in lost.tolist()])
         raise ValueError(
             f"every row of {shown} comes again under another label; expected one label for a row"
         )
-    places = ledger.find(seen.keys)
-    own = np.flatnonzero(ledger.alive & np.isin(ledger.keys, seen.keys))  # a key may have several
-    wanted = answers(ids[Index(seen.keys)(ledger.keys[own])])
-    misplaced = ledger.keys[own[answers(ledger.labels[own]) != wanted]]
-    is_there = (places >= 0) & ~np.isin(seen.keys, misplaced)
-    task.copies, task.before = int(is_there.sum()), _following_files(state, seen, places, is_there)
-    if is_there.all():
+
+    # The ledger may hold one key at several places, and each of them must be in the right class.
+    places = ledger.find(batch.keys)
+    held = np.flatnonzero(ledger.alive & np.isin(ledger.keys, batch.keys))
+    wanted = answers_of(ids[last_in_batch(ledger.keys[held])])
+    misplaced = ledger.keys[held[answers_of(ledger.labels[held]) != wanted]]
+    is_in_class = (places >= 0) & ~np.isin(batch.keys, misplaced)
+    task.copies = int(is_in_class.sum())
+    task.before = _update_moved_files(state, batch, places, is_in_class)
+    if is_in_class.all():
         return task.before
-    ledger, moved = task.before.ledger, np.setdiff1d(seen.keys, seen.keys[is_there])
-    leaving = np.flatnonzero(ledger.alive & np.isin(ledger.keys, moved))
-    empty = np.setdiff1d(upkeep.emptied(ledger.without(leaving), ledger.labels[leaving]), ids)
-    seen = seen[~is_there]
-    logits = _logit_ids(state, seen, ids[~is_there])
-    state = task.learn(seen, torch.from_numpy(logits).to(task.device), names, discovered, leaving)
-    if len(empty):
-        state = upkeep.forgotten(task.settings, state, NO_PLACES, empty, task.ranks)
+
+    ledger = task.before.ledger
+    incoming = np.setdiff1d(batch.keys, batch.keys[is_in_class])
+    replaced = np.flatnonzero(ledger.alive & np.isin(ledger.keys, incoming))
+    emptied = refit.find_empty_classes(ledger.without(replaced), ledger.labels[replaced])
+    emptied = np.setdiff1d(emptied, ids)
+    batch = batch[~is_in_class]
+    learned_ids = torch.from_numpy(_choose_logits(state, batch, ids[~is_in_class]))
+    state = task.learn(batch, learned_ids.to(task.device), names, discovered, replaced)
+    if len(emptied):
+        state = refit.remove_rows(task.settings, state, NO_PLACES, emptied, task.ranks)
     return state
 
 
-def _following_files(state: State, seen: Keyed, places: np.ndarray, is_there: np.ndarray) -> State:
-    """A row whose file is gone takes the path that it has come by now."""
+def _update_moved_files(
+    state: State, batch: Keyed, places: np.ndarray, is_in_class: np.ndarray
+) -> State:
+    """Returns the state in which each held row whose file is gone has its path in the batch."""
     files = state.ledger.files
-    rows = np.flatnonzero(is_there & np.not_equal(seen.files, np.array(None)))
-    found = {places[r]: seen.files[r] for r in rows if not os.path.exists(files[places[r]] or "")}  # noqa: PTH110
-    if not found:
+    with_file = np.flatnonzero(is_in_class & np.not_equal(batch.files, np.array(None)))
+    new_paths = {
+        places[row]: batch.files[row]
+        for row in with_file
+        if not os.path.exists(files[places[row]] or "")  # noqa: PTH110
+    }
+    if not new_paths:
         return state
-    ledger = state.ledger.relocated(np.array([*found]), np.array([*found.values()], object))
-    return replace(state, ledger=ledger, is_whole=False)  # its rows are in another order
+    ledger = state.ledger.with_files(
+        np.array([*new_paths]), np.array([*new_paths.values()], object)
+    )
+    # The rows are now in another order, so a refit would round differently.
+    return replace(state, ledger=ledger, is_whole=False)
 
 
-def _logit_ids(state: State, seen: Keyed, ids: np.ndarray) -> np.ndarray:
-    """A row of a merged class goes to the nearest of its logits."""
+def _choose_logits(state: State, batch: Keyed, ids: np.ndarray) -> np.ndarray:
+    """Returns each row's learned id. A row of a merged class goes to the nearest of its logits."""
     learned, answers = np.array(state.catalogue.learned), np.array(state.catalogue.answers)
     chosen = ids.copy()
     for merged in np.intersect1d(ids, answers[answers != learned]):
-        logits = state.model.outputs(seen.rows[torch.from_numpy(ids == merged)]).logits
-        own = np.flatnonzero(answers == merged)
-        chosen[ids == merged] = learned[own][logits.numpy(force=True)[:, own].argmax(1)]
+        logits = state.model.outputs(batch.rows[torch.from_numpy(ids == merged)]).logits
+        columns = np.flatnonzero(answers == merged)
+        chosen[ids == merged] = learned[columns][logits.numpy(force=True)[:, columns].argmax(1)]
     return chosen
 
 
-def set_aside(task: Task, state: State, seen: Keyed, labels: np.ndarray | int) -> State:
-    """With these rows in no class, under the label POOL, JUNK or REJECTED."""
-    if len(seen) == 0:
+def set_aside(task: Task, state: State, batch: Keyed, labels: np.ndarray | int) -> State:
+    """Returns the state with these rows in no class, under the label POOL, JUNK or REJECTED."""
+    if len(batch) == 0:
         return state
-    firsts = np.sort(np.unique(seen.keys, return_index=True)[1])
-    state = without(task, state, seen.keys)
-    labels = np.full(len(seen), labels)[firsts]
-    return replace(state, ledger=state.ledger.added(seen[firsts], labels, state.ledger.next_batch))
+    distinct = np.sort(np.unique(batch.keys, return_index=True)[1])
+    state = remove_keys(task, state, batch.keys)
+    labels = np.full(len(batch), labels)[distinct]
+    return replace(
+        state, ledger=state.ledger.added(batch[distinct], labels, state.ledger.next_batch)
+    )
 
 
-def without(task: Task, state: State, keys: np.ndarray) -> State:
+def remove_keys(task: Task, state: State, keys: np.ndarray) -> State:
+    """Returns the state without the rows that have these ids."""
     places = np.flatnonzero(state.ledger.alive & np.isin(state.ledger.keys, keys))
-    return upkeep.forgotten(task.settings, state, places, NO_PLACES, task.ranks)
+    return refit.remove_rows(task.settings, state, places, NO_PLACES, task.ranks)
 
 
-def as_row_ids(rows: Inputs) -> np.ndarray | None:
-    """None if these are images or embeddings, which are never one axis of whole numbers."""
-    if isinstance(rows, list | tuple) and not all(isinstance(r, int | np.integer) for r in rows):
+def _as_row_ids(rows: Inputs) -> np.ndarray | None:
+    """Returns the input as row ids if it is one axis of whole numbers, and None otherwise."""
+    if isinstance(rows, list | tuple) and not all(
+        isinstance(row, int | np.integer) for row in rows
+    ):
         return None
     if not isinstance(rows, list | tuple) and getattr(rows, "ndim", None) != 1:
         return None
@@ -103,28 +126,29 @@ def as_row_ids(rows: Inputs) -> np.ndarray | None:
     return ids.astype(np.int64) if ids.dtype.kind in "iu" or not len(ids) else None
 
 
-def held_keys(state: State, rows: Inputs) -> np.ndarray:
-    """The ids of rows that the learner must hold."""
-    if (keys := as_row_ids(rows)) is not None:
+def find_held_keys(state: State, rows: Inputs) -> np.ndarray:
+    """Returns the ids of these rows or images. Raises a ValueError if the ledger lacks any."""
+    if (keys := _as_row_ids(rows)) is not None:
         names = [str(key) for key in keys]
     else:
         source = open_source(rows)
-        keys = np.concatenate([keys_of(r.values) for r in read_rows(source, state.framing, None)])
+        parts = read_rows(source, state.framing, None)
+        keys = np.concatenate([keys_of(part.values) for part in parts])
         names = source.files or [f"row {row}" for row in range(len(keys))]
     if missing := [names[row] for row in np.flatnonzero(state.ledger.find(keys) < 0)]:
         raise ValueError(f"the learner does not hold these: {some(missing)}")
     return keys
 
 
-def given_rows(state: State, rows: Inputs) -> Keyed:
-    """Images or embeddings, or the ids of rows that the learner holds."""
-    if as_row_ids(rows) is None:
+def read_given_rows(state: State, rows: Inputs) -> Keyed:
+    """Returns the rows that a user gave: as images, as embeddings, or by the ids of held rows."""
+    if _as_row_ids(rows) is None:
         return read_keyed(open_source(rows), state)
-    return held_rows(state, held_keys(state, rows))
+    return fetch_held_rows(state, find_held_keys(state, rows))
 
 
-def held_rows(state: State, keys: np.ndarray) -> Keyed:
-    """In this order. An image whose pixels were not kept is read from its file."""
+def fetch_held_rows(state: State, keys: np.ndarray) -> Keyed:
+    """Returns the ledger's rows with these ids. Pixels that were not kept are read from files."""
     ledger, places = state.ledger, state.ledger.find(keys)
     is_kept = ledger.has_values[places]
     kept = ledger.keyed(places[is_kept], state.keeps_features)
@@ -135,7 +159,7 @@ def held_rows(state: State, keys: np.ndarray) -> Keyed:
             "a learner that trains keeps the pixels of its exemplars only, and some of these rows "
             "have no file; give the images themselves"
         )
-    again = read_keyed(ItemsSource(files), state)
-    if changed := again.files[again.keys != keys[~is_kept]].tolist():
+    reread = read_keyed(ItemsSource(files), state)
+    if changed := reread.files[reread.keys != keys[~is_kept]].tolist():
         raise ValueError(f"these files have changed since they were learned: {some(changed)}")
-    return Keyed.join([kept, again])[(~is_kept).argsort(kind="stable").argsort()]
+    return Keyed.join([kept, reread])[(~is_kept).argsort(kind="stable").argsort()]

@@ -1,1 +1,1 @@
-"""Turning the labels that users give, or clusters, into class ids."""
+"""These modules turn the labels that users give, or the result of clustering, into class ids."""

@@ -1,4 +1,4 @@
-"""Labels for an unlabelled task, from clustering its features."""
+"""This module labels an unlabelled task by clustering its features."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ _NEIGHBOURS = 9
 
 
 def check_clusterer(clusterer: Any) -> None:
+    """Raises unless this is the name of a clusterer, an estimator or a function."""
     if isinstance(clusterer, str):
         if clusterer not in _NAMES:
             raise ValueError(f"clusterer is {clusterer!r}; expected one of {', '.join(_NAMES)}")
@@ -25,7 +26,11 @@ def check_clusterer(clusterer: Any) -> None:
 
 
 def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Tensor:
-    """Labels from 0 to n_clusters - 1, each of them used."""
+    """Returns a label from 0 to `n_clusters - 1` for each row.
+
+    Raises:
+        ValueError: If the clusterer gives another number of clusters.
+    """
     if isinstance(clusterer, str):
         metric: Any = "euclidean" if clusterer == "kmeans" else "cosine"
         # Averaging over more than a small part of a cluster would blur it into the next.
@@ -34,7 +39,9 @@ def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Ten
             features = drawn_together(features, count)
         found = kmeans(features, n_clusters, n_init=_RESTARTS, seed=seed, metric=metric).labels
     elif hasattr(clusterer, "fit_predict"):
-        found = _configured(clusterer, n_clusters, seed).fit_predict(features.numpy(force=True))
+        found = _configure_estimator(clusterer, n_clusters, seed).fit_predict(
+            features.numpy(force=True)
+        )
     else:
         found = clusterer(features, n_clusters)
     labels = as_labels(found, "the clusterer's result", len(features)).to(features.device)
@@ -46,8 +53,8 @@ def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Ten
     return labels
 
 
-def _configured(estimator: Any, n_clusters: int, seed: int) -> Any:
-    """A copy of a scikit-learn estimator with this task's count, and a seed if it had none."""
+def _configure_estimator(estimator: Any, n_clusters: int, seed: int) -> Any:
+    """Returns a copy of a scikit-learn estimator with this count, and this seed if it had none."""
     from sklearn.base import clone
     from sklearn.pipeline import Pipeline
 

@@ -1,4 +1,4 @@
-"""From the labels of an input, or those given beside it, to class ids."""
+"""These functions turn an input's own labels, or those given beside it, into class ids."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,20 +22,20 @@ from ucl_fast.ops.inputs import Array, row_blocks
 
 @dataclass(frozen=True)
 class Labels:
-    """The labels of an input, resolved against a learner's classes."""
+    """This holds the labels of an input, resolved against a learner's classes."""
 
     given: list[Label]
-    """The distinct labels as they came."""
+    """These are the distinct labels, as they were given."""
     readings: list[Reading]
-    """What each of them means."""
+    """These say what each distinct label means."""
     index: np.ndarray
-    """Each row's place in those lists."""
+    """Each row has an index into `given` and `readings`."""
     names: dict[int, str] = field(default_factory=dict)
-    """The names that the input lists for new ids."""
+    """The input lists these names for its new ids."""
 
 
 def spelling_of(catalogue: Catalogue, proposed: Mapping[int, str | None] | None = None) -> Spelling:
-    """Returns the spelling of these classes, and of some proposed ones with any names."""
+    """Returns the `Spelling` of these classes, and of the `proposed` ids with any names."""
     names = {number: name for name, number in catalogue.ids_by_name.items()}
     proposed = proposed or {}
     names |= {number: name for number, name in proposed.items() if name is not None}
@@ -45,7 +45,10 @@ def spelling_of(catalogue: Catalogue, proposed: Mapping[int, str | None] | None 
 def distinct_labels(
     given: Array, n_rows: int, name: str = "labels"
 ) -> tuple[list[Any], np.ndarray]:
-    """Returns the ids and then the names that occur, and each row's index into them."""
+    """Returns the distinct labels, ids before names, and each row's index into them.
+
+    A single label is every row's.
+    """
     if isinstance(given, int | str | np.integer) and not isinstance(given, bool):
         return distinct_labels([given], 1, name)[0], np.zeros(n_rows, np.int64)
     labels = label_vector(given, name, n_rows)
@@ -53,17 +56,18 @@ def distinct_labels(
         distinct, index = np.unique(labels, return_inverse=True)
         return distinct.tolist(), index
     pairs = zip(np.array(given, dtype=object).ravel(), labels.tolist(), strict=True)
-    own = [
-        int(v) if isinstance(v, int | float | np.number) and float(v).is_integer() else text
-        for v, text in pairs
-    ]
-    order = sorted({*own}, key=lambda label: (isinstance(label, str), label))
+    typed = [int(value) if _is_whole_number(value) else text for value, text in pairs]
+    order = sorted({*typed}, key=lambda label: (isinstance(label, str), label))
     places = {label: place for place, label in enumerate(order)}
-    return order, np.array([places[label] for label in own], np.int64)
+    return order, np.array([places[label] for label in typed], np.int64)
+
+
+def _is_whole_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number) and float(value).is_integer()
 
 
 def _keeps_types(given: Array) -> bool:
-    """Returns False for a NumPy array of text, in which an id that was put there is text too."""
+    """Returns whether ids stay numbers beside names. In a NumPy array of text, they do not."""
     return isinstance(given, list | tuple) or getattr(given, "dtype", None) == np.dtype(object)
 
 
@@ -81,21 +85,21 @@ def read_labels(
         given, origin = given.values, "file"
     if given is None and origin == "csv":
         cells, index = np.unique(np.array(source.label_cells(), str), return_inverse=True)
-        return _from_text(cells.tolist(), index, spelling, is_csv=True)
-    own = given
-    if own is None and isinstance(source, FolderSource):
-        own = shared_labels(source.folder)
-    if own is None and (own := source.labels()) is None:
+        return _read_text_labels(cells.tolist(), index, spelling, is_csv=True)
+    values = given
+    if values is None and isinstance(source, FolderSource):
+        values = shared_labels(source.folder)
+    if values is None and (values := source.labels()) is None:
         return None
-    distinct, index = distinct_labels(own, len(source))
+    distinct, index = distinct_labels(values, len(source))
     is_numbered = not any(isinstance(label, str) for label in distinct)
     listed = source.class_names if given is None and is_numbered else None
     if listed and 0 <= distinct[0] <= distinct[-1] < len(listed) == len(set(listed)):
-        return _from_listed({n: str(listed[n]) for n in distinct}, index, catalogue)
+        return _read_named_numbers({n: str(listed[n]) for n in distinct}, index, catalogue)
     if origin != "code" and is_numbered:
-        return _from_numbers(distinct, index, catalogue, is_frame=origin == "frame")
+        return _read_number_labels(distinct, index, catalogue, is_frame=origin == "frame")
     if origin != "code" or not makes_classes:
-        return _from_text(distinct, index, spelling, is_csv=False)
+        return _read_text_labels(distinct, index, spelling, is_csv=False)
     beside = {*distinct}
     meant = [spelling.read_name(x, beside) if isinstance(x, str) else x for x in distinct]
     labels = Labels(distinct, [*map(Reading, meant)], index)
@@ -103,7 +107,11 @@ def read_labels(
     return labels
 
 
-def _from_text(given: list[Any], index: np.ndarray, spelling: Spelling, *, is_csv: bool) -> Labels:
+def _read_text_labels(
+    given: list[Any], index: np.ndarray, spelling: Spelling, *, is_csv: bool
+) -> Labels:
+    """Resolves labels that came as text from folders or files, where a number may be a name."""
+
     def read(label: Label) -> Reading:
         if not isinstance(label, str) or label == NO_CLASS:
             return Reading(POOL if label == NO_CLASS else label)
@@ -141,12 +149,13 @@ def _check_placeholders(labels: Labels, *, is_csv: bool) -> None:
             raise ValueError(f"{error}{remedy}")
 
 
-def _from_numbers(
+def _read_number_labels(
     numbers: list[int], index: np.ndarray, catalogue: Catalogue, *, is_frame: bool
 ) -> Labels:
-    """Reads a column of whole numbers, which pandas also makes of the names 1, 2 and 3.
+    """Resolves a column of whole numbers, which may be names such as "1" that pandas parsed.
 
-    It is read as a CSV file's is, except that a DataFrame may be `records`, which has ids.
+    The column is read as that of a CSV file. But a DataFrame may come from `Learner.records`, whose
+    numbers are ids.
     """
     spelling = spelling_of(catalogue)
     named = [spelling.named_by(number) for number in numbers]
@@ -154,7 +163,7 @@ def _from_numbers(
     may_be_ids = is_frame and {*numbers} <= catalogue.taken
     if not clashes or (may_be_ids and not all(named)):
         return Labels([*numbers], [*map(Reading, numbers)], index)
-    labels = _from_text([*map(str, numbers)], index, spelling, is_csv=True)
+    labels = _read_text_labels([*map(str, numbers)], index, spelling, is_csv=True)
     if not may_be_ids:
         return labels
     doubt = (
@@ -164,8 +173,8 @@ def _from_numbers(
     return replace(labels, readings=[reading._replace(doubt=doubt) for reading in labels.readings])
 
 
-def _from_listed(names: dict[int, str], index: np.ndarray, catalogue: Catalogue) -> Labels:
-    """Reads numbers that come with names. Each data set counts from 0, so the names decide."""
+def _read_named_numbers(names: dict[int, str], index: np.ndarray, catalogue: Catalogue) -> Labels:
+    """Resolves numbers that come with class names. Each data set counts from 0, so names decide."""
     spelling, beside = spelling_of(catalogue), {*names.values()}
     readings = [spelling.read_data(name, is_csv=False, beside=beside) for name in names.values()]
     is_new = [isinstance(reading.label, str) for reading in readings]
@@ -182,15 +191,15 @@ def _from_listed(names: dict[int, str], index: np.ndarray, catalogue: Catalogue)
     return Labels([*names.values()], readings, index)
 
 
-def with_ids(labels: list[Label], first_free: int) -> tuple[np.ndarray, dict[int, str]]:
-    """Gives each new name an id. Returns the id of each label, and the names by their ids."""
+def _assign_ids(labels: list[Label], first_free: int) -> tuple[np.ndarray, dict[int, str]]:
+    """Gives each new name an id. Returns the id of each label, and the new names by their ids."""
     first_free = max([first_free, *(n + 1 for n in labels if not isinstance(n, str))])
     new = dict(enumerate(dict.fromkeys(x for x in labels if isinstance(x, str)), first_free))
     ids: dict[Label, int] = {name: number for number, name in new.items()}
     return np.array([ids.get(label, label) for label in labels], np.int64), new
 
 
-def task_ids(
+def read_task_ids(
     source: Source, given: Array | None, catalogue: Catalogue
 ) -> tuple[np.ndarray | None, dict[int, str]]:
     """Returns each row's id, known or new, and the names that come with new ones.
@@ -199,7 +208,7 @@ def task_ids(
     that a shared folder has in no class gets POOL.
     """
     has_classifier = isinstance(catalogue, CatalogueAround)
-    if has_classifier and given is None and _has_no_place_for_labels(source):
+    if has_classifier and given is None and _cannot_have_labels(source):
         return None, {}
     labels = read_labels(source, given, catalogue, makes_classes=True)
     if labels is None and has_classifier:
@@ -221,45 +230,51 @@ def task_ids(
             f"labels has the ids {found}, which were given to discovered classes, beside new ids; "
             "use other ids, and merge two that are one class; or give those rows in a call alone"
         )
-    ids, names = with_ids([reading.label for reading in labels.readings], catalogue.next_id)
+    ids, names = _assign_ids([reading.label for reading in labels.readings], catalogue.next_id)
     return ids[labels.index], names | labels.names
 
 
-def _has_no_place_for_labels(source: Source) -> bool:
-    """A table with no such column, or a folder with no subfolder."""
+def _cannot_have_labels(source: Source) -> bool:
+    """Returns whether the source cannot hold labels, as a folder with no subfolder cannot."""
     if isinstance(source, FolderSource):
         return all(len(file.parts) == 1 for file in source.folder.files)
     return not source.has_labels
 
 
-def predicted_ids(state: State, source: Source, seen: Keyed) -> np.ndarray:
-    """What a learner with a classifier answers. A row that is in a class already stays there."""
+def predict_labels(state: State, source: Source, batch: Keyed) -> np.ndarray:
+    """Returns the predictions of a learner with a classifier. A row in a class keeps that class."""
     assert state.classifier is not None
     parts = []
-    for rows in row_blocks(len(seen), state.classifier.n_classes + len(state.catalogue.learned)):
-        own = state.classifier.logits(source, rows, state.framing)
+    for rows in row_blocks(len(batch), state.classifier.n_classes + len(state.catalogue.learned)):
+        logits = state.classifier.logits(source, rows, state.framing)
         if state.catalogue.learned:
-            out = state.model.outputs(seen.rows[rows])
-            parts.append(state.ids_of(Classified(out.features, out.logits, own)).cpu())
+            outputs = state.model.outputs(batch.rows[rows])
+            parts.append(state.ids_of(Classified(outputs.features, outputs.logits, logits)).cpu())
         else:
-            parts.append(own.argmax(1))
-    held = state.catalogue.answers_of(state.ledger.labels_of(seen.keys))
+            parts.append(logits.argmax(1))
+    held = state.catalogue.answers_of(state.ledger.labels_of(batch.keys))
     return np.where(held >= 0, held, torch.cat(parts).numpy())
 
 
-def verdict_ids(
+def read_verdict_ids(
     columns: Mapping[str, tuple[Array, int]],
     catalogue: Catalogue,
     proposed: Collection[int],
     names: Mapping[int, str],
-    gone: Collection[int] = (),
+    original_ids: Collection[int] = (),
 ) -> tuple[list[np.ndarray], dict[int, str]]:
-    """Resolves the labels that were given to a discovery. Returns their ids, and the new names.
+    """Resolves the labels that a user gave to a discovery.
 
     Args:
-        columns: The labels and how many are expected, by what an error calls them.
-        names: Those of proposed classes.
-        gone: Ids that the discovery itself has, though their classes may have gone since.
+        columns: For each argument, by its name in error messages, the labels and how many are
+            expected.
+        proposed: The proposed ids.
+        names: The names of proposed classes.
+        original_ids: The ids among the discovery's own labels. They pass here, even if their
+            classes have gone since.
+
+    Returns:
+        The ids of each column, and the new names by their ids.
     """
     spelling = spelling_of(catalogue, {number: names.get(number) for number in proposed})
     valid = {*catalogue.taken, *proposed, POOL, JUNK}
@@ -271,7 +286,7 @@ def verdict_ids(
             return JUNK if label == str(JUNK) else spelling.read_edit(label)
         if isinstance(label, str):
             return spelling.read_name(label, beside)
-        if label not in valid and label not in gone:
+        if label not in valid and label not in original_ids:
             raise ValueError(
                 f"the label {label} is no known or proposed id; expected one of those, a name, -1 "
                 f"or JUNK. The proposed ids are {sorted(proposed)}"
@@ -283,6 +298,6 @@ def verdict_ids(
         for (given, _), (distinct, _) in zip(columns.values(), listed, strict=True)
         for label in distinct
     ]
-    ids, new = with_ids(meant, max([catalogue.next_id - 1, *proposed]) + 1)
+    ids, new = _assign_ids(meant, max([catalogue.next_id - 1, *proposed]) + 1)
     parts = np.split(ids, np.cumsum([len(distinct) for distinct, _ in listed])[:-1])
     return [part[index] for part, (_, index) in zip(parts, listed, strict=True)], new

@@ -1,4 +1,4 @@
-"""The one place where text becomes a class, and a class becomes text.
+"""This is the one place where text becomes a class, and a class becomes text.
 
 A label is a name or an id by its type. Text from a file or a command has no type, so it is resolved
 here, once, against the learner's own classes. docs/guide/inputs.md lists the rules.
@@ -13,21 +13,26 @@ from typing import NamedTuple
 from ucl_fast.data.label_text import folded, is_placeholder, tidied, whole_number
 from ucl_fast.learner.state.ledger import JUNK
 
-Label = int | str  # a known or proposed id, -1, JUNK, or a new class's name
+Label = int | str
+"""A label is a known or proposed id, -1, JUNK, or a new class's name."""
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_FIGURE = re.compile(rf"(?=.*\d)(?:[\d\s.,:/%$€£()+e-]|{_MONTH}|[ap]m)+|true|false", re.IGNORECASE)
+# This matches what a spreadsheet may have made of a cell: a number, date, time, price or boolean.
+_SPREADSHEET_VALUE = re.compile(
+    rf"(?=.*\d)(?:[\d\s.,:/%$€£()+e-]|{_MONTH}|[ap]m)+|true|false", re.IGNORECASE
+)
 _DIGITS = re.compile("[0-9]{1,18}")
-_FORMULA = tuple("=+-@\t\r")  # what a cell may not start with, and so gets an apostrophe for
+# A cell that starts with one of these would be run as a formula, so it gets an apostrophe first.
+_FORMULA_STARTS = tuple("=+-@\t\r")
 _DECISIONS = ("known", "novel")
 
 
 class Reading(NamedTuple):
-    """What the label of some data most likely means."""
+    """A reading gives the most likely meaning of one label in a data set."""
 
     label: Label
     doubt: str = ""
-    """What else it may mean. Nothing is learned under a label that has a doubt."""
+    """This says what else the label may mean. Nothing is learned under a label with a doubt."""
 
 
 def class_name(names: Mapping[int, str], label: int) -> str:
@@ -36,7 +41,8 @@ def class_name(names: Mapping[int, str], label: int) -> str:
 
 
 def _as_number(text: str) -> float | None:
-    if not any(map(str.isdigit, text)):  # "nan" and "inf" are words
+    """Returns the number that the text spells, with a decimal point or comma, or else None."""
+    if not any(map(str.isdigit, text)):  # "nan" and "inf" count as words.
         return None
     try:
         return float(text.replace(",", "."))
@@ -44,19 +50,21 @@ def _as_number(text: str) -> float | None:
         return None
 
 
-def _is_no_name(text: str) -> bool:
+def _is_reserved(text: str) -> bool:
+    """Returns whether the text stands for a missing label, or is "known" or "novel"."""
     return is_placeholder(text) or folded(text) in _DECISIONS
 
 
 class Spelling:
-    """Reads and writes the classes of one learner.
+    """A spelling reads and writes the classes of one learner as text.
 
     In all text, `id:7` is an id and `name:7` is a name.
 
     Args:
         ids: The known and the proposed ids.
-        written: The names when the file was written, which classes may have lost since.
-        discovered: The ids that the learner gave out itself, and a user's own files do not mean.
+        names: The classes' names, by id.
+        written: The names at the time that the file was written, which may have changed since.
+        discovered: The ids that the learner chose itself, which a user's own files do not refer to.
     """
 
     def __init__(
@@ -68,40 +76,42 @@ class Spelling:
         discovered: Collection[int] = (),
     ) -> None:
         self._ids, self._names, self._discovered = set(ids), names, set(discovered)
-        self._exact: dict[str, set[int]] = defaultdict(set)
-        self._same: dict[str, set[int]] = defaultdict(set)
-        self._alike: dict[str, set[int]] = defaultdict(set)
-        self._numbers: dict[float | None, set[int]] = defaultdict(set)
+        # These map a name to its classes, each more loosely than the one before.
+        self._by_name: dict[str, set[int]] = defaultdict(set)
+        self._by_tidied: dict[str, set[int]] = defaultdict(set)
+        self._by_folded: dict[str, set[int]] = defaultdict(set)
+        self._by_number: dict[float | None, set[int]] = defaultdict(set)
         self._all_names = {**(written or {}), **names}
         for label, name in [*names.items(), *(written or {}).items()]:
             if label in self._ids or name not in names.values():
-                self._exact[name].add(label)
-                self._same[tidied(name)].add(label)
-                self._alike[folded(name)].add(label)
+                self._by_name[name].add(label)
+                self._by_tidied[tidied(name)].add(label)
+                self._by_folded[folded(name)].add(label)
                 if (number := _as_number(name)) is not None:
-                    self._numbers[number].add(label)
+                    self._by_number[number].add(label)
+        # This keeps the first spelling of each new name.
         self._new: dict[str, str] = {}
 
     @property
     def has_numbers_as_names(self) -> bool:
-        return bool(self._numbers)
+        return bool(self._by_number)
 
     def named_by(self, number: int) -> set[int]:
         """Returns the classes whose name is this number. A spreadsheet turns 007 into 7."""
-        return self._numbers.get(number, set())
+        return self._by_number.get(number, set())
 
     def read_name(self, name: str, beside: Collection[str] = ()) -> Label:
-        """Returns the id of the class with this name, or the name of a new class.
+        """Returns the id of the class with this name, or else the name of a new class.
 
         Args:
-            beside: The other names that came with it. Among those, "a" is not a slip for "A".
+            beside: The other names in the same input. If "A" is among them, "a" is no typo for it.
 
         Raises:
-            ValueError: If it differs from a class's name only in case.
+            ValueError: If the name differs from a class's name only in case.
         """
-        if labels := self._exact.get(name) or self._same.get(tidied(name)):
-            return self._one(labels, name)
-        for label in self._alike.get(folded(name), ()):
+        if labels := self._by_name.get(name) or self._by_tidied.get(tidied(name)):
+            return self._require_one(labels, name)
+        for label in self._by_folded.get(folded(name), ()):
             if (known := self._all_names[label]) not in beside:
                 raise ValueError(
                     f"the label {name!r} is nearly the name of class {label}, {known!r}. Spell it "
@@ -114,31 +124,33 @@ class Spelling:
 
         A name comes before an id. A CSV file is typed by hand, so case does not count there.
         """
-        if text not in self._exact:
-            text = text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA) else text
-        if text not in self._exact and (marked := self._marked(text)) is not None:
+        if text not in self._by_name:
+            text = text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text
+        if text not in self._by_name and (marked := self._read_prefixed(text)) is not None:
             return Reading(marked)
         plain = tidied(text)
         number = int(plain) if _DIGITS.fullmatch(plain) else whole_number(plain)
         if number is not None:
-            return self._number_of_data(text, number, is_csv, beside)
-        if plain not in self._same:
-            for label in self._numbers.get(_as_number(plain), ()):
+            return self._read_data_number(text, number, is_csv, beside)
+        if plain not in self._by_tidied:
+            for label in self._by_number.get(_as_number(plain), ()):
                 if (name := self._all_names[label]) not in beside:
                     doubt = f"{plain} may be class {name!r}; spell it so, or write name:{plain}"
                     return Reading(label, doubt)
-            title = re.fullmatch("class ([0-9]{1,18})", plain)  # as other tools are told
+            # Exports to other tools call an unnamed class "class 7".
+            title = re.fullmatch("class ([0-9]{1,18})", plain)
             if title and int(title[1]) in self._ids and int(title[1]) not in self._names:
                 return Reading(int(title[1]))
-        if is_csv and text not in self._exact:
-            meant = self._in_any_case(plain)
+        if is_csv and text not in self._by_name:
+            meant = self._read_ignoring_case(plain)
             return Reading(meant, self._doubt_of_export(meant) if isinstance(meant, str) else "")
         return Reading(self.read_name(text, beside))
 
     def _doubt_of_export(self, name: str) -> str:
-        """Returns a doubt for a new name that is what `share` tells other tools in place of one."""
+        """Returns a doubt if this new name looks like one that `share` wrote for another tool."""
         is_title = re.fullmatch(r"(junk|novel|proposed [0-9]+)(~[0-9]+)?", name)
-        is_escaped = "_" in name and name in (own.replace("$", "_") for own in self._names.values())
+        escaped = (known.replace("$", "_") for known in self._names.values())
+        is_escaped = "_" in name and name in escaped
         if not self._ids or not (is_title or is_escaped):
             return ""
         return (
@@ -146,17 +158,18 @@ class Spelling:
             f"export to accept --from or to correct, or write name:{name}"
         )
 
-    def _number_of_data(
+    def _read_data_number(
         self, text: str, number: int, is_csv: bool, beside: Collection[str]
     ) -> Reading:
-        plain, own_name = tidied(text), self._names.get(number)
+        """Resolves a whole number in a data set. It may be an id, a known name or a new name."""
+        plain, name_of_id = tidied(text), self._names.get(number)
         either = f"write id:{number} or name:{plain} to say which"
-        spelled = self._exact.get(text) or self._same.get(plain)
-        alike = {c for c in self.named_by(number) if self._all_names[c] not in beside}
+        spelled = self._by_name.get(text) or self._by_tidied.get(plain)
+        alike = {label for label in self.named_by(number) if self._all_names[label] not in beside}
         if named := spelled or alike:
-            label = self._one(named, plain)
-            goes_by_it = number in self._ids - self._discovered and own_name is None
-            if goes_by_it or not (spelled or is_csv):
+            label = self._require_one(named, plain)
+            is_unnamed_id = number in self._ids - self._discovered and name_of_id is None
+            if is_unnamed_id or not (spelled or is_csv):
                 doubt = f"{plain} may be class {label}, {self._names[label]!r}, or another"
                 return Reading(label, f"{doubt}; {either}")
             return Reading(label)
@@ -164,10 +177,10 @@ class Spelling:
         if number not in self._ids:
             return Reading(new)
         doubt = f"{plain} may be the id of class {class_name(self._names, number)!r}, or a new name"
-        if own_name is None:
-            is_sure = not (self._numbers and number in self._discovered)
+        if name_of_id is None:
+            is_sure = not (self._by_number and number in self._discovered)
             return Reading(number, "" if is_sure else f"{doubt}; {either}")
-        if _as_number(own_name) is None:
+        if _as_number(name_of_id) is None:
             return Reading(number, "" if is_csv else f"{doubt}; {either}")
         return Reading(new, f"{doubt}; {either}" if is_csv else "")
 
@@ -176,7 +189,7 @@ class Spelling:
         name = self._names.get(label)
         marked = [f"id:{label}", f"id: {label}"]
         for text in [str(label), *marked] if name is None else [name, f"name:{name}", *marked]:
-            cell = "'" * text.startswith(_FORMULA) + text.lstrip(" ")
+            cell = "'" * text.startswith(_FORMULA_STARTS) + text.lstrip(" ")
             try:
                 if self.read_data(cell if is_csv else text, is_csv=is_csv) == Reading(label):
                     return text
@@ -191,31 +204,35 @@ class Spelling:
             ValueError: If the cell may mean two things or nothing. The message says why.
         """
         text = cell.strip()
-        if is_quoted := text.startswith("'") and text not in self._exact:
+        if is_quoted := text.startswith("'") and text not in self._by_name:
             text = text[1:].strip()
-        if (marked := self._marked(cell if cell.startswith("name:") else text)) is not None:
-            return self._in_any_case(marked) if isinstance(marked, str) else self._known(marked)
+        if (marked := self._read_prefixed(cell if cell.startswith("name:") else text)) is not None:
+            return (
+                self._read_ignoring_case(marked)
+                if isinstance(marked, str)
+                else self._require_id(marked)
+            )
         if not text:
             return -1
         if folded(text) == "junk":
-            if "junk" in self._alike:
+            if "junk" in self._by_folded:
                 raise ValueError(
                     "a class is called junk; write name:junk for it, or rename that class"
                 )
             return JUNK
-        if is_quoted and text in self._exact:
-            return self._in_any_case(text)
+        if is_quoted and text in self._by_name:
+            return self._read_ignoring_case(text)
         if (number := whole_number(text)) is not None:
-            return self._numbered(number)
+            return self._read_edit_number(number)
         is_odd = text.startswith(("=", "#")) and not is_quoted
-        if folded(text) not in self._alike and (
-            is_odd or _is_no_name(text) or (_FIGURE.fullmatch(text) and not is_quoted)
+        if folded(text) not in self._by_folded and (
+            is_odd or _is_reserved(text) or (_SPREADSHEET_VALUE.fullmatch(text) and not is_quoted)
         ):
             raise ValueError(
                 f"there is no class {text!r}, and it does not look like a name (a spreadsheet may "
                 f"have made it); write name:{text} if it is one"
             )
-        return self._in_any_case(text)
+        return self._read_ignoring_case(text)
 
     def write_edit(self, label: int) -> str:
         """Returns a cell that `read_edit` takes for this class, even after a spreadsheet's save."""
@@ -224,11 +241,11 @@ class Spelling:
         if (name := self._names.get(label)) is None:
             return "id:" * self.has_numbers_as_names + str(label)
         if name.isdecimal() and len(name) < 10 and name == str(int(name)):
-            is_plain = self._by_number(int(name)) == {label}
+            is_plain = self._match_number(int(name)) == {label}
         else:
             is_plain = not (
-                _FIGURE.fullmatch(name)
-                or _is_no_name(name)
+                _SPREADSHEET_VALUE.fullmatch(name)
+                or _is_reserved(name)
                 or folded(name) == "junk"
                 or name.startswith(tuple("'#$="))
                 or name.lower().startswith(("id:", "name:"))
@@ -242,46 +259,53 @@ class Spelling:
         Raises:
             ValueError: If it is one class's id and another's name.
         """
-        if (marked := self._marked(text)) is not None:
+        if (marked := self._read_prefixed(text)) is not None:
             return marked
         if not text.isdecimal() or int(text) not in self._ids:
             return self.read_name(text)
-        if self._exact.get(text, {int(text)}) != {int(text)}:
+        if self._by_name.get(text, {int(text)}) != {int(text)}:
             raise ValueError(
                 f"{text} is one class's id and another's name; say id:{text} or name:{text}"
             )
         return int(text)
 
-    def _marked(self, text: str) -> Label | None:
-        """Returns what `id:` or `name:` states, or None if the text starts with neither."""
+    def _read_prefixed(self, text: str) -> Label | None:
+        """Returns the label that an `id:` or `name:` prefix states, or None if there is none."""
         kind, colon, rest = text.partition(":")
         kind = kind.strip().lower() * bool(colon)
         if kind == "name" and rest.strip():
-            labels = self._exact.get(rest) or self._same.get(tidied(rest))
-            return self._one(labels, rest) if labels else rest.strip()
+            labels = self._by_name.get(rest) or self._by_tidied.get(tidied(rest))
+            return self._require_one(labels, rest) if labels else rest.strip()
         return int(rest) if kind == "id" and _DIGITS.fullmatch(rest.strip()) else None
 
-    def _known(self, label: int) -> int:
+    def _require_id(self, label: int) -> int:
         if label not in self._ids:
             raise ValueError(f"there is no class with the id {label}")
         return label
 
-    def _by_number(self, number: int) -> set[int]:
+    def _match_number(self, number: int) -> set[int]:
+        """Returns the classes that have this number as their id or as their name."""
         return self.named_by(number) | ({number} & self._ids)
 
-    def _numbered(self, number: int) -> int:
-        if labels := self._by_number(number):
-            return self._one(labels, str(number))
+    def _read_edit_number(self, number: int) -> int:
+        """Returns the one class with this number as its id or name, or -1 for the number -1."""
+        if labels := self._match_number(number):
+            return self._require_one(labels, str(number))
         if number != -1:
             raise ValueError(
                 f"no class has the id or the name {number}; write name:{number} for a new class"
             )
         return -1
 
-    def _in_any_case(self, name: str) -> Label:
-        keys = (self._exact, name), (self._same, tidied(name)), (self._alike, folded(name))
+    def _read_ignoring_case(self, name: str) -> Label:
+        """Returns the id of the class with this name in any case, or else the checked new name."""
+        keys = (
+            (self._by_name, name),
+            (self._by_tidied, tidied(name)),
+            (self._by_folded, folded(name)),
+        )
         if labels := next((index[key] for index, key in keys if key in index), None):
-            return self._one(labels, name)
+            return self._require_one(labels, name)
         if any(unicodedata.category(character) == "Cc" for character in name):
             raise ValueError(f"the new name {name!r} has a line break or another control character")
         name = tidied(name)
@@ -289,7 +313,8 @@ class Spelling:
             raise ValueError(f"the new class {name!r} is also spelled {first!r}; choose one")
         return name
 
-    def _one(self, labels: set[int], text: str) -> int:
+    def _require_one(self, labels: set[int], text: str) -> int:
+        """Returns the one class that the text matched. Raises if there are more, or it is gone."""
         if len(labels) > 1:
             choices = (
                 f"id:{label}" + f" ({self._all_names.get(label)})" * (label in self._all_names)

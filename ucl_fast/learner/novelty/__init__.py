@@ -1,1 +1,1 @@
-"""Scoring novelty and discovering classes, neither of which changes a learner."""
+"""These modules score novelty and discover classes. They learn nothing from what they see."""

@@ -1,4 +1,4 @@
-"""Fits one plain change of the camera or the light between two sets of images, and applies it.
+"""This module fits a simple change of camera or light between two image sets, and applies it.
 
 Images are floats (n, c, h, w) in [0, 1], on the CPU.
 """
@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_NOTICEABLE = 1.2  # the least factor, in sharpness, light, contrast or colour, that is a change
-_BORDER = 8  # the border's width is the side over this
+_NOTICEABLE = 1.2  # Sharpness, light, contrast or colour has changed if it differs by this factor.
+_BORDER = 8  # The border's width is the image's side divided by this.
 _LEVELS = np.linspace(0.02, 0.98, 33)
 _GAMMAS = 2 ** np.linspace(-1, 1, 9)
 _TINY = 1e-3
 
 
-class Imitation(NamedTuple):
-    """Images under the conditions of others."""
+class MatchedImages(NamedTuple):
+    """This holds images that were blurred or relit to match a group of others."""
 
     images: Tensor
     changes: list[str]
-    """Words for each change that was made. With none, the images are as they were."""
+    """Each change that was made has a phrase here. With none, the images are as they were."""
 
 
-def imitate_conditions(images: Tensor, group: Tensor) -> Imitation:
+def imitate_conditions(images: Tensor, group: Tensor) -> MatchedImages:
     """Returns the images as blurred as the group, and in the light of the group's borders."""
     changes = []
     if (_sharpness(images) > _NOTICEABLE * _sharpness(group)).any():
@@ -36,8 +36,8 @@ def imitate_conditions(images: Tensor, group: Tensor) -> Imitation:
     lighting = _describe_lighting(grey, relight(grey))
     # Light that lacks a colour lacks it in the highlights too. Coloured objects leave those white.
     if not lighting or (_highlights(group) > _NOTICEABLE * _highlights(relit)).any():
-        return Imitation(images, changes)
-    return Imitation(relit, changes + lighting)
+        return MatchedImages(images, changes)
+    return MatchedImages(relit, changes + lighting)
 
 
 def _sharpness(images: Tensor) -> Tensor:
@@ -85,11 +85,13 @@ def _fit_light(images: Tensor, group: Tensor) -> Callable[[Tensor], Tensor]:
     The curve is fitted to the borders, since light changes the background too, and an object of
     another colour does not. A freer curve could paint one kind of object as another.
     """
-    own, wanted = _border_quantiles(images), _border_quantiles(group)
+    actual, wanted = _border_quantiles(images), _border_quantiles(group)
     is_unclipped = (wanted > 0.01) & (wanted < 0.99)
     fits = []
     for gamma in _GAMMAS.tolist():
-        terms = np.dstack([own[..., None] ** gamma * np.eye(own.shape[1]), np.ones_like(own)])
+        terms = np.dstack(
+            [actual[..., None] ** gamma * np.eye(actual.shape[1]), np.ones_like(actual)]
+        )
         weights = np.linalg.lstsq(terms[is_unclipped], wanted[is_unclipped], rcond=None)[0]
         error = np.square((terms @ weights).clip(0, 1) - wanted).sum()
         fits.append((error, gamma, weights.tolist()))
@@ -98,7 +100,7 @@ def _fit_light(images: Tensor, group: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _border_quantiles(images: Tensor) -> np.ndarray:
-    """Returns a row for each level and a column for each channel."""
+    """Returns quantiles of the border pixels: a row for each level, a column for each channel."""
     down, across = (max(1, side // _BORDER) for side in images.shape[2:])
     is_border = torch.ones(images.shape[2:], dtype=torch.bool)
     is_border[down:-down, across:-across] = False

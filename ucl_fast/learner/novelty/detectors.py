@@ -1,4 +1,4 @@
-"""Detectors by name, and how any detector is applied to a learner."""
+"""These functions look detectors up by name, and adapt any detector to a learner's model."""
 
 import copy
 import functools
@@ -22,7 +22,10 @@ from ucl_fast.training.ranks import ALONE, Ranks
 
 
 def resolve_detector(detector: Any, device: torch.device | None = None) -> Any:
-    """The user's own; or a name's, with no model, and in float64 if `device` has that."""
+    """Returns a detector object as it is, or builds the one with this name.
+
+    A named detector has no model, and scores in float64 unless `device` lacks that.
+    """
     if not isinstance(detector, str):
         if isinstance(detector, type) or not callable(detector):
             raise TypeError(f"detector is {detector!r}; expected a name or a detector object")
@@ -31,27 +34,27 @@ def resolve_detector(detector: Any, device: torch.device | None = None) -> Any:
         raise ValueError(
             f"detector is {detector!r}; expected one of {', '.join(sorted(NAMED_DETECTORS))}"
         )
-    wide = device is None or has_float64(device)
-    return NAMED_DETECTORS[detector](None, dtype=torch.float64 if wide else torch.float32)
+    use_float64 = device is None or has_float64(device)
+    return NAMED_DETECTORS[detector](None, dtype=torch.float64 if use_float64 else torch.float32)
 
 
 @dataclass(frozen=True)
 class Knowledge:
-    """What a detector may know of a learner.
+    """This holds what a detector may be fitted on: the reference rows, and facts about the head.
 
-    The reference rows are the exemplars and the latest task's images, and their labels are the
-    learner's own, as indices into the logits.
+    The reference rows are the exemplars and the latest task's images.
     """
 
     features: Tensor
     labels: Tensor
+    """These are the learner's own labels, as indices into the logits."""
     logits: Tensor | nn.Module
-    """Those of the rows; or the head, which gives them a block at a time."""
+    """These are the rows' logits, or the head, which computes them a block at a time."""
     weight_norms: Tensor
     task_sizes: list[int]
 
     def logit_blocks(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """With their labels."""
+        """Yields the rows' logits and labels, a block at a time."""
         for rows in row_blocks(len(self.labels), sum(self.task_sizes) // 16):
             with torch.no_grad():
                 logits = (
@@ -66,7 +69,7 @@ class Knowledge:
 
     @functools.cached_property
     def linear_head(self) -> nn.Linear:
-        """The last layer; a ValueError, which gives the reason, if that is not linear."""
+        """Returns the last layer. Raises a ValueError with the reason if that is not linear."""
         head = self.logits
         if isinstance(head, nn.Linear):
             return head
@@ -78,7 +81,7 @@ class Knowledge:
 
 
 def reads_outputs(detector: Any, model: Network | None) -> bool:
-    """Whether the detector can be given our logits or features, in place of images."""
+    """Returns whether the detector can score this model's logits or features in place of images."""
     if hasattr(detector, "predict_logits"):
         return model is None or getattr(detector, "model", None) in (None, model)
     if hasattr(detector, "predict_features"):
@@ -86,11 +89,12 @@ def reads_outputs(detector: Any, model: Network | None) -> bool:
     return False
 
 
-def is_on_trial(detector: Any) -> bool:
-    """Tells whether a learner tries the detector's direction before it trusts it.
+def needs_direction_check(detector: Any) -> bool:
+    """Returns whether a learner checks that the detector does not rank backwards before using it.
 
-    That is for ours that read the head, since they assume how it was trained. Those that are or
-    were a method's default were chosen for our heads, and stored learners rely on them.
+    That applies to this library's detectors that read the head, since they assume how it was
+    trained. Those that are or were a method's default are exempt: they were chosen for our heads,
+    and saved learners rely on them.
     """
     reads_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
     is_default = isinstance(detector, detectors.TaskConfidence | detectors.RelativeLogit)
@@ -98,29 +102,31 @@ def is_on_trial(detector: Any) -> bool:
 
 
 def lacks_head(detector: Any) -> bool:
-    """Whether it needs the last layer, and was given neither that nor texts in its place."""
-    own = (getattr(detector, name, None) for name in ("head", "text_embeddings"))
-    return getattr(detector, "needs_head", False) and all(part is None for part in own)
+    """Returns whether the detector needs the last layer, and has neither it nor text embeddings."""
+    given = (getattr(detector, name, None) for name in ("head", "text_embeddings"))
+    return getattr(detector, "needs_head", False) and all(part is None for part in given)
 
 
 def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[Outputs], Tensor]:
-    """The detector as a function of logits and features. Where it needs fitting, a copy is fitted.
+    """Returns the detector as a function of `Outputs`. If it needs fitting, a copy is fitted.
 
-    Without `refit`, one that is fitted already is used as it is.
+    Args:
+        refit: Whether a detector that is fitted already is fitted again.
     """
-    unfitted = refit or not getattr(detector, "is_fitted", False)
+    needs_fit = refit or not getattr(detector, "is_fitted", False)
     field = "logits" if hasattr(detector, "predict_logits") else "features"
     if lacks_head(detector):
         detector = _with_head(detector, knowledge)
     if isinstance(detector, detectors.TaskConfidence):
         detector = copy.copy(detector)
         detector.task_sizes, detector.weight_norms = knowledge.task_sizes, knowledge.weight_norms
-    elif getattr(detector, "requires_fit", False) and unfitted:
+    elif getattr(detector, "requires_fit", False) and needs_fit:
         if len(knowledge.labels) == 0:
             raise ValueError(
                 "no rows are left to fit the detector on: memory is 0, and the latest task's "
                 "classes were dropped; learn a task, or use a detector that needs no fitting"
             )
+        # The copy shares the detector's models, which may be large.
         models = (
             getattr(detector, name, None) for name in ("model", "encoder", "backbone", "head")
         )
@@ -136,6 +142,7 @@ def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[O
 
 
 def _with_head(detector: Any, knowledge: Knowledge) -> Any:
+    """Returns a copy of the detector that has the learner's last layer."""
     try:
         head = knowledge.linear_head
     except ValueError as error:
@@ -146,7 +153,7 @@ def _with_head(detector: Any, knowledge: Knowledge) -> Any:
 
 
 def score_images(detector: Any, images: Rows, model: Network, ranks: Ranks = ALONE) -> Tensor:
-    """Scores from a detector that needs the model's inputs, such as ODIN."""
+    """Returns the scores of a detector that needs the model's inputs, such as ODIN."""
     if getattr(detector, "model", model) is None:
         detector = copy.copy(detector)
         detector.model = model

@@ -1,4 +1,4 @@
-"""Marks the proposals that blur or new lighting explains much better than a new class does.
+"""This module marks the proposals that blur or new lighting explains better than a new class.
 
 The exemplars nearest to a proposal are given its blur and its lighting. Under drift, that closes
 the gap between their features and the proposal's. A new class keeps its distance, however close it
@@ -20,23 +20,28 @@ from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.rows import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.conditions import imitate_conditions
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discover import Discovery, rows_of
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import InputWarning, unit_rows
 
-_PAIRS = 16  # of a proposal's image and an exemplar
+# The test pairs up to this many of a proposal's images with an exemplar each.
+_PAIRS = 16
 _FEWEST_PAIRS = 8
-_CANDIDATES = 2048  # exemplars to choose from, where each must go through the backbone
-_LEFT = 1 / 3  # the most that drift leaves of the gap, and of the proposal's own variance
+# If each exemplar must go through the backbone, the pairs are chosen among at most this many.
+_CANDIDATES = 2048
+# Drift leaves at most this share of the gap, and of the proposal's own variance.
+_MAX_RESIDUAL = 1 / 3
 
 
 def drift_marks(
     learner: Learner, found: Discovery, progress: Progress | None = None
 ) -> dict[int, str]:
-    """Returns a sentence for each proposal that drift explains. Rows need pixels to get one."""
+    """Returns a sentence for each proposed id that drift explains.
+
+    A proposal can be marked only if its rows' pixels are stored, or can be read from files.
+    """
     if not learner.classes or not found.groups or snapshot_of(learner).state.framing is None:
         return {}
     marks = {}
@@ -69,13 +74,13 @@ def closes_gap(members: Tensor, before: Tensor, after: Tensor) -> bool:
         after: Features of the same known images, changed.
     """
     members, before, after = (unit_rows(x.float()) for x in (members, before, after))
-    gaps, left = _mean_products(members - before), _mean_products(members - after)
+    gaps, residuals = _mean_products(members - before), _mean_products(members - after)
     gap = float(gaps.mean())
     # No imitation is exact, so images that hardly vary are held to a ninth of the gap.
-    variance = max(float(members.var(0).sum()), _LEFT * gap)
-    if gap <= 0 or left.mean() >= _LEFT * min(gap, variance):
+    variance = max(float(members.var(0).sum()), _MAX_RESIDUAL * gap)
+    if gap <= 0 or residuals.mean() >= _MAX_RESIDUAL * min(gap, variance):
         return False
-    surplus = gaps / 2 - left  # above 0 where the change explains more than it leaves
+    surplus = gaps / 2 - residuals  # This is positive if the change explains most of the gap.
     # Each product has two pairs in it, which doubles the standard error.
     standard_error = 2 * surplus.std() / len(surplus) ** 0.5
     return bool(surplus.mean() > 2 * standard_error)
@@ -87,6 +92,8 @@ def _mean_products(rows: Tensor) -> Tensor:
 
 
 class _DriftTest:
+    """This tests one discovery's proposals for drift, and notes the files that it cannot read."""
+
     def __init__(self, learner: Learner, found: Discovery) -> None:
         self.state, self.found = snapshot_of(learner).state, found
         self.unreadable: set[str] = set()
@@ -96,7 +103,7 @@ class _DriftTest:
         if self.state.keeps_features:
             self.candidates = exemplars["row"][exemplars["file"].notna()].tolist()
         else:
-            self.candidates = _spread(exemplars["row"].tolist(), _CANDIDATES)
+            self.candidates = _sample_evenly(exemplars["row"].tolist(), _CANDIDATES)
         self.centre = unit_rows(self.state.knowledge.features.float()).mean(0)
 
     def find_changes(self, rows: Sequence[int]) -> list[str]:
@@ -104,7 +111,7 @@ class _DriftTest:
         if self.state.keeps_features:
             rows = [row for row in rows if row in self.found.paths]
         rows = [row for row in rows if row not in self.found.copies]
-        members = self._pixels(_spread(rows, min(_PAIRS, len(self.candidates))))
+        members = self._pixels(_sample_evenly(rows, min(_PAIRS, len(self.candidates))))
         if len(members) < _FEWEST_PAIRS:
             return []
         features = self._features([*members])
@@ -120,7 +127,7 @@ class _DriftTest:
         return words if closes_gap(paired, self._features([*known]), after) else []
 
     def _nearest_exemplars(self, features: Tensor) -> list[int]:
-        """Returns, for each row in turn, the nearest candidate that is left."""
+        """Returns the id of each row's nearest exemplar. No exemplar is chosen twice."""
         chosen: list[int] = []
         for cosines in (self._centre(features) @ self._candidate_directions.T).cpu():
             cosines[chosen] = -2
@@ -134,17 +141,17 @@ class _DriftTest:
         return self._centre(torch.cat(parts))
 
     def _centre(self, features: Tensor) -> Tensor:
-        """Returns unit rows, seen from the known rows' mean."""
+        """Returns the unit features, centred on the known rows' mean and normalised again."""
         return F.normalize(unit_rows(features.float()) - self.centre)
 
     def _features(self, rows: list[int]) -> Tensor:
-        stored = discovering.rows_of(self.found, self.state, rows)
+        stored = rows_of(self.found, self.state, rows)
         return self.state.model.encoder.features_of(stored)
 
     def _pixels(self, rows: list[int]) -> dict[int, Tensor]:
         """Returns the image of each row that can be read, as floats on the CPU."""
         if rows and not self.state.keeps_features:
-            stored = discovering.rows_of(self.found, self.state, rows)
+            stored = rows_of(self.found, self.state, rows)
             return dict(zip(rows, to_float(stored.values.cpu()), strict=True))
         images = {}
         for row in rows:
@@ -156,6 +163,7 @@ class _DriftTest:
         return images
 
 
-def _spread(rows: Sequence[int], most: int) -> list[int]:
+def _sample_evenly(rows: Sequence[int], most: int) -> list[int]:
+    """Returns at most `most` of the rows, evenly spaced."""
     places = np.linspace(0, len(rows) - 1, min(most, len(rows))).round().astype(int)
     return [rows[place] for place in places]

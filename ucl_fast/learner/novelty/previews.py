@@ -1,4 +1,4 @@
-"""What a change to a discovery's groups would do, worked out without making it."""
+"""These functions estimate what a change to a discovery's groups would do, without making it."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
@@ -11,8 +11,7 @@ from ucl_fast.cluster.whitening import directions
 from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.labels.pseudo_labels import cluster
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty import discover as discovering
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discover import Discovery, metric_head, rows_of
 from ucl_fast.learner.state.state import State
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
@@ -23,7 +22,7 @@ K = TypeVar("K")
 def taken_from_known(
     learner: Learner, found: Discovery, groups: Mapping[K, Sequence[int]]
 ) -> dict[K, dict[int, float]]:
-    """For each group of row ids, the share of each known class that it would take, as a class.
+    """Returns the share of each known class that each group of row ids would take, if learned.
 
     A known row is taken if it is nearer to the group's mean than to every known class's. Classes
     that lose nothing are left out, and the largest loss comes first. The estimate runs low, since
@@ -34,7 +33,7 @@ def taken_from_known(
     if not (keys := [key for key, rows in groups.items() if len(rows)]) or not learner.classes:
         return taken
     with no_autocast(learner.device), torch.no_grad():
-        head = discovering.metric(state)
+        head = metric_head(state)
         means = [unit_rows(_features(found, state, groups[key]).float()).mean(0) for key in keys]
         new = directions(torch.stack(means), head.weight, head.whitening)
         old = directions(head.weight, head.weight, head.whitening)
@@ -54,27 +53,28 @@ def taken_from_known(
 def split_rows(
     learner: Learner, found: Discovery, rows: Sequence[int], n_parts: int
 ) -> list[list[int]]:
-    """The row ids in that many clusters: the largest first, each from its most typical row."""
+    """Returns the row ids in clusters, the largest first. Each starts at its most typical row."""
     state, rows = snapshot_of(learner).begun, [*dict.fromkeys(map(int, rows))]
     if check_count(n_parts, "n_parts", least=2) > len(rows):
         raise ValueError(f"n_parts is {n_parts}; expected at most the {len(rows)} rows")
     with no_autocast(learner.device), torch.no_grad():
-        units = discovering.metric(state).embed(_features(found, state, rows))
+        units = metric_head(state).embed(_features(found, state, rows))
         labels = cluster("neighbours", units, n_parts, settings_of(learner).seed).cpu()
     parts, units = [], units.cpu()
     for label in range(n_parts):
-        own = (labels == label).nonzero()[:, 0]
-        cosines = units[own] @ F.normalize(units[own].mean(0), dim=0)
-        parts.append([rows[i] for i in own[cosines.argsort(descending=True, stable=True)].tolist()])
+        members = (labels == label).nonzero()[:, 0]
+        cosines = units[members] @ F.normalize(units[members].mean(0), dim=0)
+        by_typicality = members[cosines.argsort(descending=True, stable=True)]
+        parts.append([rows[i] for i in by_typicality.tolist()])
     return sorted(parts, key=len, reverse=True)
 
 
 def _features(found: Discovery, state: State, rows: Sequence[int]) -> Tensor:
-    return state.model.encoder.features_of(discovering.rows_of(found, state, list(rows)))
+    return state.model.encoder.features_of(rows_of(found, state, list(rows)))
 
 
 def _known_rows(state: State) -> tuple[Tensor, Tensor]:
-    """Features of the known classes that need no pass of the backbone, and their classes' ids."""
+    """Returns the known rows' features that need no pass of the backbone, and their class ids."""
     features, targets = state.knowledge.features, state.knowledge.labels
     if state.keeps_features and len(state.memory):
         features = torch.cat([state.memory.images.to(features.device), state.held_out])

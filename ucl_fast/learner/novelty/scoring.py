@@ -1,4 +1,4 @@
-"""A detector applied to what a learner knows, with the threshold of its held-out rows."""
+"""These functions run a learner's model and detector on an input, and apply its threshold."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -9,15 +9,23 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from ucl_fast.data.base import Source
+from ucl_fast.data.open import Inputs
 from ucl_fast.data.rows import Progress, Rows
 from ucl_fast.detectors.core.calibration import Calibrated, calibrate
 from ucl_fast.detectors.core.direction_check import evenly, refuse_backwards
 from ucl_fast.detectors.core.for_model import ForModel
-from ucl_fast.learner.novelty import detectors as novelty
+from ucl_fast.learner.novelty.detectors import (
+    needs_direction_check,
+    prepared,
+    reads_outputs,
+    resolve_detector,
+    score_images,
+)
 from ucl_fast.learner.state.classifier_classes import Classified
 from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.network import INFERENCE_BATCH, Outputs
-from ucl_fast.ops.inputs import Array, check_real, row_blocks
+from ucl_fast.ops.devices import moved
+from ucl_fast.ops.inputs import Array, check_real, like, row_blocks
 from ucl_fast.training.ranks import ALONE, Ranks
 
 NO_THRESHOLD = (
@@ -28,77 +36,88 @@ _NO_IMAGES = (
     "the detector needs images, and a frozen backbone keeps only features; choose a detector that "
     "reads logits or features"
 )
-_FEWEST_TRIED = 8
+_MIN_DIRECTION_ROWS = 8  # With fewer known rows, a detector's direction is not checked.
 
 
 class Decisions(NamedTuple):
-    """What `Learner.decide` makes of each image."""
+    """`Learner.decide` returns these arrays, each with one entry for each image."""
 
     labels: Array
-    """The nearest known class's id, also for a novel image."""
+    """Each image has the id of its nearest known class, even if it is novel."""
     scores: Array
-    """Higher means more novel."""
+    """Each image has an outlier score. Higher means more novel."""
     is_novel: Array
-    """Whether the score is above the threshold."""
+    """This is True where the score is above the threshold."""
 
 
 class Explained(NamedTuple):
-    """What `Learner.explain` makes of each image: the fields of `Decisions`, and two more."""
+    """`Learner.explain` returns these arrays: those of `Decisions`, and two more."""
 
     labels: Array
+    """Each image has the id of its nearest known class, even if it is novel."""
     scores: Array
+    """Each image has an outlier score. Higher means more novel."""
     is_novel: Array
-    """None, as the p-values are, if the learner has no threshold."""
+    """This is True where the score is above the threshold. It is None if there is no threshold."""
     p_values: Array
-    """The share of known images that look at least as novel."""
+    """Each image has the share of known images that look at least as novel, or this is None too."""
     runners_up: Array
-    """The second nearest class's id, or -1 if there is only one class."""
+    """Each image has the id of its second nearest class, or -1 if there is only one class."""
 
 
 class Scorer:
-    """The detector is fitted once, here, if it needs that. Several threads may share a scorer.
+    """A scorer applies one detector to one state. Several threads may share it.
 
-    One that ranks backwards is refused; but not with `refit`, which is for measuring it.
+    The detector is fitted once, on construction, if it needs that. One that ranks known rows as
+    more novel than noise is refused with a ValueError.
+
+    Args:
+        refit: Fits even a detector that is fitted already, and accepts one that ranks backwards.
+            This is for measuring detectors.
     """
 
     def __init__(
         self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
     ) -> None:
         self.state, self.ranks = state, ranks
-        self.detector = novelty.resolve_detector(detector, state.held_out.device)
-        self._of_outputs = None
-        self._guards: dict[float, Calibrated] = {}
+        self.detector = resolve_detector(detector, state.held_out.device)
+        self._score_outputs = None
+        self._thresholds: dict[float, Calibrated] = {}
         if isinstance(self.detector, ForModel):
             self.detector = self.detector.made(state.model, lambda: _exemplar_inputs(state))
-        elif novelty.reads_outputs(self.detector, state.model):
-            self._of_outputs = novelty.prepared(self.detector, state.knowledge, refit=refit)
-            if not refit and novelty.is_on_trial(self.detector):
-                self._try(self._of_outputs)
+        elif reads_outputs(self.detector, state.model):
+            self._score_outputs = prepared(self.detector, state.knowledge, refit=refit)
+            if not refit and needs_direction_check(self.detector):
+                self._check_direction(self._score_outputs)
 
-    def _try(self, score: Callable[[Outputs], Tensor]) -> None:
+    def _check_direction(self, score: Callable[[Outputs], Tensor]) -> None:
+        """Raises a ValueError if the detector ranks backwards on the learner's own rows."""
         state = self.state
         known = evenly(state.knowledge.features)
-        if len(state.held_out) >= _FEWEST_TRIED:
+        if len(state.held_out) >= _MIN_DIRECTION_ROWS:
             known = state.model.encoder.features_of(state.stored(evenly(state.held_out)))
-        if len(known) >= _FEWEST_TRIED:
+        if len(known) >= _MIN_DIRECTION_ROWS:
             name = type(self.detector).__name__
             refuse_backwards(name, lambda x: score(state.model.outputs(Rows(x, True))), known)
 
     def __call__(self, rows: Rows, outputs: Outputs | None = None) -> Tensor:
+        """Returns the rows' outlier scores. Giving their `outputs` spares a pass of the model."""
         model = self.state.model
         self.state.check_width(rows)
-        if self._of_outputs is None:
-            return novelty.score_images(self.detector, rows, model, self.ranks)
-        return self._of_outputs(outputs or model.outputs(rows, self.ranks))
+        if self._score_outputs is None:
+            return score_images(self.detector, rows, model, self.ranks)
+        return self._score_outputs(outputs or model.outputs(rows, self.ranks))
 
     def calibrated(self, accept: float) -> Calibrated:
-        """Decides on scores, so that a known image is let through with probability `accept`."""
+        """Returns the threshold on scores that a known image passes with probability `accept`.
+
+        If too few rows are held out for that, it warns and uses the highest share that they allow.
+        """
         held_out, n = self.state.stored(self.state.held_out), len(self.state.held_out)
-        if check_real(accept, "accept") >= 1:
-            raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
+        check_accept(accept)
         if n == 0:
             raise ValueError(NO_THRESHOLD)
-        if self._of_outputs is None and held_out.are_features and self.state.framing:
+        if self._score_outputs is None and held_out.are_features and self.state.framing:
             raise ValueError(_NO_IMAGES)
         if accept > n / (n + 1) + 1e-12:
             warnings.warn(
@@ -107,30 +126,29 @@ class Scorer:
                 stacklevel=4,
             )
             accept = n / (n + 1) - 1e-9
-        if (guard := self._guards.get(accept)) is None:  # read once: other threads replace it
-            guard = calibrate(lambda given: given, self.known_scores(), accept=accept)
-            self._guards = {accept: guard}
-        return guard
+        # The cache is read only once, since another thread may replace it.
+        if (threshold := self._thresholds.get(accept)) is None:
+            threshold = calibrate(lambda given: given, self.known_scores(), accept=accept)
+            self._thresholds = {accept: threshold}
+        return threshold
 
     def known_scores(self) -> Tensor:
-        """Of the held-out rows."""
+        """Returns the scores of the held-out rows."""
         held_out, width = self.state.held_out, sum(self.state.knowledge.task_sizes) // 16
         blocks = row_blocks(len(held_out), width)
         return torch.cat([self(self.state.stored(held_out[rows])) for rows in blocks])
 
 
 def _exemplar_inputs(state: State) -> DataLoader[Any]:
-    """Batches of the exemplars as the model takes them, with their logits' indices."""
+    """Returns a loader of the exemplars as the model takes them, with their logits' indices."""
     if state.keeps_features and state.framing:
         raise ValueError(_NO_IMAGES)
     if len(state.memory.labels) == 0:
         raise ValueError(
             "the detector is fitted on the exemplars, and there are none; raise memory"
         )
-    exemplars, labels = (
-        state.stored(state.memory.images),
-        state.catalogue.indices(state.memory.labels),
-    )
+    exemplars = state.stored(state.memory.images)
+    labels = state.catalogue.indices(state.memory.labels)
 
     def batch(rows: list[int]) -> tuple[Tensor, Tensor]:
         return exemplars[rows].as_inputs(), labels[rows].cpu()
@@ -142,33 +160,66 @@ def _exemplar_inputs(state: State) -> DataLoader[Any]:
 def passes(
     state: State, source: Source, progress: Progress | None, ranks: Ranks = ALONE
 ) -> Iterator[tuple[Rows, Outputs]]:
-    """The input a part at a time, and what the model and a user's classifier make of each."""
+    """Yields each batch of the source, with the outputs of the model and any user's classifier."""
     classifier, done = state.classifier, 0
     for rows in read_rows(source, state.framing, None, progress, ranks):
         state.check_width(rows)
-        out = state.model.outputs(Rows(state.features_of(rows, ranks), True))
+        outputs = state.model.outputs(Rows(state.features_of(rows, ranks), True))
         if classifier:
-            own = classifier.logits(source, slice(done, done := done + len(rows)), state.framing)
-            out = Classified(out.features, out.logits, own)
-        yield rows, out
+            logits = classifier.logits(source, slice(done, done + len(rows)), state.framing)
+            done += len(rows)
+            outputs = Classified(outputs.features, outputs.logits, logits)
+        yield rows, outputs
+
+
+def predict(state: State, source: Source, progress: Progress | None) -> Tensor:
+    """Returns the class id of each row."""
+    return torch.cat([state.ids_of(outputs) for _, outputs in passes(state, source, progress)])
+
+
+def score(scorer: Scorer, source: Source, progress: Progress | None) -> Tensor:
+    """Returns the outlier score of each row."""
+    batches = read_rows(source, scorer.state.framing, None, progress)
+    return torch.cat([scorer(rows) for rows in batches])
+
+
+def embed(state: State, source: Source, progress: Progress | None) -> Tensor:
+    """Returns the features of each row."""
+    batches = read_rows(source, state.framing, None, progress)
+    return torch.cat([state.features_of(rows) for rows in batches])
 
 
 def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Decisions:
-    state, guard = scorer.state, scorer.calibrated(accept)
+    """Returns each row's class, score and novelty as tensors, from one pass."""
+    state, threshold = scorer.state, scorer.calibrated(accept)
     parts = [
-        (state.ids_of(out), scorer(rows, out)) for rows, out in passes(state, source, progress)
+        (state.ids_of(outputs), scorer(rows, outputs))
+        for rows, outputs in passes(state, source, progress)
     ]
     labels, scores = map(torch.cat, zip(*parts, strict=True))
-    return Decisions(labels, scores, guard.decide(scores).is_novel)
+    return Decisions(labels, scores, threshold.decide(scores).is_novel)
 
 
 def explain(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Explained:
+    """Returns the fields of `decide`, with p-values and runners-up. It needs no threshold."""
     state = scorer.state
-    guard = scorer.calibrated(accept) if len(state.held_out) else None
+    threshold = scorer.calibrated(accept) if len(state.held_out) else None
     parts = [
-        (state.ids_of(out), scorer(rows, out), state.runners_up(out))
-        for rows, out in passes(state, source, progress)
+        (state.ids_of(outputs), scorer(rows, outputs), state.runners_up(outputs))
+        for rows, outputs in passes(state, source, progress)
     ]
     labels, scores, runners_up = map(torch.cat, zip(*parts, strict=True))
-    is_novel, p_values, _ = guard.decide(scores) if guard else (None,) * 3
+    is_novel, p_values, _ = threshold.decide(scores) if threshold else (None,) * 3
     return Explained(labels, scores, is_novel, p_values, runners_up)
+
+
+def check_accept(accept: float) -> float:
+    """Returns the `accept` argument, which must be a share strictly between 0 and 1."""
+    if (share := check_real(accept, "accept")) >= 1:
+        raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
+    return share
+
+
+def like_input(result: Tensor, given: Inputs) -> Array:
+    """Returns the result as a tensor on the device of a `given` tensor, or else as NumPy."""
+    return like(moved(result, given.device) if isinstance(given, Tensor) else result, given)

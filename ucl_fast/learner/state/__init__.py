@@ -1,1 +1,1 @@
-"""What a learner has learned: its model, classes, rows and history."""
+"""These modules define what a learner has learned: its model, classes, rows and history."""

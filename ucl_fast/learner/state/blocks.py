@@ -1,4 +1,4 @@
-"""A block of a learner's rows, in memory and as it is written to a folder."""
+"""A block holds some of a ledger's rows, both in memory and as a file in a learner's folder."""
 
 import functools
 from pathlib import Path
@@ -15,10 +15,10 @@ _FILES = "files"
 
 
 class Block:
-    """Rows that never change, each with its id, label, batch and file.
+    """A block is an immutable set of rows, each with its id, label, batch number and file.
 
     Args:
-        folder: The folder that the part was read from, and that its paths start from.
+        folder: The folder that the part was read from. Its paths are relative to that folder.
     """
 
     def __init__(self, part: Part, folder: Path | None = None) -> None:
@@ -29,7 +29,7 @@ class Block:
     def of(
         values: Tensor, keys: np.ndarray, labels: np.ndarray, batches: np.ndarray, files: np.ndarray
     ) -> "Block":
-        """Returns a block that keeps `values`, so that no one else may change them."""
+        """Returns a block of these rows. The caller must not change `values` afterwards."""
         columns = keys.astype(np.int64), labels.astype(np.int64), batches.astype(np.int32)
         tensors = dict(zip(_COLUMNS, map(torch.from_numpy, columns), strict=True))
         tensors[ROWS] = values.detach().cpu().contiguous()
@@ -50,22 +50,22 @@ class Block:
 
     @functools.cached_property
     def empty(self) -> Tensor:
-        """No rows, of its rows' shape and type. A row whose pixels were not kept has no values."""
+        """Returns zero rows of this block's shape and type. With no values kept, the width is 0."""
         return self.rows(np.empty(0, np.int64))
 
     @functools.cached_property
     def files(self) -> np.ndarray:
-        """Each row's whole path, or None."""
+        """Returns each row's absolute path, or None for a row with no file."""
         if _FILES not in self._part.tensors:
             return np.full(len(self), None)
         listed = from_bytes(self._part.tensors[_FILES])
         return np.array(paths.whole(listed, self._folder) if self._folder else listed, object)
 
     def stored(self, folder: Path | None, needed: np.ndarray) -> Part:
-        """Returns the block as it is written: with zeros for the rows that are not `needed`.
+        """Returns the part to write for this block. The rows that are not `needed` are zeroed.
 
         Args:
-            folder: Its paths start from there. With None they are whole.
+            folder: Paths are written relative to this folder. With None, they are absolute.
         """
         folder = folder and folder.resolve()
         is_moved = _FILES in self._part.tensors and self._folder != folder
@@ -74,14 +74,15 @@ class Block:
             return self._part
         key = folder, np.packbits(needed).tobytes()
         if self._stored is None or self._stored[0] != key:
-            tensors = self._only(needed) if is_stale else self._part.contents()
+            tensors = self._zero_unneeded(needed) if is_stale else self._part.contents()
             if _FILES in self._part.tensors:
                 files = np.where(needed, self.files, np.array(None)).tolist()
                 tensors[_FILES] = as_bytes(paths.from_folder(files, folder) if folder else files)
             self._stored = key, Part(tensors)
         return self._stored[1]
 
-    def _only(self, needed: np.ndarray) -> dict[str, Tensor]:
+    def _zero_unneeded(self, needed: np.ndarray) -> dict[str, Tensor]:
+        """Returns the block's tensors, except the paths, with zeros in the rows not `needed`."""
         tensors = {name: torch.from_numpy(self.column(name) * needed) for name in _COLUMNS}
         tensors[ROWS] = self.empty.new_zeros(len(self), *self.empty.shape[1:])
         tensors[ROWS][torch.from_numpy(needed)] = self.rows(np.flatnonzero(needed))

@@ -1,4 +1,8 @@
-"""The classes of a learner around a user's classifier, and which of the two answers for a row."""
+"""These types let a learner share its classes and its predictions with a user's classifier.
+
+A *later* class is one that the classifier lacks: it was discovered, split off or learned from
+labels.
+"""
 
 import functools
 from collections.abc import Collection, Sequence
@@ -14,73 +18,83 @@ from ucl_fast.models.network import Outputs
 
 @dataclass(frozen=True)
 class Classified(Outputs):
-    """With what the user's classifier made of the same rows."""
+    """This holds the learner's outputs for some rows, and those of the user's classifier."""
 
     own: Tensor
-    """Its logits, on the CPU."""
+    """These are the classifier's logits, on the CPU."""
 
 
 @dataclass(frozen=True)
 class CatalogueAround(Catalogue):
-    """The classifier's classes have the first ids, and exist with no row and no logit of ours.
+    """This catalogue also lists the classes of a user's classifier, which have the first ids.
 
-    Each has a name. One that was merged away has the name of the class that it answers with, later
-    in `names`, so a saved catalogue needs no further field.
+    They exist even if the learner has no row and no logit for them, and each has a name. A class
+    that was merged into another repeats that class's name later in `names`. The merge is so
+    recorded with no field that a plain catalogue lacks.
     """
 
-    n_own: InitVar[int] = 0  # no field, since the settings hold it; `replace` passes it on
+    # The number of the classifier's classes is not a field, since fields are saved and the settings
+    # hold it already. `replace` still passes it on.
+    n_own: InitVar[int] = 0
 
     def __post_init__(self, n_own: int) -> None:
         object.__setattr__(self, "n_own", n_own)
 
     @staticmethod
     def of(plain: Catalogue, class_names: Sequence[str]) -> "CatalogueAround":
+        """Returns the catalogue with the classifier's classes. An empty one gets their names."""
         if plain.next_id == 0:
             plain = replace(plain, names=tuple(enumerate(class_names)), next_id=len(class_names))
         values = {field.name: getattr(plain, field.name) for field in fields(plain)}
         return CatalogueAround(**values, n_own=len(class_names))
 
     @property
-    def own(self) -> range:
+    def classifier_ids(self) -> range:
+        """Returns the ids of the classifier's classes."""
         return range(vars(self)["n_own"])
 
     @functools.cached_property
     def routes(self) -> tuple[int, ...]:
-        """The id that each of the classifier's logits answers with."""
+        """Returns the class id that each of the classifier's logits predicts, after merges."""
         names, ids = dict(self.names), self.ids_by_name
-        return tuple(ids[names[number]] for number in self.own)
+        return tuple(ids[names[number]] for number in self.classifier_ids)
 
     @property
     def taken(self) -> set[int]:
-        return {*super().taken, *self.own, *self.routes}
+        return {*super().taken, *self.classifier_ids, *self.routes}
 
     @property
     def ids_by_name(self) -> dict[str, int]:
+        """Returns the first id that has each name. Later ones were merged into that class."""
         ids: dict[str, int] = {}
         for number, name in self.names:
             ids.setdefault(name, number)
         return ids
 
-    def extended(
+    def after_task(
         self, ids: list[int], names: dict[int, str], discovered: Collection[int]
     ) -> Catalogue:
-        if not self.learned and not {*ids} & {*self.own}:
+        """Returns the catalogue after one more task. The first needs a class of the classifier."""
+        if not self.learned and not {*ids} & {*self.classifier_ids}:
             raise ValueError(
                 "no row is of one of the classifier's classes, and the learner needs some to see "
                 "what is known; call learn(images), or give labels that are in class_names"
             )
-        grown = replace(self, **vars(super().extended(ids, names, discovered)))
+        grown = replace(self, **vars(super().after_task(ids, names, discovered)))
         answers = self.answers_of(np.array(ids, np.int64)).tolist()
         return replace(grown, answers=(*self.answers, *answers))
 
-    def only(self, kept: np.ndarray) -> Catalogue:
-        left = super().only(kept)
-        named = {*left.answers, *self.own, *self.routes}
+    def keep_logits(self, kept: np.ndarray) -> Catalogue:
+        """Returns the catalogue with only these logits. The classifier's classes keep names."""
+        left = super().keep_logits(kept)
+        named = {*left.answers, *self.classifier_ids, *self.routes}
         return replace(left, names=tuple(pair for pair in self.names if pair[0] in named))
 
     def answers_of(self, ids: np.ndarray) -> np.ndarray:
         routed = np.array(self.routes).take(ids, mode="clip")
-        return np.where((ids >= 0) & (ids < len(self.own)), routed, super().answers_of(ids))
+        return np.where(
+            (ids >= 0) & (ids < len(self.classifier_ids)), routed, super().answers_of(ids)
+        )
 
     def find(self, label: object) -> int:
         return Catalogue(answers=(*self.answers, *self.routes), names=self._first_names).find(label)
@@ -88,40 +102,44 @@ class CatalogueAround(Catalogue):
     def renamed(self, number: int, name: str) -> Catalogue:
         renamed = Catalogue(names=self._first_names).renamed(number, name)
         old = dict(self.names).get(number)
-        merged = [(own, name if text == old else text) for own, text in self._later_names]
+        merged = [(other, name if text == old else text) for other, text in self._later_names]
         return replace(self, names=(*renamed.names, *merged))
 
     def merged(self, kept: int, others: set[int]) -> Catalogue:
         plain = Catalogue(answers=self.answers, names=self._first_names).merged(kept, others)
         names, routes = dict(plain.names), [kept if to in others else to for to in self.routes]
-        merged = [(own, names[to]) for own, to in enumerate(routes) if own != to]
+        merged = [(number, names[to]) for number, to in enumerate(routes) if number != to]
         return replace(self, answers=plain.answers, names=(*plain.names, *merged))
 
     @property
     def _first_names(self) -> tuple[tuple[int, str], ...]:
+        """Returns each name once, with the id of the class that owns it."""
         return tuple((number, name) for name, number in self.ids_by_name.items())
 
     @property
     def _later_names(self) -> list[tuple[int, str]]:
+        """Returns the repeated names, each of which records a merge."""
         ids = self.ids_by_name
         return [(number, name) for number, name in self.names if ids[name] != number]
 
-    def own_ids(self, outputs: Classified) -> Tensor:
+    def predict_with_classifier(self, outputs: Classified) -> Tensor:
+        """Returns the class id that the classifier predicts for each row."""
         return torch.tensor(self.routes)[outputs.own.argmax(1)].to(outputs.logits.device)
 
     def is_later(self, outputs: Classified, least: float) -> Tensor:
-        """Whether a later class takes each row from the classifier: if it is the nearest of all.
+        """Returns a mask of the rows that a later class takes from the classifier.
 
-        Where the classifier answers with a class that has no row, and so cannot be nearer, the
-        later class's logit must also reach `least`.
+        A later class takes a row if it is the nearest of all classes. But the classifier may
+        predict a class that has no rows, and so cannot be nearer. The later class's logit must then
+        also reach `least`.
         """
         best, winners = outputs.logits.max(1)
-        is_nearest = winners.new_tensor(self.learned)[winners] >= len(self.own)
+        is_nearest = winners.new_tensor(self.learned)[winners] >= len(self.classifier_ids)
         has_rows = torch.tensor(np.isin(self.routes, self.answers).tolist())[outputs.own.argmax(1)]
         return is_nearest & (has_rows.to(best.device) | (best >= least))
 
     def runners_up(self, outputs: Classified, ids: Tensor) -> Tensor:
-        """The classifier's best class but for the row's own, or -1."""
+        """Returns the classifier's best class for each row other than that in `ids`, or -1."""
         routes = torch.tensor(self.routes)
         lowest = torch.finfo(outputs.own.dtype).min
         others = outputs.own.clamp_min(lowest).masked_fill(routes == ids.cpu()[:, None], -torch.inf)
@@ -130,6 +148,7 @@ class CatalogueAround(Catalogue):
 
 
 def check_droppable(catalogue: Catalogue, labels: Sequence[int | str]) -> None:
+    """Raises a ValueError if the user's classifier predicts one of these classes."""
     if isinstance(catalogue, CatalogueAround):
         for label in labels:
             if catalogue.find(label) in catalogue.routes:

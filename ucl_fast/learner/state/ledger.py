@@ -1,7 +1,11 @@
-"""Every row that a learner holds: its id, its file, its label, and what it is used for.
+"""The ledger lists every row that a learner holds, with its id, file, label and role.
 
-Rows come in blocks, which never change. A row that gets another label is marked as gone and added
-again. A block is made anew once most of it is gone, and small blocks are joined.
+Two numbers identify a row throughout this package. Its *key* is the row id that users see: a hash
+of its contents, which never changes. Its *place* is its index in one ledger's columns.
+
+Rows are stored in immutable blocks, so that a save writes only the new ones. A row that gets
+another label is marked as gone and added again. `Ledger.compacted` rewrites a block once half of it
+is gone, and joins small blocks.
 """
 
 import functools
@@ -20,20 +24,32 @@ from ucl_fast.data.rows import Rows
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.store.parts import Part, bytes_by_row
 
-POOL, JUNK, REJECTED = -1, -2, -3  # the labels of rows that are in no class
-USED, HELD_OUT, COPY, GONE = range(4)  # the roles
-_LARGEST_BLOCK = 32 << 20  # in bytes: the most that a save writes anew to erase one row
-_SMALL_BLOCK = 1 << 20  # in bytes: a block under this is joined with its neighbour
+# A row that is in no class has one of these labels.
+POOL = -1
+"""The row was seen and not learned. It is searched again with later batches."""
+JUNK = -2
+"""This label marks a row as junk. Groups of similar rows are not proposed as classes."""
+REJECTED = -3
+"""The row belonged to a proposal that the user rejected."""
+
+# A row's role says whether it is learned from, held out for the threshold, a near-copy of another
+# row, or deleted.
+USED, HELD_OUT, COPY, GONE = range(4)
+
+NO_PLACES = np.empty(0, np.int64)
+
+_MAX_BLOCK_BYTES = 32 << 20  # This bounds what a save rewrites in order to erase one row.
+_SMALL_BLOCK_BYTES = 1 << 20  # A smaller block may be joined with its neighbour.
 
 
 def keys_of(values: Tensor) -> np.ndarray:
-    """Each row's id: 63 bits of the SHA-256 of its framed pixels, or of its embedding."""
+    """Returns each row's id: 63 bits of the SHA-256 of its resized pixels or its embedding."""
     digests = b"".join(hashlib.sha256(row).digest()[:8] for row in bytes_by_row(values))
     return np.frombuffer(digests, "<i8") & np.iinfo(np.int64).max
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Images become floats unless all are bytes."""
+def concat_rows(parts: Sequence[Tensor]) -> Tensor:
+    """Concatenates rows. If the parts' types differ, all become float images."""
     parts = [part for part in parts if len(part)] or parts[:1]
     if len({part.dtype for part in parts}) > 1:
         parts = [to_float(part) for part in parts]
@@ -48,7 +64,11 @@ def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
 
 
 class Index:
-    """Finds ids. Of equal ones, the last."""
+    """This maps integer ids to their positions by binary search. Of equal ids, the last wins.
+
+    Args:
+        places: What each key maps to. The default is its position in `keys`.
+    """
 
     def __init__(self, keys: np.ndarray, places: np.ndarray | None = None) -> None:
         order = keys.argsort(kind="stable")
@@ -56,14 +76,14 @@ class Index:
         self._places = np.concatenate([[-1], order if places is None else places[order]])
 
     def __call__(self, keys: np.ndarray) -> np.ndarray:
-        """The place of each, or -1."""
+        """Returns the position of each key, or -1 for one that is absent."""
         at = np.searchsorted(self._keys, keys, side="right") - 1
         return np.where(self._keys[at] == keys, self._places[at], -1)
 
 
 @dataclass(frozen=True)
 class Keyed:
-    """Rows as the learner keeps them, with the id of each, and its file or None."""
+    """This holds rows in the form that the ledger stores, each with its id and its file or None."""
 
     rows: Rows
     keys: np.ndarray
@@ -79,7 +99,8 @@ class Keyed:
 
     @staticmethod
     def join(parts: "Sequence[Keyed]") -> "Keyed":
-        values = joined([part.rows.values.cpu() for part in parts])
+        """Concatenates the parts on the CPU."""
+        values = concat_rows([part.rows.values.cpu() for part in parts])
         return Keyed(
             Rows(values, parts[0].rows.are_features),
             np.concatenate([part.keys for part in parts]),
@@ -88,42 +109,50 @@ class Keyed:
 
 
 def file_array(files: Sequence[str | None] | None, n_rows: int) -> np.ndarray:
+    """Returns the paths as an array of objects, or an array of None if there are no paths."""
     return np.full(n_rows, None) if files is None else np.array(files, dtype=object)
 
 
 def _row_bytes(values: Tensor) -> int:
-    """Returns what one row takes in a block, with its id, its label and its batch."""
+    """Returns how many bytes one row takes in a block, with its id, label and batch number."""
     return values.shape[1:].numel() * values.element_size() + 20
 
 
-class _Run(NamedTuple):
-    """Rows that are to share a block: the one that they have, from `start`, or else a new one."""
+class _PlannedBlock(NamedTuple):
+    """These rows are to share one block after compaction."""
 
     places: np.ndarray
     empty: Tensor
+    """This tensor has no rows, and gives their shape and type."""
     block: Block | None = None
+    """This existing block is kept as it is. With None, a new one is written."""
     start: int = 0
+    """The kept block's first row has this place."""
 
-    def takes(self, later: "_Run") -> bool:
+    @property
+    def is_small(self) -> bool:
+        return len(self.places) * _row_bytes(self.empty) < _SMALL_BLOCK_BYTES
+
+    def can_join(self, later: "_PlannedBlock") -> bool:
+        """Returns whether both are small and alike, and this is at most twice the later one."""
         is_alike = (self.empty.shape, self.empty.dtype) == (later.empty.shape, later.empty.dtype)
-        is_small = len(self.places) * _row_bytes(self.empty) < _SMALL_BLOCK
-        is_near = len(self.places) <= 2 * len(later.places)
-        return (
-            is_alike
-            and is_small
-            and is_near
-            and len(later.places) * _row_bytes(later.empty) < _SMALL_BLOCK
-        )
+        is_balanced = len(self.places) <= 2 * len(later.places)
+        return is_alike and is_balanced and self.is_small and later.is_small
 
 
 @dataclass(frozen=True, eq=False)
 class Ledger:
-    """A row's place counts through the blocks, and holds until the ledger is `compacted`."""
+    """A ledger is an immutable table of rows. Each column has one entry for each place.
+
+    Places count through the blocks, gone rows included. They stay valid in the ledgers that the
+    methods return, except after `compacted`.
+    """
 
     blocks: tuple[Block, ...] = ()
     roles: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
+    """Each row is USED, HELD_OUT, COPY or GONE."""
     ranks: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
-    """An exemplar's turn in its class's herding, from 0; -1 for other rows."""
+    """An exemplar has its position in its class's herding order, from 0. Other rows have -1."""
 
     def _column(self, name: str) -> np.ndarray:
         columns = (block.column(name) for block in self.blocks)
@@ -135,12 +164,12 @@ class Ledger:
 
     @functools.cached_property
     def labels(self) -> np.ndarray:
-        """The id that a row was learned with, or POOL, JUNK or REJECTED."""
+        """Returns the class id that each row was learned with, or POOL, JUNK or REJECTED."""
         return self._column("labels")
 
     @functools.cached_property
     def batches(self) -> np.ndarray:
-        """The number of the call that brought each row."""
+        """Returns the number of the call that added each row."""
         return self._column("batches")
 
     @functools.cached_property
@@ -149,25 +178,31 @@ class Ledger:
 
     @functools.cached_property
     def alive(self) -> np.ndarray:
+        """Returns a mask of the rows that are not gone."""
         is_alive: np.ndarray = self.roles != GONE
         return is_alive
 
     @functools.cached_property
     def has_values(self) -> np.ndarray:
-        """Of images that were trained on, only the exemplars' pixels are kept."""
+        """Returns a mask of the rows whose features or pixels are stored.
+
+        A learner that trains drops the pixels of the rows that it trained on, except for exemplars.
+        """
         kept = [block.empty.shape[1] > 0 for block in self.blocks]
         return np.repeat(np.array(kept, bool), np.diff(self._starts))
 
     @functools.cached_property
     def _starts(self) -> np.ndarray:
+        """Returns the first place of each block, and then the number of places."""
         return np.cumsum([0, *map(len, self.blocks)])
 
     @functools.cached_property
     def find(self) -> Index:
+        """Returns the function that maps row ids to the places of live rows, or to -1."""
         return Index(self.keys[self.alive], np.flatnonzero(self.alive))
 
     def labels_of(self, keys: np.ndarray) -> np.ndarray:
-        """POOL also for the rows that it does not hold."""
+        """Returns the label of each row id. A row that the ledger lacks counts as POOL."""
         labels: np.ndarray = np.append(self.labels, POOL)[self.find(keys)]
         return labels
 
@@ -176,41 +211,44 @@ class Ledger:
         return int(self.batches[self.alive].max(initial=0)) + 1
 
     def places(self, labels: Sequence[int] | np.ndarray, *roles: int) -> np.ndarray:
-        """Of the rows with one of these labels, and one of these roles if any is given."""
+        """Returns the places of live rows with one of these labels, and of these roles if given."""
         has_role = np.isin(self.roles, roles) if roles else self.alive
         return np.flatnonzero(has_role & np.isin(self.labels, labels))
 
     def exemplars(self, classes: Sequence[int]) -> np.ndarray:
-        """Their places: class by class in this order, each in the order of its picks."""
+        """Returns the exemplars' places: in the order of `classes`, and then of herding."""
         places = np.flatnonzero(self.ranks >= 0)
-        turns = Index(np.array(classes, np.int64))(self.labels[places])
-        return places[np.lexsort((self.ranks[places], turns))]
+        class_order = Index(np.array(classes, np.int64))(self.labels[places])
+        return places[np.lexsort((self.ranks[places], class_order))]
 
     def values(self, places: np.ndarray) -> Tensor:
-        """A copy of these rows, on the CPU."""
+        """Returns a copy of these rows' features or pixels, on the CPU."""
         if len(places) == 0:
             shapes = (block.empty for block in self.blocks)
             return next((empty for empty in shapes if empty.shape[1]), torch.empty(0, 0))
+        # The rows are read block by block, and then put back in the order that was asked for.
         owners = np.searchsorted(self._starts, places, side="right") - 1
         order = owners.argsort(kind="stable")
-        blocks, firsts = np.unique(owners[order], return_index=True)
-        runs = zip(blocks, np.split(places[order], firsts[1:]), strict=True)
-        if len({self.blocks[b].empty.dtype for b in blocks}) > 1:
-            values = joined([self.blocks[b].rows(own - self._starts[b]) for b, own in runs])
+        numbers, firsts = np.unique(owners[order], return_index=True)
+        blocks = [self.blocks[number] for number in numbers]
+        indices = np.split((places - self._starts[owners])[order], firsts[1:])
+        if len({block.empty.dtype for block in blocks}) > 1:
+            values = concat_rows([*map(Block.rows, blocks, indices)])
         else:
-            empty = self.blocks[blocks[0]].empty
+            empty = blocks[0].empty
             values = empty.new_empty(len(places), *empty.shape[1:])
-            for (b, own), first in zip(runs, firsts, strict=True):
-                self.blocks[b].rows(own - self._starts[b], values[first : first + len(own)])
+            for block, index, first in zip(blocks, indices, firsts, strict=True):
+                block.rows(index, values[first : first + len(index)])
         return values if (np.diff(owners) >= 0).all() else values[torch.from_numpy(order.argsort())]
 
     def keyed(self, places: np.ndarray, are_features: bool) -> Keyed:
+        """Returns a copy of these rows, with their ids and files."""
         return Keyed(Rows(self.values(places), are_features), self.keys[places], self.files[places])
 
     def marked(
         self, places: np.ndarray, *, role: int | None = None, ranks: np.ndarray | int = -1
     ) -> "Ledger":
-        """With these rows' ranks set, and their role if one is given."""
+        """Returns a ledger in which these rows have these ranks, and this role if one is given."""
         changed = replace(self, roles=self.roles.copy(), ranks=self.ranks.copy())
         changed.ranks[places] = ranks
         if role is not None:
@@ -218,23 +256,28 @@ class Ledger:
         return changed
 
     def without(self, places: np.ndarray) -> "Ledger":
+        """Returns a ledger in which these rows are marked as gone."""
         return self.marked(places, role=GONE) if len(places) else self
 
     def added(
         self,
-        seen: Keyed,
+        rows: Keyed,
         labels: np.ndarray | int,
         batches: np.ndarray | int,
         roles: np.ndarray | int = USED,
         ranks: np.ndarray | int = -1,
     ) -> "Ledger":
-        """With these rows at its end. It keeps their values, so no one else may."""
-        if (n := len(seen)) == 0:
+        """Returns a ledger with these rows appended.
+
+        Their values are not copied, so the caller must not change them afterwards.
+        """
+        if (n := len(rows)) == 0:
             return self
-        values, columns = seen.rows.values, (np.full(n, labels), np.full(n, batches))
-        size = max(1, _LARGEST_BLOCK // _row_bytes(values))
+        values = rows.rows.values
+        columns = rows.keys, np.full(n, labels), np.full(n, batches), rows.files
+        size = max(1, _MAX_BLOCK_BYTES // _row_bytes(values))
         blocks = (
-            Block.of(values[run], *(column[run] for column in (seen.keys, *columns, seen.files)))
+            Block.of(values[run], *(column[run] for column in columns))
             for run in (slice(start, start + size) for start in range(0, n, size))
         )
         return Ledger(
@@ -243,61 +286,60 @@ class Ledger:
             np.concatenate([self.ranks, np.full(n, ranks, np.int32)]),
         )
 
-    def _copied_to(
+    def _copy_to(
         self, other: "Ledger", places: np.ndarray, values: Tensor, files: np.ndarray
     ) -> "Ledger":
-        seen = Keyed(Rows(values, values.ndim == 2), self.keys[places], files)
+        """Returns `other` with these rows appended, under the given values and files."""
+        rows = Keyed(Rows(values, values.ndim == 2), self.keys[places], files)
         columns = self.labels, self.batches, self.roles, self.ranks
-        return other.added(seen, *(column[places] for column in columns))
+        return other.added(rows, *(column[places] for column in columns))
 
-    def stripped(self, places: np.ndarray) -> "Ledger":
-        """With the records of these rows, but not their values."""
+    def without_values(self, places: np.ndarray) -> "Ledger":
+        """Returns a ledger that still lists these rows, but no longer stores their values."""
         nothing = torch.empty(len(places), 0)
-        return self._copied_to(self.without(places), places, nothing, self.files[places])
+        return self._copy_to(self.without(places), places, nothing, self.files[places])
 
-    def relocated(self, places: np.ndarray, files: np.ndarray) -> "Ledger":
-        """With these rows' files at new paths."""
+    def with_files(self, places: np.ndarray, files: np.ndarray) -> "Ledger":
+        """Returns a ledger in which these rows have the given paths."""
         ledger = self.without(places)
-        for alike in (self.has_values[places], ~self.has_values[places]):
-            ledger = self._copied_to(
-                ledger, places[alike], self.values(places[alike]), files[alike]
-            )
+        for mask in (self.has_values[places], ~self.has_values[places]):
+            ledger = self._copy_to(ledger, places[mask], self.values(places[mask]), files[mask])
         return ledger
 
     def _files_at(self, places: np.ndarray) -> np.ndarray:
-        """Returns the files of these rows, which are in rising order, from their blocks alone."""
+        """Returns the files at these ascending places. Only their own blocks are decoded."""
         owners = np.searchsorted(self._starts, places, side="right") - 1
-        runs = (
+        parts = (
             self.blocks[b].files[places[owners == b] - self._starts[b]] for b in np.unique(owners)
         )
-        return np.concatenate([file_array(None, 0), *runs])
+        return np.concatenate([file_array(None, 0), *parts])
 
     def compacted(self) -> "Ledger":
-        """Returns the same rows in the same order, without the blocks that are mostly gone.
+        """Returns the same live rows in the same order, with half-empty blocks rewritten.
 
-        A small block is joined with the one before it unless that is over twice its size. So a row
-        is copied, and a ledger has small blocks, about as often as their size can double.
+        A small block is joined with the one before it unless that is over twice its size. So the
+        number of small blocks, and how often a row is copied, grow only logarithmically.
         """
-        runs: list[_Run] = []
+        plans: list[_PlannedBlock] = []
         for block, start in zip(self.blocks, self._starts, strict=False):
-            left = start + np.flatnonzero(self.alive[start : start + len(block)])
-            if len(left):
-                runs.append(
-                    _Run(left, block.empty, block if 2 * len(left) > len(block) else None, start)
-                )
-            while len(runs) > 1 and runs[-2].takes(runs[-1]):
-                last, first = runs.pop(), runs.pop()
-                runs.append(_Run(np.concatenate([first.places, last.places]), first.empty))
-        if tuple(run.block for run in runs) == self.blocks:
+            live = start + np.flatnonzero(self.alive[start : start + len(block)])
+            if len(live):
+                kept = block if 2 * len(live) > len(block) else None
+                plans.append(_PlannedBlock(live, block.empty, block=kept, start=start))
+            while len(plans) > 1 and plans[-2].can_join(plans[-1]):
+                last, first = plans.pop(), plans.pop()
+                places = np.concatenate([first.places, last.places])
+                plans.append(_PlannedBlock(places, first.empty))
+        if tuple(plan.block for plan in plans) == self.blocks:
             return self
         parts = []
-        for run in runs:
-            if run.block is None:
-                values, files = self.values(run.places), self._files_at(run.places)
-                parts.append(self._copied_to(Ledger(), run.places, values, files))
+        for plan in plans:
+            if plan.block is None:
+                values, files = self.values(plan.places), self._files_at(plan.places)
+                parts.append(self._copy_to(Ledger(), plan.places, values, files))
             else:
-                whole = slice(run.start, run.start + len(run.block))
-                parts.append(Ledger((run.block,), self.roles[whole], self.ranks[whole]))
+                whole = slice(plan.start, plan.start + len(plan.block))
+                parts.append(Ledger((plan.block,), self.roles[whole], self.ranks[whole]))
         return Ledger(
             tuple(block for part in parts for block in part.blocks),
             np.concatenate([Ledger().roles, *(part.roles for part in parts)]),
@@ -305,7 +347,7 @@ class Ledger:
         )
 
     def marks(self) -> Part:
-        """What `from_parts` needs beside the blocks."""
+        """Returns the roles and the exemplars' ranks as a part, to be saved beside the blocks."""
         places = np.flatnonzero(self.ranks >= 0).astype(np.int32)
         roles = np.frombuffer(zlib.compress(self.roles.tobytes(), 1), np.uint8).copy()
         marks = {"roles": roles, "exemplars": places, "ranks": self.ranks[places]}
@@ -313,11 +355,12 @@ class Ledger:
 
     @staticmethod
     def from_parts(blocks: Sequence[Block], marks: Part) -> "Ledger":
-        roles, held = roles_in(marks), marks.tensors
+        """Returns the ledger of these blocks and of the part that `marks` returned."""
+        roles, tensors = roles_in(marks), marks.tensors
         ledger = Ledger(tuple(blocks), roles, np.full(len(roles), -1, np.int32))
-        return ledger.marked(held["exemplars"].numpy(), ranks=held["ranks"].numpy())
+        return ledger.marked(tensors["exemplars"].numpy(), ranks=tensors["ranks"].numpy())
 
 
 def roles_in(marks: Part) -> np.ndarray:
-    """Returns the role of each row, from what `Ledger.marks` gave."""
+    """Returns the role of each row, from the part that `Ledger.marks` returned."""
     return np.frombuffer(zlib.decompress(marks.tensors["roles"].numpy().tobytes()), np.uint8)

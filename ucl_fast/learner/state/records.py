@@ -1,4 +1,4 @@
-"""The ledger as a table."""
+"""This module presents the ledger as the table that `Learner.records` returns."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     import pandas
 
 
-def records_of(state: State) -> "pandas.DataFrame":
+def tabulate_rows(state: State) -> "pandas.DataFrame":
+    """Returns a table of the live rows: class by class, and each class's exemplars first."""
     import pandas
 
     ledger = state.ledger

@@ -1,4 +1,4 @@
-"""All of a learner at one moment: its state, its history and its fitted detectors."""
+"""A snapshot holds all of a learner at one moment: its state, history and fitted detectors."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -15,39 +15,45 @@ _NOTHING = "the learner has learned nothing yet; call learn(images, labels), or 
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All of a learner at one moment. A call reads it once, and is then safe from any change."""
+    """A call reads the engine's snapshot once, and is then safe from concurrent changes."""
 
     learned: State | None = None
+    """This is the state, or None if the learner has not seen any input yet."""
     history: tuple[Past, ...] = ()
     remembered: tuple[str, ...] = ()
-    """The tokens of the latest discoveries whose batches were taken in."""
+    """These are the tokens of the latest discoveries whose batches were pooled or learned."""
     erased: tuple[np.ndarray, ...] = ()
-    """The ids of removed rows, for each removal that can no longer be undone."""
+    """Each array has the row ids of one removal that can no longer be undone."""
     n_changes: int = 0
     scorers: dict[Hashable, tuple[Scorer, list[Any]]] = field(default_factory=dict, init=False)
+    """`Engine.scorer` caches its fitted detectors here."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"scorers": {}}
 
     @property
     def begun(self) -> State:
-        """The state, which may have no class."""
+        """Returns the state, which may have no class yet. Raises a ValueError if there is none."""
         if self.learned is None:
             raise ValueError(_NOTHING)
         return self.learned
 
     @property
     def state(self) -> State:
+        """Returns the state. Raises a ValueError unless it has at least one class."""
         if not self.begun.catalogue.learned:
             raise ValueError(_NOTHING)
         return self.begun
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline([past.change for past in self.history], self.n_changes)
+        return Timeline([entry.change for entry in self.history], self.n_changes)
 
     def with_history(self, history: tuple[Past, ...], depth: int) -> "Snapshot":
-        """Returns the snapshot with the last `depth` of these changes."""
+        """Returns the snapshot with the last `depth` of these entries as its history.
+
+        The rows that the earlier entries removed are added to `erased`.
+        """
         first = max(0, len(history) - depth)
-        erased = (past.removed for past in history[:first] if len(past.removed))
+        erased = (entry.removed for entry in history[:first] if len(entry.removed))
         return replace(self, history=history[first:], erased=(*self.erased, *erased))

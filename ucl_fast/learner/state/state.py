@@ -1,4 +1,7 @@
-"""All that a learner has learned. A change makes a new state, so a failure leaves the old one."""
+"""A `State` holds all that a learner has learned.
+
+It is immutable. A change builds a new state, so a failure leaves the old one intact.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -26,32 +29,43 @@ from ucl_fast.training.ranks import ALONE, Ranks
 
 
 class Reference(NamedTuple):
-    """The rows that detectors are fitted on: the latest task's, and the exemplars."""
+    """Detectors are fitted on these rows: those of the latest task, and the exemplars."""
 
     features: Tensor
     ids: Tensor
+    """Each row has the id that its class was learned with."""
     keys: np.ndarray
+    """These are the rows' own ids, as in the ledger."""
 
 
 @dataclass(frozen=True)
 class State:
+    """A state joins a model, its classes and its rows. `State.build` makes one.
+
+    `memory`, `held_out` and `knowledge` are derived from the ledger. So is `reference`, unless the
+    backbone trains, since the ledger then holds images and not features.
+    """
+
     keeps_features: bool
-    """Whether the ledger's rows are features, as where the backbone never changes."""
+    """The ledger holds features if the backbone never changes, and images otherwise."""
     model: Network
     framing: Framing | None
+    """This says how images are decoded and resized. It is None for embeddings."""
     catalogue: Catalogue
     ledger: Ledger
-    # These follow from the ledger; but for the reference, where the backbone trains.
     memory: ExemplarMemory
     held_out: Tensor
-    """Rows that nothing was trained or fitted on, for the threshold."""
+    """These rows set the novelty threshold. Nothing was trained or fitted on them."""
     held_out_ids: Tensor
     reference: Reference
     knowledge: Knowledge
     is_whole: bool
-    """Whether the head is made of the ledger's rows alone, and can be made again from them."""
+    """This is True if refitting on the ledger gives the head's metric bit for bit.
+
+    The history then need not store the metric.
+    """
     accepted: str = ""
-    """The discovery that was accepted last, if no class has changed otherwise since."""
+    """This is the token of the last accepted discovery, until a class gains or loses other rows."""
     classifier: OwnClassifier | None = None
 
     @staticmethod
@@ -65,12 +79,13 @@ class State:
         reference: Reference | None,
         is_whole: bool,
     ) -> "State":
+        """Returns a state with its derived fields. With no `reference`, the ledger supplies it."""
         catalogue = settings.with_own_classes(catalogue)
         # Earlier formats did not save whether the range was guessed.
         framing = framing and replace(framing, is_range_guessed=settings.value_range is None)
         device, head, classes = model.encoder.mean.device, model.head, list(catalogue.learned)
 
-        def rows(places: np.ndarray) -> tuple[Tensor, Tensor]:
+        def values_and_ids(places: np.ndarray) -> tuple[Tensor, Tensor]:
             labels = torch.from_numpy(ledger.labels[places])
             return ledger.values(places).to(device), labels.to(device)
 
@@ -80,60 +95,83 @@ class State:
             latest = ledger.batches[used].max(initial=0)
             older = exemplars[ledger.batches[exemplars] != latest]
             places = np.concatenate([used[ledger.batches[used] == latest], older])
-            reference = Reference(*rows(places), ledger.keys[places])
-        memory = ExemplarMemory(settings.capacity(len(classes))).holding(*rows(exemplars), classes)
-        targets = catalogue.indices(reference.ids)
-        norms = head.weight_norms() if classes else torch.empty(0)
+            reference = Reference(*values_and_ids(places), ledger.keys[places])
+        memory = ExemplarMemory(settings.capacity(len(classes)))
+        memory = memory.holding(*values_and_ids(exemplars), classes)
+        held_out, held_out_ids = values_and_ids(ledger.places(classes, HELD_OUT))
+        knowledge = Knowledge(
+            features=reference.features,
+            labels=catalogue.indices(reference.ids),
+            logits=head,
+            weight_norms=head.weight_norms() if classes else torch.empty(0),
+            task_sizes=head.task_sizes,
+        )
         return State(
-            settings.keeps_features, model, framing, catalogue, ledger, memory,
-            *rows(ledger.places(classes, HELD_OUT)), reference,
-            Knowledge(reference.features, targets, head, norms, head.task_sizes), is_whole,
+            keeps_features=settings.keeps_features,
+            model=model,
+            framing=framing,
+            catalogue=catalogue,
+            ledger=ledger,
+            memory=memory,
+            held_out=held_out,
+            held_out_ids=held_out_ids,
+            reference=reference,
+            knowledge=knowledge,
+            is_whole=is_whole,
             classifier=settings.own_classifier,
-        )  # fmt: skip
+        )
 
     @property
     def is_blank(self) -> bool:
-        """As before the first task, to which `undo` can go back."""
+        """Returns whether there is no class and no row, as before the first task."""
         return not self.catalogue.learned and not self.ledger.alive.any()
 
     @property
     def width(self) -> int:
-        """How many features a row has. With no class yet, the pool tells."""
+        """Returns the number of features in a row. With no class yet, it is read from the pool."""
         if self.catalogue.learned:
             return self.knowledge.features.shape[1]
         return self.ledger.values(np.empty(0, np.int64)).shape[1]
 
     def stored(self, values: Tensor) -> Rows:
-        """Exemplars, held-out rows, or others of the ledger."""
+        """Wraps values from the ledger as `Rows`, which know if they are features or images."""
         return Rows(values, self.keeps_features)
 
     def ids_of(self, outputs: Outputs) -> Tensor:
-        """The nearest class; or the user's classifier's, unless a later class takes the row."""
+        """Returns each row's predicted class id.
+
+        That is the nearest class. With a user's classifier it is the classifier's answer, unless a
+        class that was added later takes the row.
+        """
         winners = outputs.logits.argmax(1)
         nearest = winners.new_tensor(self.catalogue.answers)[winners]
         if not isinstance(outputs, Classified):
             return nearest
-        return torch.where(self._is_later(outputs), nearest, self.around.own_ids(outputs))
+        return torch.where(
+            self._is_later(outputs),
+            nearest,
+            self.classifier_catalogue.predict_with_classifier(outputs),
+        )
 
     def margins(self, outputs: Outputs) -> Tensor:
-        """How far each row's best logit is above the next, in the model that answers for it."""
+        """Returns each row's gap between the two best logits of the model that predicts it."""
         margins = _margins(outputs.logits)
         if not isinstance(outputs, Classified):
             return margins
         return torch.where(self._is_later(outputs), margins, _margins(outputs.own).to(margins))
 
     @property
-    def around(self) -> CatalogueAround:
-        """The catalogue of a learner that has a classifier."""
+    def classifier_catalogue(self) -> CatalogueAround:
+        """Returns the catalogue with its narrower type. The learner must have a classifier."""
         assert isinstance(self.catalogue, CatalogueAround)
         return self.catalogue
 
     def _is_later(self, outputs: Classified) -> Tensor:
-        return self.around.is_later(outputs, self._least_logit)
+        return self.classifier_catalogue.is_later(outputs, self._least_logit)
 
     @functools.cached_property
     def _least_logit(self) -> float:
-        """What 95% of the known rows reach with their nearest class."""
+        """Returns the best logit that 95% of the known rows reach."""
         rows = self.held_out if len(self.held_out) else self.knowledge.features
         if len(rows) == 0:
             return -torch.inf
@@ -142,34 +180,36 @@ class State:
         return float(best.quantile(0.05, interpolation="lower"))
 
     def runners_up(self, outputs: Outputs) -> Tensor:
-        """Each row's second nearest class, or -1 if there is only one."""
+        """Returns each row's second best class id, or -1 if there is only one class."""
         winners = self.ids_of(outputs)
         if isinstance(outputs, Classified):
-            return self.around.runners_up(outputs, winners)
+            return self.classifier_catalogue.runners_up(outputs, winners)
         answers = winners.new_tensor(self.catalogue.answers)
         others = outputs.logits.masked_fill(answers == winners[:, None], -torch.inf)
         seconds = answers[others.argmax(1)]
         return seconds.masked_fill(seconds == winners, -1)
 
     def check_width(self, rows: Rows) -> None:
+        """Raises a ValueError if these are embeddings of another width than the learned ones."""
         if rows.are_features and rows.values.shape[1] != (width := self.width):
             raise ValueError(f"the embeddings have {rows.values.shape[1]} values; expected {width}")
 
     def features_of(self, rows: Rows, ranks: Ranks = ALONE) -> Tensor:
-        """A frozen backbone does not see an image again whose features the ledger has."""
+        """Returns the rows' features. Those that the ledger holds skip a frozen backbone."""
         encoder = self.model.encoder
         if rows.are_features or not self.keeps_features:
             return encoder.features_of(rows, ranks)
         places = self.ledger.find(keys_of(rows.values))
         if (places < 0).all():
             return encoder.features_of(rows, ranks)
+        # Each unseen row gets a held row as a placeholder, which is overwritten below.
         features = self.ledger.values(np.where(places < 0, places.max(), places))
         if (unseen := torch.from_numpy(places < 0)).any():
             features[unseen] = encoder.features_of(rows[unseen], ranks).cpu()
         return features.to(encoder.mean.device)
 
     def fingerprint(self) -> str:
-        """Changes whenever a class is learned, corrected or dropped."""
+        """Returns a checksum of the head and the class ids, by which a stale discovery is seen."""
         ids = torch.tensor([*self.catalogue.learned, self.catalogue.next_id])
         weight = self.model.head.weight if self.catalogue.learned else torch.empty(0)
         return digest(pack({"weight": weight, "ids": ids}))
@@ -187,7 +227,7 @@ def read_rows(
     progress: Progress | None = None,
     ranks: Ranks = ALONE,
 ) -> Iterator[Rows]:
-    """The input a part at a time: as images, or as the features of a `frozen` encoder."""
+    """Yields the source in batches: as it is read, or as the features of a `frozen` encoder."""
     pixels = 1 if framing is None else framing.height * framing.width
     size, done = 4096 if pixels <= 64 * 64 else 32, 0
     if ranks.size > 1:
@@ -203,14 +243,13 @@ def read_rows(
 def read_keyed(
     source: Source, state: State, progress: Progress | None = None, ranks: Ranks = ALONE
 ) -> Keyed:
-    """The input as this learner keeps rows, on the CPU."""
+    """Returns the whole source on the CPU, in the form that the ledger stores, with row ids."""
     parts, keys = [], []
     for rows in read_rows(source, state.framing, None, progress, ranks):
         if not state.is_blank:
             state.check_width(rows)
         keys.append(keys_of(rows.values))
-        parts.append(
-            (state.features_of(rows, ranks) if state.keeps_features else rows.values).cpu()
-        )
+        values = state.features_of(rows, ranks) if state.keeps_features else rows.values
+        parts.append(values.cpu())
     files = file_array(source.paths(), len(source))
     return Keyed(state.stored(torch.cat(parts)), np.concatenate(keys), files)
