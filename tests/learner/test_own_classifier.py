@@ -1,4 +1,4 @@
-"""A learner around a classifier of the user's own."""
+"""A learner keeps the answers of a user's own classifier, and adds classes beside it."""
 
 import copy
 import pickle
@@ -51,7 +51,7 @@ def around(**settings):
 
 @pytest.fixture
 def learner():
-    """It has seen no fox, and has learned the later class 6."""
+    """Returns a learner that has seen no fox, and has learned the later class 6."""
     learner = around()
     learner.learn(*blobs(range(5), 80))
     learner.learn(blobs([9], 80)[0], ["owl"] * 80)
@@ -174,7 +174,7 @@ def test_loading_asks_for_it(learner, tmp_path):
 
 
 def corner(image):
-    """What the backbone's crop cuts off."""
+    """Returns a corner of the image, which the backbone's crop cuts off."""
     assert image.mode == "RGB" and image.width > 40
     return torch.tensor(image.getpixel((0, 0))) / 255
 

@@ -1,4 +1,4 @@
-"""Long random sequences of every changing call, against a plain record of each row's class.
+"""Long random sequences of changes are checked against a plain record of each row's class.
 
 One learner is also saved, loaded, interrupted and shared with a second thread. Its twin is left in
 peace, and the two must have the same bits.
@@ -23,7 +23,7 @@ DEPTH = 4
 
 
 class Plain:
-    """Each row's class or status, and each class's name."""
+    """This records each row's class or status, and each class's name."""
 
     def __init__(self):
         self.of, self.names = {}, {}
@@ -53,7 +53,7 @@ def seen(learner):
 
 
 def some_rows(draw, count):
-    """Rows of one blob, which the learner may hold already."""
+    """Returns rows of one blob, which the learner may hold already."""
     return draw.sample(np.flatnonzero(draw.randrange(12) == BLOB).tolist(), count)
 
 

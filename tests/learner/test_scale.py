@@ -1,4 +1,4 @@
-"""What lets the learner grow, counted on small inputs."""
+"""The shortcuts that let the learner grow are checked by counting work on small inputs."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from helpers import blob_learner, blobs
 
 import ucl_fast as uf
 from ucl_fast.cluster import copies, whitening
-from ucl_fast.learner.state import refit as upkeep
+from ucl_fast.learner.state import refit
 from ucl_fast.models import prototypes
 
 
@@ -53,7 +53,7 @@ def test_a_few_more_rows_for_a_large_class_cost_no_search_or_herding_of_it(monke
 
     (
         noting(copies, "neighbours"),
-        noting(upkeep, "herd_by_class"),
+        noting(refit, "herd_by_class"),
         noting(prototypes, "class_moments"),
     )
     new = made_up([0], 700, 64, 1)[0] + 0.2

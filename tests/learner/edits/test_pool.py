@@ -1,4 +1,4 @@
-"""What a learner remembers from batch to batch."""
+"""The pool carries rows that were not learned from one batch to the next."""
 
 import numpy as np
 import pytest

@@ -12,7 +12,7 @@ def learner():
 
 
 def mixed():
-    """Known rows, three new classes of 60, 40 and 25 rows, and 12 outliers."""
+    """Returns known rows, three new classes of 60, 40 and 25 rows, and 12 outliers."""
     parts = [blobs(range(5), 20, 1), blobs([7], 60), blobs([8], 40), blobs([9], 25)]
     parts.append((np.random.default_rng(5).normal(size=(12, 32)), np.full(12, -1)))
     x, y = map(np.concatenate, zip(*parts, strict=True))

@@ -1,4 +1,4 @@
-"""What a label means, wherever it comes from, and that a row has one class."""
+"""A label means the same wherever it comes from, and a row has one class."""
 
 import io
 import shutil
@@ -17,7 +17,7 @@ ODD_NAMES = ["1", "007", "NA", "=a", "'=a", " pad ", "id:12", "name:x", "junk", 
 
 
 def named(names):
-    """It knows the blobs 0, 1, ... under these labels."""
+    """Returns a learner that knows the blobs 0, 1, ... under these labels."""
     learner, (x, y) = uf.Learner(backbone=None), blobs(range(len(names)), 30)
     for blob, label in enumerate(names):
         learner.learn(x[y == blob], label)
@@ -25,7 +25,7 @@ def named(names):
 
 
 def frame(labels, seed=1):
-    """Five fresh rows for each blob in `labels`, under its label there."""
+    """Returns five fresh rows for each blob in `labels`, under its label there."""
     x, y = blobs([*labels], 5, seed)
     return pd.DataFrame(x).add_prefix("e").assign(label=[labels[c] for c in y])
 

@@ -16,7 +16,7 @@ def flat():
 
 @pytest.fixture
 def files(shapes, tmp_path):
-    """Each class's 24 files."""
+    """Returns each class's 24 files."""
     paths = np.array([str(tmp_path / f"{row}.png") for row in range(len(shapes["x_train"]))])
     for path, image in zip(paths, shapes["x_train"], strict=True):
         Image.fromarray(image).save(path)
@@ -25,7 +25,7 @@ def files(shapes, tmp_path):
 
 @pytest.fixture
 def learner(files):
-    """With a merge, a dropped class, a moved row, a pool, junk and a rejected proposal."""
+    """Returns a learner with a merge, a drop, a move, a pool, junk and a rejected proposal."""
     learner = uf.Learner(backbone=small_backbone(), method="prototypes", holdout=0.2, seed=3)
     learner.learn([file for own in files[:4] for file in own[:20]], np.repeat([7, 2, 5, 9], 20))
     learner.learn(files[4][:10], ["gone"] * 10)
@@ -41,7 +41,7 @@ def learner(files):
 
 
 def held(learner):
-    """Each file's class, or its status if it has none."""
+    """Returns each file's class, or its status if it has none."""
     rows = learner.records().itertuples()
     return {row.file: row.label if row.label >= 0 else row.status for row in rows}
 

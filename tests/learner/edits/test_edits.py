@@ -1,4 +1,4 @@
-"""A person's labels, and taking them back."""
+"""A user's labels and corrections change the learner, and `undo` takes them back."""
 
 import numpy as np
 import pytest
@@ -17,7 +17,7 @@ def learner():
 
 @pytest.fixture
 def found(learner):
-    """10 known rows, then 40 of the proposed class 5 and 30 of the proposed class 6."""
+    """Returns a discovery of 10 known rows, 40 of the proposed class 5 and 30 of class 6."""
     parts = blobs(range(5), 2, 1), blobs([7], 40), blobs([8], 30)
     found = learner.discover(np.concatenate([x for x, _ in parts]))
     assert found.labels[10:].tolist() == [5] * 40 + [6] * 30
@@ -149,7 +149,7 @@ def test_a_dropped_class_leaves_no_trace():
 
 
 def changes(x, new):
-    """One of each kind, for a learner that knows the classes 0 to 3 from the rows x."""
+    """Returns one change of each kind, for a learner that knows the classes 0 to 3 from the rows x."""
     return [
         lambda learner: learner.observe(new),
         lambda learner: learner.rename(0, "a"),
@@ -172,9 +172,8 @@ def test_undo_takes_back_every_change_across_restarts(shapes, tmp_path, method):
     for change in changes(x, task(shapes, [4])[0]):
         seen.append(outcome(learner))
         change(learner)
-    assert [change.what.split()[0] for change in learner.history] == [
-        "learn", "accept", "name", "move", "remove", "merge", "split", "drop",
-    ]  # fmt: skip
+    verbs = [change.what.split()[0] for change in learner.history]
+    assert verbs == ["learn", "accept", "name", "move", "remove", "merge", "split", "drop"]
     for weights, answers in reversed(seen):
         learner.save(tmp_path)
         learner = uf.Learner.load(tmp_path, backbone=small_backbone())
