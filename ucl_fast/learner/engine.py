@@ -104,7 +104,7 @@ class Engine:
     @property
     def state_or_none(self) -> State | None:
         """Returns the state, or None if the learner has not seen any input yet."""
-        return self.now.learned
+        return self.now.state_or_none
 
     @property
     def begun(self) -> State:
@@ -165,7 +165,7 @@ class Engine:
                 self._draft = _Draft(threading.get_ident(), before)
                 yield
                 draft, self._draft = self._draft, outer
-                if (state := draft.snapshot.learned) is not None:
+                if (state := draft.snapshot.state_or_none) is not None:
                     tokens = tuple(
                         token
                         for token in draft.snapshot.remembered
@@ -181,19 +181,19 @@ class Engine:
     def _record(self, before: Snapshot, method: Mapping[str, Tensor], outcome: Outcome) -> None:
         """Publishes the outcome with its history entry, or adds it to an open `one_change`."""
         remembered = tuple(dict.fromkeys([*before.remembered, *outcome.remembered]))
-        if outcome.state is before.learned and remembered == before.remembered:
+        if outcome.state is before.state_or_none and remembered == before.remembered:
             return
         after = replace(
-            before, learned=outcome.state, remembered=remembered[-_MAX_REMEMBERED_BATCHES:]
+            before, state_or_none=outcome.state, remembered=remembered[-_MAX_REMEMBERED_BATCHES:]
         )
         if draft := self._draft:
             self._draft = _Draft(draft.thread, after, (*draft.removed, *outcome.removed))
             return self._update_live_model()
-        if outcome.what is not None and outcome.state is not before.learned:
+        if outcome.what is not None and outcome.state is not before.state_or_none:
             after = replace(after, n_changes=before.n_changes + 1)
             entry = make_history_entry(
                 new_change(outcome.what, after.n_changes),
-                before.learned,
+                before.state_or_none,
                 outcome.state,
                 method=method,
                 remembered=before.remembered,
@@ -235,7 +235,7 @@ class Engine:
             state = state_of(self.settings, entry.version, self.device, before.begun.model.encoder)
             after = replace(
                 before,
-                learned=state,
+                state_or_none=state,
                 history=before.history[:-1],
                 remembered=entry.remembered,
                 n_changes=before.n_changes - 1,

@@ -149,7 +149,7 @@ def test_a_dropped_class_leaves_no_trace():
 
 
 def changes(x, new):
-    """Returns one change of each kind, for a learner that knows the classes 0 to 3 from the rows x."""
+    """Returns one change of each kind, for a learner that learned the classes 0 to 3 from x."""
     return [
         lambda learner: learner.observe(new),
         lambda learner: learner.rename(0, "a"),

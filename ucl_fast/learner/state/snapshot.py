@@ -17,7 +17,7 @@ _NOTHING = "the learner has learned nothing yet; call learn(images, labels), or 
 class Snapshot:
     """A call reads the engine's snapshot once, and is then safe from concurrent changes."""
 
-    learned: State | None = None
+    state_or_none: State | None = None
     """This is the state, or None if the learner has not seen any input yet."""
     history: tuple[Past, ...] = ()
     remembered: tuple[str, ...] = ()
@@ -34,9 +34,9 @@ class Snapshot:
     @property
     def begun(self) -> State:
         """Returns the state, which may have no class yet. Raises a ValueError if there is none."""
-        if self.learned is None:
+        if self.state_or_none is None:
             raise ValueError(_NOTHING)
-        return self.learned
+        return self.state_or_none
 
     @property
     def state(self) -> State:
