@@ -1,4 +1,4 @@
-"""K-means assignment: distances and argmin in one kernel, with no n x k matrix.
+"""Assigns points to centroids in one kernel, with no n x k matrix of distances.
 
 One float16 product gives each pair a lower bound (codes.py), and each row keeps its three lowest.
 The first is measured from differences, in the points' own precision. So is the second, in the rows
@@ -6,6 +6,9 @@ where its bound is below that distance. If a third is too, or the two are within
 other, which is rare, the tile is ranked again, and every centroid whose bound is low enough is
 measured in float64. Only that one piece of code decides ties, so equal centroids get equal bits.
 All rows of the tile take each of these steps together.
+
+The tuple `points` holds a pointer to each row, a mask of the rows that exist, the stride between
+features, and the number of features.
 """
 
 from typing import Any
@@ -19,11 +22,11 @@ from ucl_fast.kernels import launch
 from ucl_fast.kernels.codes import (
     ABSENT,
     LANES,
-    USUAL,
+    USUAL_RESIDUAL,
+    compute_frames,
     encode,
-    encoded,
+    encode_matrices,
     frame_of,
-    frames_of,
     key_after,
     keys_of,
     limit_of,
@@ -42,6 +45,7 @@ _LEAST = tl.constexpr(1e-30)  # a scaled distance under this may have lost its t
 def _own_terms(
     points: tl.tuple, frame: tl.tensor, SLICE: tl.constexpr, RAW: tl.constexpr
 ) -> tl.tensor:
+    """Returns each point's own term of the lower bound that codes.py derives."""
     starts, live, stride, d = points
     gain = tl.load(frame + d)
     square = tl.zeros((starts.shape[0], SLICE), tl.float32)
@@ -52,13 +56,14 @@ def _own_terms(
         square += squares
         if not RAW:
             lost += residuals
-    return own_term(tl.sum(square, 1), tl.sum(lost, 1), USUAL, d)
+    return own_term(tl.sum(square, 1), tl.sum(lost, 1), USUAL_RESIDUAL, d)
 
 
 @triton.jit
 def _codes(
     points: tl.tuple, frame: tl.tensor, first: tl.int32, WIDTH: tl.constexpr, RAW: tl.constexpr
 ) -> tl.tensor:
+    """Returns the points' float16 codes for WIDTH features from `first` on."""
     starts, live, stride, d = points
     if RAW:
         code = load_rows(starts, live, stride, first, d, WIDTH, tl.float16)
@@ -81,8 +86,11 @@ def _keys(
     FEATURES: tl.constexpr,
     RAW: tl.constexpr,
 ) -> tl.tensor:
-    """Of the centroids from `first` on. `held` is the points' codes if they fit one step."""
-    codes, owns, n_clusters = centroids
+    """Returns the lower bounds to CENTROIDS centroids from `first` on, as integer sort keys.
+
+    `held` is the points' codes if all features fit in one product, and otherwise None.
+    """
+    codes, own_terms, n_clusters = centroids
     d, lanes = points[3], tl.arange(0, CENTROIDS)
     real = first + lanes < n_clusters
     theirs = codes + (first + lanes).to(tl.int64) * pitch(d)
@@ -95,7 +103,7 @@ def _keys(
             c = load_rows(theirs, real, 1, feature, pitch(d), FEATURES, tl.float16)
             dots = tl.dot(_codes(points, frame, feature, FEATURES, RAW), tl.trans(c), dots)
     twice = 2 * tl.load(frame + d).to(tl.float32) if RAW else 2.0
-    bounds = tl.load(owns + first + lanes, real, ABSENT)[None, :] - twice * dots + own[:, None]
+    bounds = tl.load(own_terms + first + lanes, real, ABSENT)[None, :] - twice * dots + own[:, None]
     return keys_of(bounds, lanes[None, :])
 
 
@@ -123,6 +131,7 @@ def _measure(
 
 @triton.jit
 def _is_out_of_range(distance: tl.tensor) -> tl.tensor:
+    """Returns whether a scaled distance may have underflowed or overflowed."""
     return (distance < _LEAST) | (distance == INF)
 
 
@@ -131,7 +140,7 @@ def assign_kernel(
     rows: tl.tensor,
     centroids: tl.tensor,
     codes: tl.tensor,
-    owns: tl.tensor,
+    own_terms: tl.tensor,
     frames: tl.tensor,
     labels: tl.tensor,
     distances: tl.tensor,
@@ -152,11 +161,14 @@ def assign_kernel(
     FEATURES: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """Each problem has `n_runs` sets of centroids. A run that is `done` is left as it is."""
+    """Writes the labels and squared distances of one tile of points.
+
+    Each problem has `n_runs` sets of centroids. A run that is marked `done` is left as it is.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     tiles = tl.cdiv(n_samples, POINTS)
     run = (tl.program_id(0) // tiles).to(tl.int64)
-    if done is not None:  # noqa: SIM102 - the first is decided when compiling
+    if done is not None:  # noqa: SIM102 - the outer test is decided when compiling
         if tl.load(done + run) != 0:
             return
     index = (tl.program_id(0) % tiles).to(tl.int64) * POINTS + tl.arange(0, POINTS)
@@ -165,7 +177,7 @@ def assign_kernel(
     frame = frame_of(frames, run // n_runs, d)
     gain, inverse_gain = tl.load(frame + d), tl.load(frame + d + 1)
     centroids += run * n_clusters * d
-    coded = codes + run * n_clusters * pitch(d), owns + run * n_clusters, n_clusters
+    coded = codes + run * n_clusters * pitch(d), own_terms + run * n_clusters, n_clusters
 
     own = _own_terms(points, frame, SLICE, RAW)
     held = _codes(points, frame, 0, FEATURES, RAW) if HOLDS else None
@@ -185,8 +197,8 @@ def assign_kernel(
             key = key_after(keys, key, 1)
         third = tl.minimum(third, key)
 
-    slack = 1 + (d // 16 + 32) * 2.0**-23  # above what rounding can put between two of these sums
-    label = tl.minimum(winner, n_clusters - 1)  # a row with a NaN has keys of any kind
+    slack = 1 + (d // 16 + 32) * 2.0**-23  # covers the rounding between two of these sums
+    label = tl.minimum(winner, n_clusters - 1)  # a row with a NaN has arbitrary keys
     scaled = _measure(points, live, centroids, label, gain, SLICE)
     is_doubtful = live & _is_out_of_range(scaled)
     is_close = live & (second <= limit_of(scaled * slack)) & (runner_up < n_clusters)
@@ -248,14 +260,14 @@ def assign(points: Tensor, centroids: Tensor, labels: Tensor, distances: Tensor)
     if not labels.numel():
         return
     centroids = centroids.to(torch.promote_types(points.dtype, centroids.dtype)).contiguous()
-    frames = frames_of(centroids, distances.dtype)
+    frames = compute_frames(centroids, distances.dtype)
     sizes, constants = assign_arguments(points, frames)
     constants["RAW"] &= centroids.dtype == torch.float16  # else the gain could overflow a product
-    codes, owns, _ = encoded(centroids, frames, raw=constants["RAW"])
+    codes, own_terms, _ = encode_matrices(centroids, frames, raw=constants["RAW"])
     launch.launch(
         assign_kernel,
         batch * -(-n_samples // constants["POINTS"]),
-        *(points, centroids, codes, owns, frames, labels, distances, None),
+        *(points, centroids, codes, own_terms, frames, labels, distances, None),
         *(n_samples, centroids.shape[1], 1, *sizes),
         **constants,
     )

@@ -1,8 +1,8 @@
-"""Batch norm, shortcut and ReLU of a channels-last activation: two launches each way.
+"""Fuses batch norm, shortcut and ReLU on a channels-last activation, in two launches each way.
 
 The activation is (rows, channels). A fixed number of programs each add up their share of the rows.
-The next launch's programs all add those partial sums in one order, so there are no atomics.
-A program has a block of up to 64 channels.
+The next launch's programs all add those partial sums in one order, so there are no float atomics. A
+program handles a block of up to 64 channels.
 """
 
 import torch
@@ -15,8 +15,8 @@ from ucl_fast.kernels.tiles import norm_tile
 
 
 @triton.jit
-def _own(C: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
-    """Returns this program's part of the rows, its channels, and which of those there are."""
+def _program_share(C: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
+    """Returns this program's part of the rows, its channels, and a mask of those that exist."""
     blocks: tl.constexpr = (C + BLOCK - 1) // BLOCK
     channels = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     return (tl.program_id(0) // blocks).to(tl.int64), channels, channels < C
@@ -24,10 +24,11 @@ def _own(C: tl.constexpr, BLOCK: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _tile(
-    first: tl.int64, n_rows: tl.int64, own: tl.tuple, C: tl.constexpr, ROWS: tl.constexpr
+    first: tl.int64, n_rows: tl.int64, share: tl.tuple, C: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tuple:
+    """Returns the offsets and the mask of ROWS rows from `first` on, in this program's channels."""
     rows = first + tl.arange(0, ROWS)[:, None]
-    return rows * C + own[1][None, :], (rows < n_rows) & own[2][None, :]
+    return rows * C + share[1][None, :], (rows < n_rows) & share[2][None, :]
 
 
 @triton.jit
@@ -37,17 +38,19 @@ def _load(values: tl.tensor, at: tl.tensor, live: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_partial(
-    partial: tl.tensor, a: tl.tensor, b: tl.tensor, own: tl.tuple, C: tl.constexpr
+    partial: tl.tensor, a: tl.tensor, b: tl.tensor, share: tl.tuple, C: tl.constexpr
 ) -> None:
-    part, channels, real = own
+    """Stores the column sums of `a` and `b` as this program's two partial sums."""
+    part, channels, real = share
     at = partial + 2 * C * part + channels
     tl.store(at, tl.sum(a, 0), real)
     tl.store(at + C, tl.sum(b, 0), real)
 
 
 @triton.jit
-def _totals(partial: tl.tensor, own: tl.tuple, C: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
-    at, real = 2 * C * tl.arange(0, PARTS)[:, None] + own[1][None, :], own[2][None, :]
+def _totals(partial: tl.tensor, share: tl.tuple, C: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
+    """Returns the two sums of this program's channels, added up over all parts."""
+    at, real = 2 * C * tl.arange(0, PARTS)[:, None] + share[1][None, :], share[2][None, :]
     return tl.sum(_load(partial, at, real), 0), tl.sum(_load(partial + C, at, real), 0)
 
 
@@ -61,17 +64,17 @@ def moments_kernel(
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """Sums and sums of squares, about the first row so that the variance does not cancel."""
-    own = _own(C, BLOCK)
-    origin = _load(x, own[1], own[2])[None, :]
+    """Stores partial sums and sums of squares, about the first row so that they do not cancel."""
+    share = _program_share(C, BLOCK)
+    origin = _load(x, share[1], share[2])[None, :]
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, own, C, ROWS)
+    for first in range(share[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, share, C, ROWS)
         centred = tl.where(live, _load(x, at, live) - origin, 0)
         sums += centred
         squares += centred * centred
-    _store_partial(partial, sums, squares, own, C)
+    _store_partial(partial, sums, squares, share, C)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -95,14 +98,18 @@ def normalise_kernel(
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """With no `partial` sums, it uses the running statistics and leaves them alone."""
-    own = _own(C, BLOCK)
-    part, channels, real = own
+    """Writes the normalised rows, and updates the running statistics.
+
+    With no `partial` sums, as in evaluation, it reads the running statistics and does not change
+    them.
+    """
+    share = _program_share(C, BLOCK)
+    part, channels, real = share
     if partial is None:
         mean = _load(running_mean, channels, real)
         inverse = tl.rsqrt(_load(running_var, channels, real) + eps)
     else:
-        sums, squares = _totals(partial, own, C, PARTS)
+        sums, squares = _totals(partial, share, C, PARTS)
         offset = sums / n_rows
         mean = _load(x, channels, real) + offset
         variance = tl.maximum(squares / n_rows - offset * offset, 0, tl.PropagateNan.ALL)
@@ -118,8 +125,8 @@ def normalise_kernel(
             tl.store(running_var + channels, old_var + momentum * (unbiased - old_var), real)
             tl.atomic_add(n_batches, 1, tl.program_id(0) == 0, sem="relaxed")
     scale, shift = _load(weight, channels, real) * inverse, _load(bias, channels, real)
-    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, own, C, ROWS)
+    for first in range(share[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, share, C, ROWS)
         result = (_load(x, at, live) - mean[None, :]) * scale[None, :] + shift[None, :]
         if shortcut is not None:
             result += _load(shortcut, at, live)
@@ -129,21 +136,21 @@ def normalise_kernel(
 
 
 @triton.jit
-def _incoming(
+def _load_gradient_and_input(
     grad: tl.tensor,
     x: tl.tensor,
     y: tl.tensor,
     statistics: tl.tensor,
     at: tl.tensor,
     live: tl.tensor,
-    own: tl.tuple,
+    share: tl.tuple,
     C: tl.constexpr,
 ) -> tl.tuple:
-    """The gradient before the ReLU, if `y` is its output, and the standardised input."""
+    """Returns the gradient before the ReLU, if `y` is its output, and the standardised input."""
     g = _load(grad, at, live)
     if y is not None:
         g = tl.where(_load(y, at, live) > 0, g, 0)
-    channels, real = own[1][None, :], own[2][None, :]
+    channels, real = share[1][None, :], share[2][None, :]
     mean, inverse = _load(statistics, channels, real), _load(statistics + C, channels, real)
     return g, (_load(x, at, live) - mean) * inverse
 
@@ -161,15 +168,16 @@ def gradient_sums_kernel(
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    own = _own(C, BLOCK)
+    """Stores partial sums of the gradient, and of its product with the standardised input."""
+    share = _program_share(C, BLOCK)
     sums = tl.zeros((ROWS, BLOCK), tl.float32)
     products = tl.zeros((ROWS, BLOCK), tl.float32)
-    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, own, C, ROWS)
-        g, standard = _incoming(grad, x, y, statistics, at, live, own, C)
+    for first in range(share[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, share, C, ROWS)
+        g, standard = _load_gradient_and_input(grad, x, y, statistics, at, live, share, C)
         sums += g
         products += g * standard
-    _store_partial(partial, sums, products, own, C)
+    _store_partial(partial, sums, products, share, C)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
@@ -190,25 +198,28 @@ def gradients_kernel(
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
 ) -> None:
-    """With s the standardised input: dx = weight / deviation * (g - mean(g) - s * mean(g s))."""
-    own = _own(C, BLOCK)
-    part, channels, real = own
-    sums, products = _totals(partial, own, C, PARTS)
+    """Writes the gradients of the input, the shortcut, the weight and the bias.
+
+    With s the standardised input, dx = weight / deviation * (g - mean(g) - s * mean(g s)).
+    """
+    share = _program_share(C, BLOCK)
+    part, channels, real = share
+    sums, products = _totals(partial, share, C, PARTS)
     if part == 0:
         tl.store(bias_grad + channels, sums, real)
         tl.store(weight_grad + channels, products, real)
     scale = (_load(weight, channels, real) * _load(statistics + C, channels, real))[None, :]
     level, slope = (sums / n_rows)[None, :], (products / n_rows)[None, :]
-    for first in range(own[0] * ROWS, n_rows, PARTS * ROWS):
-        at, live = _tile(first, n_rows, own, C, ROWS)
-        g, standard = _incoming(grad, x, y, statistics, at, live, own, C)
+    for first in range(share[0] * ROWS, n_rows, PARTS * ROWS):
+        at, live = _tile(first, n_rows, share, C, ROWS)
+        g, standard = _load_gradient_and_input(grad, x, y, statistics, at, live, share, C)
         tl.store(x_grad + at, scale * (g - level - standard * slope), live)
         if shortcut_grad is not None:
             tl.store(shortcut_grad + at, g, live)
 
 
 def _launch(kernel: triton.JITFunction, x: Tensor, *args: object, **constants: bool) -> None:
-    """`x` gives the shape, and is not passed on."""
+    """Launches `kernel` with the tile that suits the shape of `x`, which is not passed on."""
     channels, tile = x.shape[1], norm_tile(x.shape[1])
     launch.launch(
         kernel,
@@ -224,17 +235,18 @@ def _launch(kernel: triton.JITFunction, x: Tensor, *args: object, **constants: b
     )
 
 
-def _partial_sums(x: Tensor) -> Tensor:
+def _new_partial_sums(x: Tensor) -> Tensor:
+    """Allocates the (parts, 2, channels) buffer of partial sums."""
     return x.new_empty(norm_tile(x.shape[1]).parts, 2, x.shape[1], dtype=torch.float32)
 
 
 def forward(
     x: Tensor, shortcut: Tensor | None, norm: torch.nn.BatchNorm2d, relu: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The result and, in training, the batch's means and inverse deviations."""
+    """Returns the output and, in training, the batch's means and inverse deviations."""
     y, partial, statistics = torch.empty_like(x), None, None
     if norm.training:
-        partial = _partial_sums(x)
+        partial = _new_partial_sums(x)
         statistics = torch.empty_like(partial[0])
         _launch(moments_kernel, x, x, partial)
     running = norm.running_mean, norm.running_var, norm.num_batches_tracked
@@ -246,8 +258,8 @@ def forward(
 def backward(
     grad: Tensor, x: Tensor, y: Tensor | None, statistics: Tensor, weight: Tensor, shortcut: bool
 ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-    """The gradients of x, the shortcut, the weight and the bias. `y` is None with no ReLU."""
-    inputs = grad, x, y, statistics, _partial_sums(x)
+    """Returns the gradients of x, the shortcut, the weight and the bias. No ReLU means no `y`."""
+    inputs = grad, x, y, statistics, _new_partial_sums(x)
     shortcut_grad = torch.empty_like(x) if shortcut else None
     grads = torch.empty_like(x), shortcut_grad, torch.empty_like(weight), torch.empty_like(weight)
     _launch(gradient_sums_kernel, x, *inputs)

@@ -1,4 +1,4 @@
-"""Each cluster's weighted sum of rows, in fixed point.
+"""Keeps each cluster's weighted sum of rows, in fixed point.
 
 Integer atomics give the same bits in any order, where float atomics do not, and a row that leaves
 takes out exactly what it put in. So only rows that change cluster touch the sums.
@@ -19,7 +19,7 @@ _WIDTH = tl.constexpr(128)
 
 
 def fixed_point_scales(n_samples: int, sizes: Tensor, weights: Tensor | None) -> Tensor:
-    """(batch, d + 2) powers of two: each feature's scale, the weight's, and the fraction's.
+    """Returns (batch, d + 2) powers of two that scale the features, weight and fraction.
 
     `sizes` (batch, d) is each feature's largest absolute value, in float64.
     """
@@ -41,6 +41,7 @@ def _move(
     fraction_scale: tl.tensor,
     d: tl.tensor,
 ) -> None:
+    """Subtracts `values` from the sums at `old` and adds them to those at `new`, in fixed point."""
     whole = values.to(tl.int64)
     fraction = ((values - whole.to(tl.float64)) * fraction_scale).to(tl.int64)
     tl.atomic_add(new, whole, joins & (whole != 0), sem="relaxed")
@@ -96,7 +97,7 @@ def read_sums(
     inside: tl.tensor,
     d: tl.tensor,
 ) -> tl.tensor:
-    """The sums in float64, for indices that broadcast to `inside`. Feature d is the weight."""
+    """Returns float64 sums at indices that broadcast to `inside`. Feature d is the weight."""
     at = sums + clusters.to(tl.int64) * (2 * d + 2) + features
     whole = tl.load(at, inside, 0).to(tl.float64)
     fraction = tl.load(at + d + 1, inside, 0).to(tl.float64)

@@ -1,4 +1,4 @@
-"""GEN: the mean over some classes of (p (1 - p))^gamma, with p kept within [1e-7, 1 - 1e-7].
+"""Computes GEN: the mean over some classes of (p (1 - p))^gamma, with p in [1e-7, 1 - 1e-7].
 
 The winner's 1 - p is the sum of the others, which does not cancel. A row is read twice; unless it
 is split, the second time from the cache.
@@ -17,7 +17,7 @@ from ucl_fast.kernels.row_tiles import (
     SIZES,
     launch_on_rows,
     load_tile,
-    own_part,
+    program_part,
     store_part,
 )
 from ucl_fast.kernels.softmax import SURVEY_FIELDS, merged_sums, survey_in_stage
@@ -25,6 +25,7 @@ from ucl_fast.kernels.softmax import SURVEY_FIELDS, merged_sums, survey_in_stage
 
 @triton.jit
 def _term(p: tl.tensor, gamma: tl.tensor) -> tl.tensor:
+    """Returns (p (1 - p))^gamma, with p kept 1e-7 away from 0 and 1."""
     floor = tl.full((), 1e-7, p.dtype)
     product = tl.maximum(p * (1 - p), floor * (1 - floor))
     logarithm = tl.log2(product) if p.dtype == tl.float64 else libdevice.fast_log2f(product)
@@ -32,7 +33,7 @@ def _term(p: tl.tensor, gamma: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rivals(
+def _sum_other_classes(
     rows: tl.tuple,
     begin: tl.tensor,
     end: tl.tensor,
@@ -42,7 +43,7 @@ def _rivals(
     CLASSES: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> tl.tuple:
-    """Returns the sums of p and of the terms, over the columns from `begin` to `end` but one."""
+    """Returns the sums of p and of the terms from `begin` to `end`, leaving out the winner."""
     top, share = found[0], 1 / found[3]
     others = tl.zeros(top.shape, top.dtype)
     terms = others
@@ -78,8 +79,11 @@ def generalised_entropy_kernel(
     STEPS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    """`largest` holds each row's counted logits in falling order, or is None if all count."""
-    index, begin, end = own_part(class_units, part_units, STAGE, UNIT, ROWS)
+    """Runs one stage of GEN on a tile of rows.
+
+    `largest` holds each row's counted logits in falling order, or is None if all count.
+    """
+    index, begin, end = program_part(class_units, part_units, STAGE, UNIT, ROWS)
     live, power = index < n_rows, gamma.to(REAL)
     rows = logits + index * row_units * UNIT, live, 1 if DENSE else class_stride
     split_row = parts, index, tl.cdiv(class_units, part_units)
@@ -90,10 +94,10 @@ def generalised_entropy_kernel(
     if STAGE == MERGE:
         others, terms = merged_sums(split_row, REAL)
     else:
-        others, terms = _rivals(rows, begin, end, winner, found, power, CLASSES, STEPS)
+        others, terms = _sum_other_classes(rows, begin, end, winner, found, power, CLASSES, STEPS)
         if largest is not None:
             counted, last = (largest + index * n_counted, live, 1), tl.minimum(end, n_counted)
-            terms = _rivals(counted, begin, last, winner * 0, found, power, NARROW, 1)[1]
+            terms = _sum_other_classes(counted, begin, last, winner * 0, found, power, NARROW, 1)[1]
     if STAGE == SECOND_PASS:
         store_part(parts, SURVEY_FIELDS, (others, terms))
         return
@@ -103,6 +107,7 @@ def generalised_entropy_kernel(
 
 
 def generalised_entropy(logits: Tensor, largest: Tensor, gamma: float, output: Tensor) -> None:
+    """Fills `output` with each row's score over the logits in `largest` (n, counted)."""
     n_counted = largest.shape[1]
     launch_on_rows(
         generalised_entropy_kernel,

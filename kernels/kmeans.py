@@ -1,4 +1,4 @@
-"""Lloyd's algorithm for all restarts of all problems at once.
+"""Runs Lloyd's algorithm for all restarts of all problems at once.
 
 An iteration is four launches: assign the points, move those that changed cluster between the sums,
 decide whether the run goes on, and take the means. Each run keeps its state on the device, and its
@@ -12,17 +12,17 @@ from torch import Tensor
 
 from ucl_fast.kernels import launch
 from ucl_fast.kernels.assign import assign_arguments, assign_kernel
-from ucl_fast.kernels.centres import (
+from ucl_fast.kernels.centroid_update import (
     fill_empty_clusters,
     movable_distances,
     move_centroids,
     part_size,
 )
 from ucl_fast.kernels.cluster_sums import fixed_point_scales, move_row
-from ucl_fast.kernels.codes import ROWS, encode_rows, encoded, frame_of, pitch
+from ucl_fast.kernels.codes import ROWS, encode_matrices, encode_rows, frame_of, pitch
 from ucl_fast.kernels.tiles import slice_width
 
-ITERATIONS_PER_LOOK = 16
+ITERATIONS_PER_LOOK = 16  # between two reads of `done` by the host, each of which waits for the GPU
 # The columns of a run's state.
 _CHANGED, _REPAIRED, _ITERATIONS, _FIELDS = map(tl.constexpr, range(4))
 _MOVED_ROWS = tl.constexpr(16)  # a program moves these one after another
@@ -41,7 +41,7 @@ def lloyd_sums_kernel(
     states: tl.tensor,
     distances: tl.tensor,
     norms: tl.tensor,
-    notes: tl.tensor,
+    part_maxima: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
@@ -53,7 +53,10 @@ def lloyd_sums_kernel(
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
-    """Makes `nearest` the labels, and notes how far the furthest of its rows is."""
+    """Moves rows whose `nearest` centroid changed between the sums, and updates their labels.
+
+    It also records the largest distance in its part of the rows, for refilling empty clusters.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     tiles = tl.cdiv(n_samples, _MOVED_ROWS)
     run = (tl.program_id(0) // tiles).to(tl.int64)
@@ -67,7 +70,9 @@ def lloyd_sums_kernel(
         weights += problem * n_samples
     fit, size = (distances + run * n_samples, norms + cluster), part_size(n_samples)
     furthest = tl.max(movable_distances(first + lanes, live, new, fit, weights))
-    tl.atomic_max(notes + run * tl.cdiv(n_samples, size) + first // size, furthest, sem="relaxed")
+    tl.atomic_max(
+        part_maxima + run * tl.cdiv(n_samples, size) + first // size, furthest, sem="relaxed"
+    )
     lane = tl.min(tl.where(old != new, lanes, _MOVED_ROWS))
     if lane < _MOVED_ROWS:
         tl.store(states + run * _FIELDS + _CHANGED, 1)
@@ -102,7 +107,7 @@ def lloyd_decide_kernel(
     states: tl.tensor,
     distances: tl.tensor,
     norms: tl.tensor,
-    notes: tl.tensor,
+    part_maxima: tl.tensor,
     n_samples: tl.int64,
     n_clusters: tl.int32,
     n_runs: tl.int32,
@@ -115,7 +120,10 @@ def lloyd_decide_kernel(
     UNIT: tl.constexpr,
     DENSE: tl.constexpr,
 ) -> None:
-    """Ends a run whose last update was small, or that no label changed in. One program a run."""
+    """Refills a run's empty clusters, and ends it if its last update was small or no label changed.
+
+    There is one program for each run.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     run = tl.program_id(0).to(tl.int64)
     problem, cluster, state = run // n_runs, run * n_clusters, states + run * _FIELDS
@@ -135,7 +143,7 @@ def lloyd_decide_kernel(
         None if weights is None else weights + problem * n_samples,
         labels + run * n_samples,
         (distances + run * n_samples, norms + cluster),
-        notes + run * tl.cdiv(n_samples, part_size(n_samples)),
+        part_maxima + run * tl.cdiv(n_samples, part_size(n_samples)),
         (sums + cluster * (2 * d + 2), members + cluster, scales + problem * (d + 2)),
         n_samples,
         n_clusters,
@@ -150,7 +158,7 @@ def lloyd_decide_kernel(
 def lloyd_means_kernel(
     centroids: tl.tensor,
     codes: tl.tensor,
-    owns: tl.tensor,
+    own_terms: tl.tensor,
     frames: tl.tensor,
     norms: tl.tensor,
     shifts: tl.tensor,
@@ -164,7 +172,7 @@ def lloyd_means_kernel(
     RAW: tl.constexpr,
     SPHERICAL: tl.constexpr,
 ) -> None:
-    """One program for each ROWS centroids: it moves them, and encodes them for the next ranking."""
+    """Moves ROWS centroids to their means, and encodes them for the next assignment."""
     tiles = tl.cdiv(n_clusters, ROWS)
     run = (tl.program_id(0) // tiles).to(tl.int64)
     if tl.load(done + run) != 0:
@@ -187,7 +195,7 @@ def lloyd_means_kernel(
         SLICE,
         RAW,
     )
-    tl.store(owns + index, terms, live)
+    tl.store(own_terms + index, terms, live)
 
 
 def lloyd(
@@ -200,16 +208,17 @@ def lloyd(
     frames: Tensor,
     sizes: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Centroids, labels, inertia and iterations, each with the axes (batch, n_runs) of `starts`.
+    """Returns centroids, labels, inertia and iterations, with the leading axes (batch, n_runs).
 
-    `frames` and `sizes` are those of the points, from `frames_of` and `moments`.
+    `starts` is (batch, n_runs, n_clusters, d). `frames` and `sizes` are those of the points, from
+    `compute_frames` and `moments`.
     """
     batch, n_runs, n_clusters, n_features = starts.shape
     n_samples, runs, count = points.shape[1], (batch, n_runs), batch * n_runs
     layout, constants = assign_arguments(points, frames)
     alignment = launch.layout(points)[1]
     centroids = starts.clone(memory_format=torch.contiguous_format)
-    codes, owns, _ = encoded(centroids.flatten(0, 1), frames, raw=constants["RAW"])
+    codes, own_terms, _ = encode_matrices(centroids.flatten(0, 1), frames, raw=constants["RAW"])
     norms = centroids.square().sum(3)
     labels = points.new_full((*runs, n_samples), -1, dtype=torch.int32)
     nearest, distances = torch.empty_like(labels), centroids.new_empty(labels.shape)
@@ -218,14 +227,26 @@ def lloyd(
     states = labels.new_zeros(*runs, _FIELDS.value)
     shifts = tolerances.new_zeros(count * -(-n_clusters // ROWS.value))
     scales = fixed_point_scales(n_samples, sizes, weights)
-    notes = distances.new_zeros(count, -(-n_samples // int(part_size.fn(n_samples))))
+    part_maxima = distances.new_zeros(count, -(-n_samples // int(part_size.fn(n_samples))))
     shape = n_samples, n_clusters, n_runs, *layout
-    shared = points, weights, labels, sums, members, scales, done, states, distances, norms, notes
+    shared = (
+        points,
+        weights,
+        labels,
+        sums,
+        members,
+        scales,
+        done,
+        states,
+        distances,
+        norms,
+        part_maxima,
+    )
     steps = [
         launch.Repeated(
             assign_kernel,
             count * -(-n_samples // constants["POINTS"]),
-            *(points, centroids, codes, owns, frames, nearest, distances, done, *shape),
+            *(points, centroids, codes, own_terms, frames, nearest, distances, done, *shape),
             **constants,
         ),
         launch.Repeated(
@@ -248,14 +269,14 @@ def lloyd(
         launch.Repeated(
             lloyd_means_kernel,
             len(shifts),
-            *(centroids, codes, owns, frames, norms, shifts, sums, scales, done),
+            *(centroids, codes, own_terms, frames, norms, shifts, sums, scales, done),
             *(n_clusters, n_runs, n_features),
             SLICE=slice_width(n_features),
             RAW=constants["RAW"],
             SPHERICAL=spherical,
         ),
     ]
-    with launch.on(points.device):
+    with launch.on_device(points.device):
         for iteration in range(1, max_iter + 1):
             for step in steps:
                 step()

@@ -1,4 +1,4 @@
-"""What all launchers share."""
+"""Launches kernels on the right GPU, and describes their inputs' memory layout."""
 
 import contextlib
 import functools
@@ -19,22 +19,23 @@ def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> Any:
         raise ValueError(f"the input needs {programs} programs; a launch has at most {MAX_GRID}")
     if not programs:
         return None
-    with on(args[0].device):
+    with on_device(args[0].device):
         return kernel[(programs,)](*args, **(OPTIONS | constants))
 
 
-def on(device: torch.device) -> Any:
-    """A context in which `device` is the current GPU."""
+def on_device(device: torch.device) -> Any:
+    """Returns a context in which `device` is the current GPU."""
     if device.type != "cuda" or device.index == torch.cuda.current_device():
         return contextlib.nullcontext()
     return torch.cuda.device(device)
 
 
 class Repeated:
-    """A launch that a loop makes again and again, inside `on(device)`.
+    """Repeats one launch in a loop, inside `on_device(device)`.
 
-    Later calls go straight to the compiled kernel, which spares Triton's look at every argument.
-    A call's own arguments follow `args`, and must be ones that the kernel does not specialise on.
+    Later calls go straight to the compiled kernel, which skips Triton's inspection of every
+    argument. A call's own arguments follow `args`, and must be ones that the kernel does not
+    specialise on.
     """
 
     def __init__(self, kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
@@ -55,8 +56,8 @@ class Repeated:
 
 
 def capability(device: torch.device) -> int:
-    """Returns 80 for sm_80, and so on."""
-    if device.type != "cuda":  # a driver that stands in for a GPU says which
+    """Returns the GPU's compute capability: 80 for sm_80, and so on."""
+    if device.type != "cuda":  # the tests' emulated GPU names its own target
         return int(triton.runtime.driver.active.get_current_target().arch)
     major, minor = _capability(device)
     return 10 * major + minor
@@ -89,5 +90,5 @@ def layout(rows: torch.Tensor) -> tuple[tuple[int, int, int, int], dict[str, Any
 
 
 def power_of_two(size: int, low: int, high: int) -> int:
-    """The smallest power of two that holds `size`, within [low, high]."""
+    """Returns the smallest power of two that is at least `size`, clamped to [low, high]."""
     return max(low, min(high, 1 << (size - 1).bit_length()))

@@ -1,4 +1,4 @@
-"""What K-means needs to know of its points before it starts, from one read of them."""
+"""Computes the variance and the range of K-means' points, from one read of them."""
 
 import torch
 import triton
@@ -26,7 +26,10 @@ def point_moments_kernel(
     DENSE: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """Fills (batch, n_parts, 3, d). Sums are about the first row, so that they do not cancel."""
+    """Fills `output` (batch, n_parts, 3, d) with sums, sums of squares and largest magnitudes.
+
+    The sums are about the first row, so that they do not cancel.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     program = tl.program_id(0).to(tl.int64) // tl.cdiv(d, SLICE)
     first, part = tl.program_id(0) % tl.cdiv(d, SLICE) * SLICE, program % n_parts
@@ -52,7 +55,7 @@ def point_moments_kernel(
 
 
 def moments(points: Tensor) -> tuple[Tensor, Tensor]:
-    """For (batch, n, d): the features' mean variance, and each one's largest absolute value."""
+    """Returns each problem's mean feature variance, and each feature's largest absolute value."""
     batch, n_rows, n_features = points.shape
     width, n_parts = slice_width(n_features), min(_PARTS, -(-n_rows // 256))
     parts = points.new_empty(batch, n_parts, 3, n_features, dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""Each query's k nearest rows of a bank, in two launches.
+"""Finds each query's k nearest rows of a bank, in two launches.
 
 The first is a plain float16 product. Of each group of the bank's rows it keeps only the two lowest
 bounds (codes.py). The second takes a query's bounds from the lowest on and measures their rows from
@@ -18,8 +18,8 @@ from ucl_fast.kernels import launch
 from ucl_fast.kernels.codes import (
     ABSENT,
     LANES,
-    encoded,
-    frames_of,
+    compute_frames,
+    encode_matrices,
     key_after,
     keys_of,
     limit_of,
@@ -30,16 +30,16 @@ from ucl_fast.kernels.row_tiles import LAST
 from ucl_fast.kernels.tiles import group_size, neighbours_tile, settle_tile
 
 _BAND = tl.constexpr(16)  # tiles of queries that go through the bank together, and share its cache
-_ONE_DIRECTION = tl.constexpr(1e-30)  # all that rounding leaves between parallel unit rows
-MOST_KEYS = 1 << 26  # 256 MB
+_ONE_DIRECTION = tl.constexpr(1e-30)  # the most that rounding leaves between parallel unit rows
+MOST_KEYS = 1 << 26  # the bounds held at once: 256 MB
 
 
 @triton.jit(do_not_specialize=["n_queries", "n_bank", "n_groups", "d"])
 def bounds_kernel(
     query_codes: tl.tensor,
-    query_owns: tl.tensor,
+    query_own_terms: tl.tensor,
     bank_codes: tl.tensor,
-    bank_owns: tl.tensor,
+    bank_own_terms: tl.tensor,
     lowest: tl.tensor,
     n_queries: tl.int32,
     n_bank: tl.int32,
@@ -66,8 +66,8 @@ def bounds_kernel(
         x = load_rows(mine, live, 1, feature, pitch(d), FEATURES, tl.float16)
         y = load_rows(theirs, real, 1, feature, pitch(d), FEATURES, tl.float16)
         dots = tl.dot(x, tl.trans(y), dots)
-    bounds = tl.load(bank_owns + rows, real, ABSENT)[None, :] - 2 * dots
-    bounds += tl.load(query_owns + queries, live, 0)[:, None]
+    bounds = tl.load(bank_own_terms + rows, real, ABSENT)[None, :] - 2 * dots
+    bounds += tl.load(query_own_terms + queries, live, 0)[:, None]
     keys = tl.reshape(keys_of(bounds, (lanes % GROUP)[None, :]), (QUERIES, COUNT, GROUP))
     best = tl.min(keys, 2)
     groups = first + tl.arange(0, COUNT)[None, :]
@@ -108,6 +108,7 @@ def _measure(
 
 @triton.jit
 def _farthest(distances: tl.tensor, ids: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the largest distance in a list, and the highest index that has it."""
     distance = tl.max(distances)
     return distance, tl.max(tl.where(distances == distance, ids, -1))
 
@@ -154,7 +155,7 @@ def settle_kernel(
     SLICE: tl.constexpr,
     TOGETHER: tl.constexpr,
 ) -> None:
-    """One query a program. Its list so far is read, and written again in order."""
+    """Merges this part of the bank into one query's list of neighbours, and sorts the list."""
     program = tl.program_id(0).to(tl.int64)
     row, gain = tl.load(at + program), tl.load(frame + d).to(tl.float64)
     own_factor = 1.0 if query_factors is None else tl.load(query_factors + program)
@@ -192,9 +193,8 @@ def settle_kernel(
                 lanes, lane = start + tl.arange(0, TOGETHER), start
                 places = lanes.to(tl.int64) * n_groups + entry // 2
                 wanted = lanes < 0
-                if (
-                    not is_lead
-                ):  # the group's other rows are sifted together, with room for rounding
+                # The group's other rows are filtered together, with room for rounding.
+                if not is_lead:
                     wanted = (lanes < group) & (lanes != lead) & (places < n_bank)
                     rough = _measure(query, bank, factors, places, wanted, SLICE)[0]
                     wanted &= rough * (1 - 2.0**-22) <= state[2] + _ONE_DIRECTION * 2
@@ -216,17 +216,22 @@ def settle_kernel(
 
 
 class TritonPart:
-    """The rows `ids` of a bank, as float16 codes."""
+    """Holds the rows `ids` of a bank as float16 codes. It is the GPU's `BankPart`."""
 
     def __init__(self, rows: Tensor, ids: Tensor, cosine: bool) -> None:
         self.rows, self.ids, self.cosine = rows, ids, cosine
         wide = cosine or rows.dtype == torch.float64
-        self.frame = frames_of(rows[None], torch.float64 if wide else torch.float32, ids, cosine)
-        self.codes, self.owns, self.factors = encoded(rows[None], self.frame, ids, cosine)
+        self.frame = compute_frames(
+            rows[None], torch.float64 if wide else torch.float32, ids, cosine
+        )
+        self.codes, self.own_terms, self.factors = encode_matrices(
+            rows[None], self.frame, ids, cosine
+        )
 
     def search(
         self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
     ) -> None:
+        """Merges these rows into the neighbour lists of the queries `at`."""
         (_, n_features), k, n_bank = queries.shape, indices.shape[1], len(self.ids)
         capability = launch.capability(queries.device)
         frame = self.frame.double() if queries.dtype == torch.float64 else self.frame
@@ -236,12 +241,22 @@ class TritonPart:
         step = max(1, MOST_KEYS // (2 * n_groups + n_features))
         for block in at.split(step) if len(at) > step else (at,):
             count, tile = block.shape[0], neighbours_tile(n_features, block.shape[0], capability)
-            codes, owns, factors = encoded(queries[None], frame, block, self.cosine)
+            codes, own_terms, factors = encode_matrices(queries[None], frame, block, self.cosine)
             lowest = codes.new_empty(count, n_groups, 2, dtype=torch.int32)
             launch.launch(
                 bounds_kernel,
                 -(-count // tile.queries) * -(-n_groups * group // tile.bank),
-                *(codes, owns, self.codes, self.owns, lowest, count, n_bank, n_groups, n_features),
+                *(
+                    codes,
+                    own_terms,
+                    self.codes,
+                    self.own_terms,
+                    lowest,
+                    count,
+                    n_bank,
+                    n_groups,
+                    n_features,
+                ),
                 GROUP=group,
                 QUERIES=tile.queries,
                 BANK=tile.bank,

@@ -1,4 +1,4 @@
-"""The values of given ranks in each row.
+"""Finds the values of given ranks in each row.
 
 One program selects in a row of moderate length. A very long row, such as all of a matrix, is shared
 among programs by radix selection. Each launch counts the next eleven bits of the values that agree
@@ -36,7 +36,7 @@ def ranked_kernel(
     HELD: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """A program has some of the output's elements: each is a row and a rank."""
+    """Writes ROWS elements of the output, each of which is one rank in one row."""
     REAL: tl.constexpr = output.dtype.element_ty
     places = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     rows = values + places // n_ranks * row_units * UNIT, places < count, 1
@@ -86,7 +86,10 @@ def radix_count_kernel(
     TURNS: tl.constexpr,
     UNIT: tl.constexpr,
 ) -> None:
-    """One program a part and a rank. A row that is not finite gets NaN as its output."""
+    """Counts one digit's values in one part of a row, for one rank.
+
+    A row that is not finite gets NaN as its output.
+    """
     REAL: tl.constexpr = output.dtype.element_ty
     # The ranks of one part run side by side, so that all but one find it in the cache.
     rank, part = tl.program_id(0) % n_ranks, (tl.program_id(0) // n_ranks).to(tl.int64)
@@ -114,7 +117,7 @@ def radix_count_kernel(
 def radix_answer_kernel(
     ranks: tl.tensor, counts: tl.tensor, output: tl.tensor, n_ranks: tl.int32, TURNS: tl.constexpr
 ) -> None:
-    """One program an output, which is 0 so far, or NaN."""
+    """Turns the counts of all digits into one output, unless that is already NaN."""
     REAL: tl.constexpr = output.dtype.element_ty
     BITS: tl.constexpr = REAL.primitive_bitwidth
     place = tl.program_id(0).to(tl.int64)
@@ -124,7 +127,8 @@ def radix_answer_kernel(
     tl.store(output + place, value_of(key, REAL), so_far == 0)
 
 
-def _by_radix(rows: Tensor, ranks: Tensor, output: Tensor) -> None:
+def _select_by_radix(rows: Tensor, ranks: Tensor, output: Tensor) -> None:
+    """Fills `output` by radix selection, with one launch for each digit."""
     d, turns = rows.shape[1], -(-8 * output.itemsize // _DIGIT.value)
     unit = launch.alignment(rows.itemsize, d, rows.stride(0) * (len(rows) > 1))
     part = _LEAST_PART * -(-d // (_LEAST_PART * _MOST_PARTS))
@@ -149,6 +153,6 @@ def ranked(rows: Tensor, ranks: Tensor, output: Tensor) -> None:
     """Fills `output` (rows, ranks). Rank 1 is a row's largest value."""
     for at, x in dense_blocks(rows):
         if rows.shape[1] > LONGEST_FOR_ONE_PROGRAM:
-            _by_radix(x, ranks, output[at])
+            _select_by_radix(x, ranks, output[at])
         else:
             launch_selections(ranked_kernel, x, len(x) * len(ranks), ranks, output[at], len(ranks))

@@ -1,8 +1,10 @@
-"""How the kernels that reduce rows read them: in tiles, and wide rows in parts.
+"""Reads rows in tiles, and wide rows in parts, for the kernels that reduce each row.
 
 A row that one program reads takes one launch, of the stage WHOLE. A wider one is split over
 programs. Each leaves a few numbers for its part, and a last launch, with a program a row, merges
 them. Between the two, a score that needs a second pass over the row has a launch for that.
+
+The tuple `rows` holds a pointer to each row, a mask of the rows that exist, and the column stride.
 """
 
 from typing import Any
@@ -53,7 +55,7 @@ def load_tile(
 
 
 @triton.jit
-def own_part(
+def program_part(
     class_units: tl.int32,
     part_units: tl.int32,
     STAGE: tl.constexpr,
@@ -71,7 +73,7 @@ def own_part(
 
 @triton.jit
 def store_part(parts: tl.tensor, first_field: tl.constexpr, fields: tl.tuple) -> None:
-    """Leaves these numbers for a later launch. A split row is alone in its tile."""
+    """Stores this part's numbers for a later launch. A split row is alone in its tile."""
     at = parts + tl.program_id(0).to(tl.int64) * _FIELDS + first_field + tl.arange(0, 1)
     for field in tl.static_range(len(fields)):
         tl.store(at + field, fields[field])
@@ -89,7 +91,7 @@ def load_parts(row: tl.tuple, field: tl.constexpr, fill: tl.constexpr) -> tl.ten
 def launch_on_rows(
     kernel: Any, logits: Tensor, *args: Any, passes: int, in_double: bool, **constants: Any
 ) -> None:
-    """Runs a kernel that takes the logits, their parts, the SIZES, and then `args`."""
+    """Runs each stage of a kernel that takes the logits, their parts, the SIZES, and `args`."""
     n_rows, n_classes = logits.shape
     unit = launch.alignment(logits.itemsize, n_classes, logits.stride(0))
     is_dense = logits.stride(1) == 1

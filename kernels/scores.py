@@ -1,4 +1,4 @@
-"""Max softmax, energy, entropy, max logit and argmax, from one read of the logits.
+"""Computes max softmax, energy, entropy, max logit and argmax, from one read of the logits.
 
 With m the row's maximum, y = (z - m) log2(e) / T and S the sum of 2^y:
 max softmax = 1 / S, energy = -(m + T ln S), entropy = ln S - ln 2 * sum(y 2^y) / S.
@@ -27,7 +27,7 @@ from ucl_fast.kernels.row_tiles import (
     launch_on_rows,
     load_parts,
     load_tile,
-    own_part,
+    program_part,
     store_part,
 )
 
@@ -43,15 +43,15 @@ def _exponents(z: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _exp2_minus_one(y: tl.tensor) -> tl.tensor:
-    """For y <= 0. Near 0, where the difference would cancel, it takes the Taylor series."""
+    """Returns 2^y - 1 for y <= 0. Near 0, where that would cancel, it takes the Taylor series."""
     x = y * _LN2
     series = 1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720 + x / 5040)))))
     return tl.where(y > -0.5, x * series, tl.exp2(y) - 1)
 
 
 @triton.jit
-def _moved(sums: tl.tuple, old_top: tl.tensor, top: tl.tensor, scales: tl.tuple) -> tl.tuple:
-    """Returns the sums of `_scan` as they are relative to a new maximum."""
+def _rescale_sums(sums: tl.tuple, old_top: tl.tensor, top: tl.tensor, scales: tl.tuple) -> tl.tuple:
+    """Returns the sums of `_scan`, rescaled to a new maximum."""
     count, for_softmax, for_energy, shortfall, for_entropy, weighted = sums
     softmax_shift = _exponents(old_top, top, scales[0])
     energy_shift = _exponents(old_top, top, scales[1])
@@ -94,7 +94,7 @@ def _scan(
         tile_winner = tl.min(tl.where(z == tile_top[:, None], columns, LAST), 1)
         old_top, top = top, tl.maximum(top, tile_top)
         winner = tl.where(top > old_top, tile_winner, winner)
-        sums = _moved(sums, old_top, top, scales)
+        sums = _rescale_sums(sums, old_top, top, scales)
         energy_y = _exponents(z, top[:, None], scales[1])
         entropy_y = _exponents(z, top[:, None], scales[2])
         sums = (
@@ -110,19 +110,19 @@ def _scan(
 
 @triton.jit
 def _merge(row: tl.tuple, scales: tl.tuple, REAL: tl.constexpr) -> tl.tuple:
-    """Returns what `_scan` would for the whole row, from what it did for the parts."""
+    """Returns the result of `_scan` for a whole row, from its results for the row's parts."""
     tops = load_parts(row, 0, -INF).to(REAL)
     top = tl.max(tops, 1)
     winner = tl.min(tl.where(tops == top[:, None], load_parts(row, 1, LAST).to(tl.int32), LAST), 1)
     first_nan = tl.min(load_parts(row, 2, LAST).to(tl.int32), 1)
     sums = [load_parts(row, field, 0).to(REAL) for field in (3, 4, 5, 6, 7, 8)]
-    totals = [tl.sum(each, 1) for each in _moved(sums, tops, top[:, None], scales)]
+    totals = [tl.sum(each, 1) for each in _rescale_sums(sums, tops, top[:, None], scales)]
     return (top, winner, first_nan) + totals  # type: ignore[operator]  # noqa: RUF005
 
 
 @triton.jit
-def _warm_energy(found: tl.tuple, temperature: tl.tensor, offset: tl.tuple) -> tl.tuple:
-    """Returns minus the energy in float32, and whether that may be off by 1e-5."""
+def _high_temperature_energy(found: tl.tuple, temperature: tl.tensor, offset: tl.tuple) -> tl.tuple:
+    """Returns minus the energy at a high temperature in float32, and whether it may be 1e-5 off."""
     top, _, _, count, _, total, shortfall, _, _ = found
     is_flat = shortfall > -0.5 * count  # else some logits are far off, and the plain sum is better
     spread = temperature * tl.where(is_flat, libdevice.log1p(shortfall / count), tl.log(total))
@@ -152,7 +152,7 @@ def scores_kernel(
     offset: tl.float32,
     offset_rest: tl.float32,
     ONE_TEMPERATURE: tl.constexpr,
-    WARM: tl.constexpr,
+    HIGH_TEMPERATURE: tl.constexpr,
     STAGE: tl.constexpr,
     REAL: tl.constexpr,
     UNIT: tl.constexpr,
@@ -162,8 +162,11 @@ def scores_kernel(
     STEPS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    """An output that is None is not wanted. The two offsets add up to T ln K."""
-    index, begin, end = own_part(class_units, part_units, STAGE, UNIT, ROWS)
+    """Runs one stage of the scores on a tile of rows, and skips the outputs that are None.
+
+    `offset` and `offset_rest` add up to T ln K.
+    """
+    index, begin, end = program_part(class_units, part_units, STAGE, UNIT, ROWS)
     live = index < n_rows
     rows = logits + index * row_units * UNIT, live, 1 if DENSE else class_stride
     scales = softmax_scale, energy_scale, entropy_scale
@@ -185,8 +188,8 @@ def scores_kernel(
         tl.store(max_softmax + index, tl.where(is_finite, share, float("nan")), live)
     if energy is not None:
         temperature = energy_temperature.to(REAL)
-        if WARM:
-            value, is_doubtful = _warm_energy(found, temperature, (offset, offset_rest))
+        if HIGH_TEMPERATURE:
+            value, is_doubtful = _high_temperature_energy(found, temperature, (offset, offset_rest))
             is_doubtful &= live & is_finite
             if any_of(is_doubtful):
                 wide = _scan(rows, begin, end, scales, tl.float64, NARROW, 1)
@@ -212,8 +215,8 @@ def scores(
     if len(wanted) == 1:
         temperatures = [*wanted] * 3
     temperature = temperatures[1]
-    is_warm = not in_double and outputs[1] is not None and temperature > _HIGHEST_PLAIN_TEMPERATURE
-    offset = temperature * math.log(logits.shape[1]) if is_warm else 0.0
+    is_high = not in_double and outputs[1] is not None and temperature > _HIGHEST_PLAIN_TEMPERATURE
+    offset = temperature * math.log(logits.shape[1]) if is_high else 0.0
     rounded = float(np.float32(offset))
     launch_on_rows(
         scores_kernel,
@@ -226,5 +229,5 @@ def scores(
         passes=1,
         in_double=in_double,
         ONE_TEMPERATURE=len(wanted) <= 1,
-        WARM=is_warm,
+        HIGH_TEMPERATURE=is_high,
     )

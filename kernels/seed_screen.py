@@ -22,15 +22,14 @@ from ucl_fast.kernels import launch
 from ucl_fast.kernels.codes import ROWS, frame_of, load_centre, load_rows, pitch
 from ucl_fast.kernels.tiles import slice_width
 
-SCREENED = tl.constexpr(256)  # rows a program
-TRIALS = tl.constexpr(
-    8
-)  # candidates in one product. Each has a bit of a row's flags, or shares it.
-_WHOLE = tl.constexpr(2.0**60)  # a gain of all the cost, in the integers that gains are added as
+SCREENED = tl.constexpr(256)  # the rows that one program screens
+# The candidates in one product. Each has one bit of a row's flags, which later ones share.
+TRIALS = tl.constexpr(8)
+_WHOLE = tl.constexpr(2.0**60)  # gains are added in fixed point, where this is the whole cost
 
 
 class ByteCodes(NamedTuple):
-    """For points (batch, n, d). All but the first have a number for each row."""
+    """Holds the int8 codes of points (batch, n, d), and three numbers for each row."""
 
     codes: Tensor
     steps: Tensor
@@ -56,7 +55,10 @@ def byte_codes_kernel(
     DENSE: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """The step and the error are rounded up to bfloat16, since every centre reads them again."""
+    """Writes the fields of `ByteCodes` for ROWS rows.
+
+    The step and the error are rounded up to bfloat16, since every centre reads them again.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     tiles = tl.cdiv(n_rows, ROWS)
     problem = (tl.program_id(0) // tiles).to(tl.int64)
@@ -84,6 +86,7 @@ def byte_codes_kernel(
 
 @triton.jit
 def _centred(rows: tl.tuple, frame: tl.tensor, first: tl.int32, SLICE: tl.constexpr) -> tl.tensor:
+    """Returns SLICE features of the rows from `first` on, centred and scaled by the frame."""
     starts, live, stride, d = rows
     gain = tl.load(frame + d)
     x = load_rows(starts, live, stride, first, d, SLICE, gain.dtype)
@@ -111,7 +114,7 @@ def seed_screen_kernel(
     centre: tl.int32,
     SLICE: tl.constexpr,
 ) -> None:
-    """Flags the rows that each candidate may be nearest to, and adds to the two ends of its gain.
+    """Flags the rows that each candidate may be nearest to, and sums bounds on its gain.
 
     The runs of one part are side by side, so that all but one find its codes in the cache.
     """
@@ -167,7 +170,7 @@ def seed_screen_kernel(
 
 @triton.jit
 def least_best_gain(gains: tl.tensor, first_trial: tl.tensor, n_trials: tl.int32) -> tl.tensor:
-    """Returns what the best of a centre's candidates gains at least."""
+    """Returns a lower bound on the gain of the best of a centre's candidates."""
     bar = tl.zeros((), tl.int64)
     for trial in range(n_trials):
         bar = tl.maximum(bar, tl.load(gains + 2 * (first_trial + trial)))
@@ -176,10 +179,12 @@ def least_best_gain(gains: tl.tensor, first_trial: tl.tensor, n_trials: tl.int32
 
 @triton.jit
 def may_be_best(gains: tl.tensor, trial: tl.tensor, bar: tl.tensor) -> tl.tensor:
+    """Returns whether the upper bound on a candidate's gain reaches `bar`."""
     return tl.load(gains + 2 * trial + 1) >= bar
 
 
 def byte_codes(points: Tensor, frames: Tensor) -> ByteCodes:
+    """Encodes `points` (batch, n, d) with one byte a value."""
     batch, n_rows, d = points.shape
     coded = ByteCodes(
         codes=points.new_empty(batch, n_rows, pitch.fn(d), dtype=torch.int8),

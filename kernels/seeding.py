@@ -1,4 +1,4 @@
-"""Greedy k-means++ for all restarts at once, in three launches a centre.
+"""Runs greedy k-means++ for all restarts at once, in three launches a centre.
 
 The first draws a few candidates in proportion to each row's cost: its weight times its squared
 distance to the centres so far. The second screens them on one byte a value (seed_screen.py). The
@@ -36,6 +36,7 @@ _SIZES = ["n_samples", "n_clusters", "n_runs", "n_trials", "centre"]
 
 @triton.jit
 def _total(values: tl.tensor, count: tl.int64) -> tl.tensor:
+    """Returns the sum of `count` values in float64, added in a fixed order."""
     sums = tl.zeros((_SCAN,), tl.float64)
     for first in range(0, count, _SCAN):
         index = first + tl.arange(0, _SCAN)
@@ -45,7 +46,10 @@ def _total(values: tl.tensor, count: tl.int64) -> tl.tensor:
 
 @triton.jit
 def _pick(masses: tl.tensor, left: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The last lane of any mass that starts within `left`, or -1; and what is left there."""
+    """Returns the lane in which the running sum of `masses` passes `left`, and the remainder.
+
+    That is the last lane with any mass that starts within `left`, or -1 if there is none.
+    """
     lanes = tl.arange(0, masses.shape[0])
     before = tl.cumsum(masses, 0) - masses
     lane = tl.max(tl.where((masses > 0) & (before <= left), lanes, -1))
@@ -67,7 +71,7 @@ def seed_draw_kernel(
     leasts: tl.tensor,
     centre: tl.int32,
 ) -> None:
-    """One program a trial. Each finds the last centre's winner, and draws a row by its costs."""
+    """Finds the previous centre's best candidate, and draws one row in proportion to its costs."""
     run, trial = (tl.program_id(0) // n_trials).to(tl.int64), tl.program_id(0) % n_trials
     n_parts = tl.cdiv(n_samples, _PART)
     totals += run * n_trials * n_parts
@@ -99,7 +103,7 @@ def seed_draw_kernel(
 
 
 @triton.jit
-def _lowered(
+def _lower_costs(
     closest: tl.tensor,
     wanted: tl.tensor,
     points: tl.tuple,
@@ -149,7 +153,10 @@ def seed_costs_kernel(
     DENSE: tl.constexpr,
     SLICE: tl.constexpr,
 ) -> None:
-    """One program a part. The costs of one centre and of the next take turns in two buffers."""
+    """Writes the costs of one part of the rows with each candidate that may be the best.
+
+    The costs of one centre and of the next alternate between two buffers.
+    """
     d, stride = feature_units * UNIT, 1 if DENSE else stride
     n_parts = tl.cdiv(n_samples, _PART)
     run, part = (tl.program_id(0) // n_parts).to(tl.int64), tl.program_id(0) % n_parts
@@ -169,7 +176,7 @@ def seed_costs_kernel(
         if may_be_best(gains, first_trial + trial, bar):
             candidate = points + tl.load(candidates + first_trial + trial) * row_stride
             wanted = live & (nearer >> trial % TRIALS & 1 != 0)
-            cost = _lowered(closest, wanted, own_points, candidate, gain, SLICE)
+            cost = _lower_costs(closest, wanted, own_points, candidate, gain, SLICE)
             at = costs + ((run * 2 + 1 - centre % 2) * n_trials + trial) * n_samples
             tl.store(at + rows, cost, live)
             mass = tl.where(live, cost, 0).to(tl.float64)
@@ -194,6 +201,7 @@ def kmeans_plusplus(
 def _seed(
     points: Tensor, weights: Tensor | None, draws: Tensor, frames: Tensor, codes: ByteCodes
 ) -> Tensor:
+    """Returns the starting rows of as many runs as fit in memory at once."""
     (batch, n_samples, d), (n_runs, n_clusters, n_trials) = points.shape, draws.shape
     count, n_parts = batch * n_runs, -(-n_samples // _PART.value)
     costs = frames.new_ones(batch, n_runs, 2, n_trials, n_samples)
@@ -223,7 +231,7 @@ def _seed(
         SLICE=slice_width(d),
         num_warps=2,
     )
-    with launch.on(points.device):
+    with launch.on_device(points.device):
         for centre in range(n_clusters):
             draw(centre)
             if centre:  # the first centre has one candidate, which every row is nearest to

@@ -30,41 +30,45 @@ def _key_type(real: Any) -> Any:
 
 
 @triton.jit
-def _flipped(bits: tl.tensor) -> tl.tensor:
+def _flip_negatives(bits: tl.tensor) -> tl.tensor:
+    """Inverts the magnitude bits of negative numbers, which maps float order to integer order."""
     return tl.where(bits < 0, bits ^ 2 ** (bits.dtype.primitive_bitwidth - 1) - 1, bits)
 
 
 @triton.jit
 def key_of(value: tl.tensor) -> tl.tensor:
     """Returns signed integers that are in the order of the values."""
-    return _flipped(value.to(_key_type(value.dtype), bitcast=True))
+    return _flip_negatives(value.to(_key_type(value.dtype), bitcast=True))
 
 
 @triton.jit
 def value_of(key: tl.tensor, REAL: tl.constexpr) -> tl.tensor:
-    return _flipped(key).to(REAL, bitcast=True)
+    """Returns the value that has this key, as the inverse of `key_of`."""
+    return _flip_negatives(key).to(REAL, bitcast=True)
 
 
 @triton.jit
-def _over_row(row: tl.tuple, reduce: tl.constexpr, join: tl.constexpr, given: tl.tuple) -> tl.tuple:
-    """Reduces a row: its `held` values, and those after them in memory, if there can be any.
+def _over_row(
+    row: tl.tuple, reduce: tl.constexpr, join: tl.constexpr, operands: tl.tuple
+) -> tl.tuple:
+    """Reduces a row: the values `held` in registers, and then any that follow them in memory.
 
-    Tiles are filled up with NaN, which no comparison counts, and no minimum or maximum.
+    Tiles are padded with NaN, which comparisons, minima and maxima all ignore.
     """
     held, rest, count = row
     HELD: tl.constexpr = held.shape[1]
-    result = reduce(held, given)
+    result = reduce(held, operands)
     if rest is not None:
         for first in range(HELD, count, HELD // 4):
             tile = load_tile(rest, first, count, float("nan"), held.dtype, HELD // 4, 1)
-            result = join(result, reduce(tile, given))
+            result = join(result, reduce(tile, operands))
     return result
 
 
 @triton.jit
-def _extremes(x: tl.tensor, given: tl.tuple) -> tl.tuple:
+def _extremes(x: tl.tensor, operands: tl.tuple) -> tl.tuple:
     """Returns the least value that is at least `given[0]`, and the largest."""
-    return tl.min(tl.where(x >= given[0][:, None], x, INF), 1), tl.max(x, 1)
+    return tl.min(tl.where(x >= operands[0][:, None], x, INF), 1), tl.max(x, 1)
 
 
 @triton.jit
@@ -73,8 +77,9 @@ def _join_extremes(one: tl.tuple, other: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _count_from(x: tl.tensor, given: tl.tuple) -> tl.tensor:
-    return tl.sum((x >= given[0][:, None]).to(tl.int32), 1)
+def _count_from(x: tl.tensor, operands: tl.tuple) -> tl.tensor:
+    """Returns how many values of each row are at least `given[0]`."""
+    return tl.sum((x >= operands[0][:, None]).to(tl.int32), 1)
 
 
 @triton.jit
@@ -84,13 +89,14 @@ def _join_counts(one: tl.tensor, other: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _summands(x: tl.tensor, POSITIVE: tl.constexpr) -> tl.tensor:
+    """Returns the values in float64, with 0 for padding and, with POSITIVE, for negative ones."""
     return (tl.maximum(x, 0) if POSITIVE else tl.where(x == x, x, 0)).to(tl.float64)
 
 
 @triton.jit
-def _sums(x: tl.tensor, given: tl.tuple) -> tl.tuple:
+def _sums(x: tl.tensor, operands: tl.tuple) -> tl.tuple:
     """Returns the count and the sum of the values above a bound, and of the finite ones."""
-    is_above, wide = x > given[0][:, None], _summands(x, given[1])
+    is_above, wide = x > operands[0][:, None], _summands(x, operands[1])
     return (
         tl.sum(is_above.to(tl.int32), 1),
         tl.sum(tl.where(is_above, wide, 0), 1),
@@ -106,14 +112,16 @@ def _join_sums(one: tl.tuple, other: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _kth_largest(row: tl.tuple, k: tl.tensor) -> tl.tensor:
-    """At least k values are at or above `low` throughout. With exactly k, the search ends early."""
+    """Returns each row's k-th largest value, by bisection on the values' keys.
+
+    At least k values are at or above `low` throughout. With exactly k, the search ends early.
+    """
     REAL: tl.constexpr = row[0].dtype
     least, most = _over_row(row, _extremes, _join_extremes, (tl.full(k.shape, -INF, REAL),))
     low, high = key_of(least), key_of(most)
     while any_of(low < high):
-        guess = tl.where(
-            low < high, (low | high) - ((low ^ high) >> 1), low
-        )  # the mean, rounded up
+        # The guess is the mean of the two keys, rounded up.
+        guess = tl.where(low < high, (low | high) - ((low ^ high) >> 1), low)
         count = _over_row(row, _count_from, _join_counts, (value_of(guess, REAL),))
         low = tl.where(count >= k, guess, low)
         high = tl.where(count > k, high, tl.where(count == k, guess, guess - 1))
@@ -187,6 +195,7 @@ def _select_in_long_row(
     REAL: tl.constexpr,
     HELD: tl.constexpr,
 ) -> tl.tuple:
+    """Returns the k-th largest value and the `_sums` above it, for a row too long for registers."""
     scratch += tl.program_id(0).to(tl.int64) * (d // _SCRATCH_SHARE) + tl.arange(0, 1)
     low, high = _pivots(row[0], d, k, REAL, HELD)
     outer, n_at_high, n_between, n_from_low = _sift(

@@ -65,6 +65,7 @@ def shaping_kernel(
     HELD: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
+    """Selects the `kept` largest values in each of ROWS rows, and writes the shaped rows."""
     REAL: tl.constexpr = output.dtype.element_ty
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live, d = index < n_rows, value_units * UNIT
@@ -87,6 +88,7 @@ def shaping_kernel(
 
 
 def shape(rows: Tensor, kept: Tensor, rule: int, output: Tensor) -> None:
+    """Fills `output` with the shaped rows. `rule` is an index into `ops.shaping.RULES`."""
     pixels = 1 if rule == RATIO.value else rows.shape[1] // output.shape[1]
     constants = {"RULE": rule, "PIXELS": power_of_two(pixels, 1, 2048)}
     for at, x in dense_blocks(rows):

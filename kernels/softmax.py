@@ -1,4 +1,4 @@
-"""The first pass of task confidence and of GEN: each row's winner, and its softmax's denominator.
+"""Finds each row's argmax and softmax denominator, as the first pass of task confidence and GEN.
 
 Task confidence divides each logit by a norm. In float32 the norm's inverse is held as two numbers,
 and a fused multiply-add takes the row's maximum off before anything is rounded. So an exponent has
@@ -35,7 +35,7 @@ def _load_divisors(
     CLASSES: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> tl.tuple:
-    """Every row loads them as it does its logits, so that no thread has to pass them on."""
+    """Returns the divisors of a tile. Each row loads its own, so that no threads exchange them."""
     if divisors is None:
         pair = tl.full((), 1, REAL), tl.zeros((), REAL)
     else:
@@ -49,6 +49,7 @@ def _load_divisors(
 
 @triton.jit
 def _corrected(z: tl.tensor, divisors: tl.tuple) -> tl.tensor:
+    """Returns z / norm, to the precision of the type of `z`."""
     return z / divisors[0] if z.dtype == tl.float64 else z * divisors[0]
 
 
@@ -100,6 +101,7 @@ def survey(
 
 @triton.jit
 def _merged_survey(row: tl.tuple, REAL: tl.constexpr) -> tl.tuple:
+    """Returns the `survey` of a whole row, from those of its parts."""
     tops, winners = load_parts(row, 0, -INF).to(REAL), load_parts(row, 1, LAST).to(tl.int32)
     top = tl.max(tops, 1)
     winner = tl.min(tl.where(tops == top[:, None], winners, LAST), 1)

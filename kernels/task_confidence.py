@@ -1,4 +1,4 @@
-"""Task confidence: max softmax(z / |W|), over the winning task's entropy plus 1e-5.
+"""Computes task confidence: max softmax(z / |W|), over the winning task's entropy plus 1e-5.
 
 Beside that 1e-5, five right digits need the entropy to within 1e-10. With y taken from the winner,
 R the sum of e^y over the task's other classes and W that of -y e^y, the entropy is
@@ -21,7 +21,7 @@ from ucl_fast.kernels.row_tiles import (
     SIZES,
     any_of,
     launch_on_rows,
-    own_part,
+    program_part,
     store_part,
 )
 from ucl_fast.kernels.softmax import (
@@ -99,6 +99,7 @@ def _task_sums(
 
 @triton.jit
 def _confidence(found: tl.tuple, task: tl.tuple, sums: tl.tuple) -> tl.tensor:
+    """Returns the confidence, from the row's `survey`, its winning task, and the sums R and W."""
     top, total, size = found[0], found[3], task[1] - task[0]
     nats = libdevice.log1p(sums[0]) + sums[1] / (1 + sums[0])
     entropy = tl.where(size == 1, 1, nats / tl.log(size.to(top.dtype)))
@@ -129,7 +130,8 @@ def task_confidence_kernel(
     STEPS: tl.constexpr,
     NARROW: tl.constexpr,
 ) -> None:
-    index, begin, end = own_part(class_units, part_units, STAGE, UNIT, ROWS)
+    """Runs one stage of task confidence on a tile of rows."""
+    index, begin, end = program_part(class_units, part_units, STAGE, UNIT, ROWS)
     live = index < n_rows
     rows = logits + index * row_units * UNIT, live, 1 if DENSE else class_stride
     split_row = parts, index, tl.cdiv(class_units, part_units)
@@ -164,8 +166,8 @@ def task_confidence(logits: Tensor, norms: Tensor, tasks: Tensor, output: Tensor
     """Fills `output`. A norm that is not a finite number above 0 makes all of it NaN.
 
     Args:
-        norms: (classes,) in float64.
-        tasks: (classes, 2) in int32: where each class's task begins and ends.
+        norms: The weight norms, (classes,) in float64.
+        tasks: Where each class's task begins and ends, (classes, 2) in int32.
     """
     n_classes = len(norms)
     divisors = [torch.empty_like(norms, dtype=t) for t in (torch.float64, *[torch.float32] * 2)]

@@ -1,4 +1,4 @@
-"""Tile sizes, as pure functions of the shape and the GPU.
+"""Chooses tile sizes, as pure functions of the shape and the GPU.
 
 Sizes are arguments at run time, so all inputs that get one tile and alignment share a kernel.
 """
@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from ucl_fast.kernels.launch import power_of_two
 
-MOST_PARTS = 64  # of a split row; one program merges them
+MOST_PARTS = 64  # the most parts that a row is split into, since one program merges them
 
 
 class ScoreTile(NamedTuple):
+    """Sizes the kernels that reduce rows of logits."""
+
     rows: int
     classes: int
     steps: int  # the loads that bring a thread its values of one row
@@ -18,7 +20,7 @@ class ScoreTile(NamedTuple):
 
     @property
     def narrow(self) -> int:
-        """The columns of a tile that gives each thread two values: for gathers and for float64."""
+        """Returns the width that gives each thread two values, for gathers and for float64."""
         return max(1, 64 * self.num_warps // self.rows)
 
 
@@ -37,13 +39,15 @@ def score_tile(n_classes: int, in_double: bool, unit: int) -> ScoreTile:
 def score_part(n_classes: int) -> int:
     """Returns how many of a row's logits one program reads.
 
-    The number of rows has no say, or a row's bits would depend on its batch.
+    It does not depend on the number of rows, or a row's result would depend on its batch.
     """
     # Up to four tiles, another launch costs more than it saves.
     return n_classes if n_classes <= 16384 else 8192 * -(-n_classes // (MOST_PARTS * 8192))
 
 
 class SelectionTile(NamedTuple):
+    """Sizes the kernels that select a row's k-th largest value."""
+
     rows: int
     held: int  # values of a row that stay in registers
     steps: int
@@ -51,7 +55,7 @@ class SelectionTile(NamedTuple):
 
 
 def selection_tile(length: int, item_size: int, unit: int) -> SelectionTile:
-    """Returns the tile for rows of this length. One warp has a short row, and needs no barrier."""
+    """Returns the tile for rows of this length. A short row gets one warp, and so no barrier."""
     per_thread = 16 if item_size == 8 else 32
     most = 8 * 32 * per_thread
     # A row that is too long to be held has a sample held, of at most a quarter of it.
@@ -64,7 +68,7 @@ def selection_tile(length: int, item_size: int, unit: int) -> SelectionTile:
 
 
 def slice_width(n_features: int) -> int:
-    """Features read at once by the kernels that take 16 rows a program."""
+    """Returns how many features are read at once by the kernels that take 16 rows a program."""
     return 16 if n_features <= 16 else 64  # few choices, since each compiles anew
 
 
@@ -74,6 +78,8 @@ def screen_width(n_features: int, capability: int) -> int:
 
 
 class AssignTile(NamedTuple):
+    """Sizes the assignment kernel."""
+
     points: int
     centroids: int
     features: int  # in one product
@@ -85,25 +91,44 @@ class AssignTile(NamedTuple):
 
 
 def assign_tile(n_features: int, item_size: int, real_size: int, capability: int) -> AssignTile:
-    """For the sizes of a point's values and of the type that they are centred in.
+    """Returns the tile for points of `item_size` bytes a value, centred in `real_size` bytes.
 
-    The number of clusters has no say, or it would recompile.
+    It does not depend on the number of clusters, or each number would compile again.
     """
     if capability < 80:
         # Triton uses no tensor cores here, so each thread holds its operands in registers.
-        return AssignTile(32, 32, 16, 16, False, 4, 1)
+        return AssignTile(
+            points=32, centroids=32, features=16, slice=16, raw=False, num_warps=4, num_stages=1
+        )
     is_blackwell = capability >= 100  # whose compiler spills registers at the larger sizes
     if real_size == 8:
         features = 16 if is_blackwell else power_of_two(n_features, 16, 32)
-        return AssignTile(64, 64, features, 16, False, 4, 2)
+        return AssignTile(
+            points=64,
+            centroids=64,
+            features=features,
+            slice=16,
+            raw=False,
+            num_warps=4,
+            num_stages=2,
+        )
     # sm_90 has the shared memory for 128 centroids; the others are held to the 99 KB of sm_86.
     centroids, width = 128 if capability == 90 else 64, 16 if is_blackwell else 32
-    if n_features <= 128:  # the points' codes stay at hand while the centroids stream past
-        return AssignTile(64, centroids, power_of_two(n_features, 16, 128), width, False, 4, 2)
-    return AssignTile(64, centroids, 128 // item_size, width, True, 4, 3)
+    holds_points = n_features <= 128  # their codes are loaded once, for all centroids
+    return AssignTile(
+        points=64,
+        centroids=centroids,
+        features=power_of_two(n_features, 16, 128) if holds_points else 128 // item_size,
+        slice=width,
+        raw=not holds_points,
+        num_warps=4,
+        num_stages=2 if holds_points else 3,
+    )
 
 
 class NeighboursTile(NamedTuple):
+    """Sizes the product that bounds the distances from queries to a bank."""
+
     queries: int
     bank: int
     features: int
@@ -114,15 +139,15 @@ class NeighboursTile(NamedTuple):
 
 def neighbours_tile(n_features: int, n_queries: int, capability: int) -> NeighboursTile:
     if capability < 80:
-        return NeighboursTile(32, 32, 16, 4, 1)
+        return NeighboursTile(queries=32, bank=32, features=16, num_warps=4, num_stages=1)
     features = slice_width(n_features)
     if n_queries <= 32:  # reading the bank is all the cost
-        return NeighboursTile(16, 128, features, 4, 3)
-    return NeighboursTile(128, 128, features, 8, 3)
+        return NeighboursTile(queries=16, bank=128, features=features, num_warps=4, num_stages=3)
+    return NeighboursTile(queries=128, bank=128, features=features, num_warps=8, num_stages=3)
 
 
 def group_size(n_bank: int, k: int, capability: int) -> int:
-    """Of the bank's rows, for each of which the product keeps two bounds.
+    """Returns how many rows of the bank form a group, of which the product keeps two bounds.
 
     About k^2 size / (2 n_bank) groups hold two neighbours and are measured whole. The size is the
     largest that keeps their rows below k.
@@ -132,6 +157,8 @@ def group_size(n_bank: int, k: int, capability: int) -> int:
 
 
 class SettleTile(NamedTuple):
+    """Sizes the kernel that turns a query's bounds into its exact neighbours."""
+
     slots: int
     keys: int
     slice: int
@@ -143,10 +170,14 @@ def settle_tile(n_features: int, k: int) -> SettleTile:
     slots = max(32, 1 << (k - 1).bit_length())
     num_warps = 4 if slots <= 1024 else 8
     width = 128 if n_features <= 128 else 512  # a thread has one value, or four
-    return SettleTile(slots, 4096, width, 1024 // width, num_warps)
+    return SettleTile(
+        slots=slots, keys=4096, slice=width, together=1024 // width, num_warps=num_warps
+    )
 
 
 class NormTile(NamedTuple):
+    """Sizes the batch norm kernels."""
+
     rows: int
     channels: int
     parts: int
@@ -156,4 +187,4 @@ class NormTile(NamedTuple):
 def norm_tile(channels: int) -> NormTile:
     # Every program reads all partial sums, so those are held to 16 KB. A thread takes 16 values.
     block = power_of_two(channels, 8, 64)
-    return NormTile(4096 // block, block, 2048 // block, 8)
+    return NormTile(rows=4096 // block, channels=block, parts=2048 // block, num_warps=8)

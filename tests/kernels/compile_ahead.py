@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 
 from ucl_fast.kernels import batch_norm, launch, quantiles, shaping, tiles
 from ucl_fast.kernels.assign import assign
-from ucl_fast.kernels.codes import frames_of
+from ucl_fast.kernels.codes import compute_frames
 from ucl_fast.kernels.generalised_entropy import generalised_entropy
 from ucl_fast.kernels.kmeans import lloyd
 from ucl_fast.kernels.moments import moments
@@ -91,7 +91,7 @@ def run_assign(n, k, d, dtype):
 
 def run_lloyd(n, k, d, dtype, spherical=False, n_runs=2):
     points, real = torch.ones(1, n, d, dtype=dtype), torch.promote_types(dtype, torch.float32)
-    frames, weights = frames_of(points, real), torch.ones(1, n).double() if spherical else None
+    frames, weights = compute_frames(points, real), torch.ones(1, n).double() if spherical else None
     tolerances, sizes = moments(points)
     with mock.patch.object(torch.Tensor, "gather", return_value=points):  # nothing was drawn
         kmeans_plusplus(points, weights, torch.zeros(n_runs, min(k, 2), k % 5 + 2).double(), frames)

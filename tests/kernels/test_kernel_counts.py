@@ -212,10 +212,10 @@ def test_a_search_measures_little_more_than_k_rows(launches):
 def test_the_codes_bound_distances_from_below_and_closely(executor, raw):
     rng = np.random.default_rng(0)
     x, c = (torch.tensor(rng.normal(size=(1, 40, 48)) + 9).half() for _ in range(2))
-    frames = codes.frames_of(c, torch.float32)
+    frames = codes.compute_frames(c, torch.float32)
     (x_codes, x_own, _), (c_codes, c_own, _) = (
-        codes.encoded(x, frames),
-        codes.encoded(c, frames, raw=raw),
+        codes.encode_matrices(x, frames),
+        codes.encode_matrices(c, frames, raw=raw),
     )
     gain = frames[0, 48]
     products = (gain * x.float() if raw else x_codes.float())[0] @ c_codes[0].float().T

@@ -160,10 +160,12 @@ def test_screened_seeding_picks_the_centres_that_exact_costs_pick(triton_device,
     """With twice the usual effort, the candidates take two products and share their flags."""
     points = torch.from_numpy(hard_data(np.random.default_rng(d), kind, 600, 30, d)[0]).float()
     draws, x = seeding_draws(np.random.default_rng(0), 2, 25, 2), points[None].to(triton_device)
-    from ucl_fast.kernels.codes import frames_of
+    from ucl_fast.kernels.codes import compute_frames
     from ucl_fast.kernels.seeding import kmeans_plusplus
 
-    rows = kmeans_plusplus(x, None, torch.from_numpy(draws).to(x.device), frames_of(x, x.dtype))
+    rows = kmeans_plusplus(
+        x, None, torch.from_numpy(draws).to(x.device), compute_frames(x, x.dtype)
+    )
     for run, own_draws in zip(rows[0].tolist(), draws, strict=True):
         costs = all_distances(points, points[run[:1]])[:, 0]
         for row, uniform in zip(run[1:], own_draws[1:], strict=True):

@@ -181,7 +181,7 @@ def _best_of(
 
 
 def _runs_on_triton(job: _Job, given: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    from ucl_fast.kernels.codes import frames_of
+    from ucl_fast.kernels.codes import compute_frames
     from ucl_fast.kernels.kmeans import lloyd
     from ucl_fast.kernels.moments import moments
     from ucl_fast.kernels.seeding import kmeans_plusplus
@@ -190,7 +190,7 @@ def _runs_on_triton(job: _Job, given: Tensor) -> tuple[Tensor, Tensor, Tensor, T
     variances, sizes = moments(x)
     if not variances.isfinite().all():
         check_finite(given, "points")
-    frames = frames_of(x, result_dtype(x.dtype))
+    frames = compute_frames(x, result_dtype(x.dtype))
     if starts is None:
         rows = kmeans_plusplus(x, job.weights, torch.from_numpy(job.draws).to(x.device), frames)
         starts = x[torch.arange(len(x), device=x.device)[:, None, None], rows].to(frames.dtype)

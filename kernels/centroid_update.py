@@ -1,8 +1,10 @@
-"""The centre update: repair empty clusters, then take the means.
+"""Updates the centroids of K-means: it refills empty clusters, and then takes the means.
 
 An empty cluster takes the row that is furthest from its centroid. The programs that move rows
-between the sums also note the furthest distance in each part of the rows. So a repair reads those
-notes, and then only the rows of one part.
+between the sums also record the largest distance in each part of the rows, in `part_maxima`. So a
+refill reads those maxima, and then only the rows of one part.
+
+The tuple `fit` holds the rows' squared distances and the centroids' squared lengths.
 """
 
 import triton
@@ -17,7 +19,7 @@ _SCAN = tl.constexpr(256)
 
 @triton.jit
 def part_size(n_samples: tl.int64) -> tl.tensor:
-    """Returns the rows that one note covers: whole scans, and at most MOST_PARTS parts in all."""
+    """Returns the number of rows in a part: whole scans, and at most MOST_PARTS parts in all."""
     return ((n_samples - 1) // (MOST_PARTS * _SCAN) + 1) * _SCAN
 
 
@@ -25,7 +27,7 @@ def part_size(n_samples: tl.int64) -> tl.tensor:
 def movable_distances(
     rows: tl.tensor, live: tl.tensor, label: tl.tensor, fit: tl.tuple, weights: tl.tensor
 ) -> tl.tensor:
-    """Returns 0 for a row with no weight, or that sits on its centroid but for rounding."""
+    """Returns the rows' distances, or 0 for one with no weight or that sits on its centroid."""
     distances, norms = fit
     far = tl.load(distances + rows, live, 0)
     is_movable = far > 1e-24 * tl.load(norms + label)
@@ -55,7 +57,7 @@ def _furthest_row(
     fit: tl.tuple,
     weights: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the furthest row that may move, and its distance or 0. A cluster's last may not."""
+    """Returns the furthest row that is not alone in its cluster, and its distance; 0 if none."""
     row, furthest = begin, tl.zeros((), fit[0].dtype.element_ty)
     for first in range(begin, end, _SCAN):
         rows = first + tl.arange(0, _SCAN)
@@ -74,22 +76,23 @@ def fill_empty_clusters(
     weights: tl.tensor,
     labels: tl.tensor,
     fit: tl.tuple,
-    notes: tl.tensor,
+    part_maxima: tl.tensor,
     clusters: tl.tuple,
     n_samples: tl.int64,
     n_clusters: tl.int32,
 ) -> tl.tensor:
-    """Gives each empty cluster the furthest row, and clears the notes. Returns how many it filled.
+    """Gives each empty cluster the furthest row, and returns how many clusters it filled.
 
-    A note may be too high, since its row has moved or is now its cluster's last. A row is taken
-    only once its part has been read and its distance is the highest note.
+    It also clears `part_maxima`. A recorded maximum may be too high, since its row has moved or is
+    now alone in its cluster. So a row is taken only once its part has been read again and its
+    distance is still the highest.
     """
     start, row_stride, stride, d = points
     sums, members, scales = clusters
     size, parts = part_size(n_samples), tl.arange(0, MOST_PARTS)
-    bounds = tl.load(notes + parts, parts * size < n_samples, 0)
-    tl.debug_barrier()  # every thread has read the notes before one clears them
-    tl.store(notes + parts, 0, parts * size < n_samples)
+    bounds = tl.load(part_maxima + parts, parts * size < n_samples, 0)
+    tl.debug_barrier()  # every thread has read the maxima before one clears them
+    tl.store(part_maxima + parts, 0, parts * size < n_samples)
     filled = tl.zeros((), tl.int32)
     empty = _next_empty(members, filled, n_clusters)
     while (empty < n_clusters) & (tl.max(bounds) > 0):
