@@ -35,16 +35,16 @@ nanobind_add_module(_native NOMINSIZE
   csrc/bindings.cpp csrc/neighbour_bindings.cpp csrc/dispatch.cpp csrc/interruption.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-# One build of the kernels for each instruction set; csrc/dispatch.cpp chooses at run time.
+# Builds the kernels for one instruction set. csrc/dispatch.cpp chooses among them at run time.
 function(add_isa name vector_bytes)
   add_library(${name} OBJECT
-    csrc/isa.cpp csrc/assign.cpp csrc/batch_norm.cpp csrc/convolution.cpp csrc/descent.cpp
+    csrc/isa.cpp csrc/assign.cpp csrc/batch_norm.cpp csrc/convolution.cpp
     csrc/generalised_entropy.cpp csrc/herd.cpp csrc/kmeans.cpp csrc/neighbours.cpp
-    csrc/scores.cpp csrc/shaping.cpp csrc/task_confidence.cpp)
+    csrc/nn_descent.cpp csrc/scores.cpp csrc/shaping.cpp csrc/task_confidence.cpp)
   target_compile_definitions(${name} PRIVATE UCL_ISA=${name} UCL_VECTOR_BYTES=${vector_bytes})
   target_compile_options(${name} PRIVATE
     -Wall -Wextra -Wno-psabi -fno-math-errno -ffp-contract=fast -fopenmp-simd ${ARGN}
-    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")  # set off by GCC 12's headers
+    "$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")  # GCC 12's own headers raise these
   target_link_libraries(_native PRIVATE ${name})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PUBLIC OpenMP::OpenMP_CXX)

@@ -1,5 +1,6 @@
-// What the bindings ask of the kernels. Plain data only: every instruction set includes this file,
-// and an inline function here could be linked in its AVX-512 form for all of them.
+// Declares the jobs that the bindings hand to the kernels. It holds plain data only: every
+// instruction set includes this file, and an inline function here could be linked in its AVX-512
+// form for all of them.
 #pragma once
 
 #include <stdint.h>
@@ -8,20 +9,20 @@ namespace ucl {
 
 enum class Dtype { f16, bf16, f32, f64 };
 
-// A view of the caller's memory. Strides count elements.
+// Views a matrix in the caller's memory. Strides count elements.
 struct Matrix {
   const void* data;
   Dtype dtype;
   int64_t rows, cols, row_stride, col_stride;
 };
 
-// Matrices of one shape, `stride` elements apart.
+// Views `size` matrices of one shape, which lie `stride` elements apart.
 struct Batch {
   Matrix first;
   int64_t size, stride;
 };
 
-// A contiguous float32 or float64 output; null when it is not wanted.
+// Points to a contiguous float32 or float64 output. `data` is null if the output is not wanted.
 struct Reals {
   void* data;
   bool is_double;
@@ -47,14 +48,15 @@ struct TaskConfidenceJob {
 
 struct GeneralisedEntropyJob {
   Matrix logits;
-  Matrix largest;  // each row's counted logits in falling order; read only if they are not all
+  Matrix largest;  // each row's counted logits in falling order; unused if all classes count
   double gamma;
   Reals out;
 };
 
 enum Rule { kPrune, kBinarise, kSharpen, kScale, kRatio, kRuleCount };
 
-// A row of `out` has `width` means of equal runs of the shaped row; or, for kRatio, one number.
+// Each shaped row is cut into `width` equal runs, whose means form a row of `out`. For kRatio, a
+// row of `out` is one number.
 struct ShapingJob {
   Matrix rows;
   const int64_t* kept;  // for each row, from 1 to its length
@@ -81,13 +83,14 @@ struct AssignJob {
   void* distances;
 };
 
-// The `count` rows of `rows` that `ids` names. `prepared` has bank_bytes bytes, aligned to 64.
+// Describes a bank: the `count` rows of `rows` that `ids` names. `prepared` holds their codes, in
+// bank_bytes() bytes that are aligned to 64.
 struct BankJob {
   Matrix rows;
   const int64_t* ids;
   int64_t count;
   bool cosine;
-  bool coarse;  // int8 codes, where the processor multiplies those faster
+  bool coarse;  // whether to use int8 codes, if the processor multiplies those faster
   void* prepared;
 };
 
@@ -98,13 +101,13 @@ struct NeighboursJob {
   Matrix queries;
   const int64_t* at;
   int64_t count, k;
-  bool others_only;  // row i of the queries is not to find row i of the bank
+  bool others_only;  // whether query i must skip row i of the bank
   int64_t* indices;
   double* distances;
 };
 
-// The bank is all rows in their order, and its memory has graph_bytes bytes. Each row has a list of
-// `width` links, a multiple of 16, sorted by their distances.
+// Describes an NN-descent graph. The bank is all rows in their order, and its memory has
+// graph_bytes() bytes. Each row has a list of `width` links, a multiple of 16, sorted by distance.
 struct DescentJob {
   BankJob bank;
   int64_t width, round;
@@ -121,7 +124,7 @@ struct KMeansJob {
   const void* starts;   // (batch, n_runs, n_clusters, n_features), or null to seed from `draws`
   const double* draws;  // (n_runs, n_clusters, n_trials), uniform in [0, 1)
   int64_t n_trials;
-  // The best run of each problem. Centroids are float64 for float64 points, else float32.
+  // These receive each problem's best run. Centroids are float64 for float64 points, else float32.
   void* centroids;
   int64_t* labels;
   double* inertia;
@@ -141,14 +144,15 @@ struct HerdJob {
   int64_t* picks;
 };
 
-// Contiguous (images, height, width, channels), with 16, 32 or 64 channels. A job's other
-// activations have this shape too.
+// Views a contiguous array (images, height, width, channels), with 16, 32 or 64 channels. A job's
+// other activations have this shape too.
 struct Activation {
   const float* data;
   int64_t images, height, width, channels;
 };
 
-// Stride 1, and one pixel of zeros around. Filters are (3, 3, input channels, output channels).
+// The convolution has stride 1 and a zero padding of one pixel. Filters are (3, 3, input channels,
+// output channels).
 struct ConvolutionJob {
   Activation x;
   const float *filters, *bias;  // the bias may be null
@@ -176,6 +180,7 @@ struct BatchNormGradientJob {
   float *x_grad, *shortcut_grad, *weight_grad, *bias_grad;  // the shortcut's may be null
 };
 
+// Holds the entry points of one instruction set's build.
 struct Kernels {
   void (*scores)(const ScoresJob&, int threads);
   void (*task_confidence)(const TaskConfidenceJob&, int threads);
@@ -185,7 +190,7 @@ struct Kernels {
   bool (*assign)(const AssignJob&, int threads);  // false if a centroid is not finite
   int64_t (*bank_bytes)(int64_t count, int64_t features, bool coarse);
   bool (*prepare_bank)(const BankJob&, int threads);  // false if a row is not finite
-  int64_t (*neighbours)(const NeighboursJob&, int threads);  // how many exact distances it took
+  int64_t (*neighbours)(const NeighboursJob&, int threads);  // returns the number of exact distances
   int64_t (*graph_bytes)(int64_t count, int64_t features);
   void (*encode_graph)(const BankJob&, int threads);
   void (*plant)(const DescentJob&, int64_t n_trees, int threads);

@@ -1,5 +1,5 @@
-// Python's arrays as the kernels take them. ucl_fast.ops checks the user's input; the checks here
-// guard memory alone.
+// Converts Python's arrays to the views that the kernels take. ucl_fast.ops checks the user's
+// input; the checks here only keep the kernels within their memory.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -56,6 +56,7 @@ inline Matrix matrix_of(const Input& array) {
   return batch_of(array).first;
 }
 
+// Returns the array's data, after checking that it has `size` elements.
 template <class Array>
 auto* sized(const Array& array, int64_t size) {
   require(int64_t(array.size()) == size, "an array has the wrong size");
@@ -67,6 +68,7 @@ auto* sized(const std::optional<Array>& array, int64_t size) {
   return array ? sized(*array, size) : nullptr;
 }
 
+// Returns the array's data, after checking its size and that it is float64 or float32 as asked.
 template <class Array>
 auto* reals(const Array& array, int64_t size, bool is_double) {
   require(dtype_of(array) == (is_double ? Dtype::f64 : Dtype::f32), "an array has the wrong type");
@@ -83,7 +85,7 @@ inline int64_t cluster_count(int64_t count) {
   return count;
 }
 
-// Ends of consecutive groups: rising from 0 to `total`.
+// Returns the ends of consecutive groups, after checking that they rise from 0 to `total`.
 inline const int64_t* ends_of(const ArrayOf<const int64_t>& ends, int64_t total) {
   const int64_t *begin = ends.data(), *end = begin + ends.size();
   require(begin < end && begin[0] >= 0 && end[-1] == total && std::is_sorted(begin, end), "groups do not add up");
@@ -95,7 +97,8 @@ inline bool signal_handler_raised() {
   return PyErr_CheckSignals() != 0;
 }
 
-// Calls `work` without Python's lock. What a signal's handler raises meanwhile ends it.
+// Calls `work` without the GIL. If a Python signal handler raises meanwhile, `work` is stopped and
+// that exception is passed on.
 template <class Work>
 auto interruptibly(Work work) {
   Interruption interruption(signal_handler_raised);
@@ -108,11 +111,13 @@ auto interruptibly(Work work) {
   }
 }
 
+// Runs a kernel of the active instruction set, interruptibly.
 template <class Kernel, class Job>
 auto run(Kernel Kernels::*kernel, const Job& job, int threads) {
   return interruptibly([&] { return (active_kernels().*kernel)(job, usable_threads(threads)); });
 }
 
+// Returns the row numbers, after checking that each is a row of `rows`.
 inline const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const Matrix& rows) {
   uint64_t outside = 0;
   for (const int64_t *i = numbers.data(), *end = i + numbers.size(); i < end; ++i)
@@ -121,7 +126,7 @@ inline const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const M
   return numbers.data();
 }
 
-// An array argument. Without noconvert, nanobind would fill a copy of a mismatched output.
+// Declares an array argument. Without noconvert, nanobind would fill a copy of a mismatched output.
 constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
 
 void bind_neighbours(nb::module_& m);

@@ -1,4 +1,4 @@
-// The nearest centroid of each point, and the squared distance to it.
+// Finds the nearest centroid of each point, and the squared distance to it.
 #include "isa.h"
 #include "nearest.h"
 
@@ -45,6 +45,7 @@ bool assign_problem(const AssignJob& job, int64_t problem, int threads) {
 
 template <class T>
 bool assign_batch(const AssignJob& job, int threads) {
+  // With many problems, each thread takes whole ones. Otherwise the threads share each problem.
   const bool across = job.points.size >= 2 * threads;
   bool finite = true;
   parallel(across ? threads : 1, job.points.size, [&](Items items) {

@@ -1,4 +1,4 @@
-// A bank of rows, prepared for neighbour search.
+// Encodes a bank of rows for neighbour search.
 //
 // A row is centred, scaled, and stored as step * code + residual, where the code is integers and
 // only the residual's length is kept. Two codes then give their rows' product to within
@@ -11,7 +11,7 @@
 namespace ucl {
 namespace {
 
-// The codes of screen.h.
+// Selects the codes of screen.h: int16 on x86, and floats in the portable build.
 struct FineCodes {
   using Word = Code;
   static constexpr int kPerWord = kPerCode, kBias = 0;
@@ -22,8 +22,8 @@ struct FineCodes {
 };
 
 #if defined(UCL_VNNI) && !defined(UCL_EMULATE_AVX512)
-// int8: twice the rate, and about a hundred times the doubt. The instruction wants one side
-// unsigned, so the bank's codes have kBias added.
+// Selects int8 codes, which multiply twice as fast and have about a hundred times the error. The
+// instruction needs one side unsigned, so the bank's codes have kBias added.
 struct CoarseCodes {
   using Word = int32_t;
   static constexpr int kPerWord = 4, kBias = 128;
@@ -36,9 +36,9 @@ struct CoarseCodes {
 using CoarseCodes = FineCodes;
 #endif
 
-// The inner loop: the products of kCount codes, `width` apart, with a panel's. Each sum begins at its
-// start, which takes out what the panel's bias adds. It is never inlined, so that it has all
-// registers to itself.
+// Multiplies kCount codes, `width` apart, with those of a panel. Each sum begins at its entry of
+// `starts`, which cancels the panel's bias. This is the inner loop, and it is never inlined, so
+// that it has all registers to itself.
 template <class Codes, int kCount, int kVectors, class Word>
 __attribute__((noinline)) void multiply_codes(const Vec<Word>* panel, const Word* codes, int64_t width,
                                               const Word* starts, Vec<Word>* products) {
@@ -68,7 +68,8 @@ class WideRows {
  public:
   explicit WideRows(const Matrix& rows) : d_(rows.cols), wide_(rows.dtype == Dtype::f64), floats_(rows), doubles_(rows), rows_(rows) {}
 
-  // Returns the factor that it applied. That is infinite for a zero row, and NaN if it is not finite.
+  // Copies a row to `to`, and returns the factor that it was scaled by. That is infinite for a zero
+  // row under the cosine, and NaN for a row that is not finite.
   double read(int64_t row, bool cosine, double* to) {
     with_row(row, [&](const auto* x) { for (int64_t j = 0; j < d_; ++j) to[j] = x[j]; });
     if (!cosine) return all_finite(to, d_) ? 1 : kNaN;
@@ -82,7 +83,7 @@ class WideRows {
     return factor;
   }
 
-  // The squared distance from `x` to this row times `factor`.
+  // Returns the squared distance from `x` to this row times `factor`.
   double distance(const double* x, int64_t row, double factor, bool cosine) {
     constexpr int W = kWidth<double>;
     double total = 0;
@@ -97,7 +98,7 @@ class WideRows {
       total = sum_lanes(a + b);
       for (; j < d_; ++j) total += (x[j] - y[j] * factor) * (x[j] - y[j] * factor);
     });
-    return cosine && total < 1e-30 ? 0 : total;  // all that rounding leaves of one direction
+    return cosine && total < 1e-30 ? 0 : total;  // less is only rounding between parallel rows
   }
 
   UCL_INLINE void will_read(int64_t row) const {
@@ -127,14 +128,14 @@ class WideRows {
   const Matrix rows_;
 };
 
-// What the bounds need of a row besides its code, or of a vector of rows.
+// Holds what the distance bounds need besides the code, for one row or for a vector of rows.
 template <class V>
 struct Sizes {
   V square;  // a little under the squared length; -inf for a row without a code
   V step, length, residual;
 };
 
-// Where the parts of a prepared bank lie in its memory.
+// Locates the parts of a prepared bank in its memory.
 template <class Codes>
 struct Bank {
   using Word = typename Codes::Word;
@@ -166,6 +167,7 @@ struct Bank {
   char* memory_;
 };
 
+// Encodes one row at a time, with the bank's centre and gain.
 template <class Codes>
 class RowCoder {
   using Word = typename Codes::Word;
@@ -198,7 +200,8 @@ class RowCoder {
  private:
   static constexpr float kTiny = 1e-12f;
 
-  // Returns the length of what rounding took. Feature j shares its word with j + kLanes, and so on.
+  // Rounds the row to integers, and returns the length of the rounding error. Feature j shares its
+  // word with j + kLanes, and so on.
   UCL_INLINE float quantise(float scale, int bias, Word* code, float& total) const {
     if constexpr (Codes::kPerWord == 1) {  // floats, whose sum of products rounds instead
       for (int64_t j = 0; j < bank_.width; j += kLanes) store(code + j, load(values_ + j) * scale);
@@ -242,7 +245,7 @@ void place(const Bank<Codes>& bank, const BankJob& job) {
   bank.gain() = variance > 1e-280 && variance < 1e280 ? 1 / __builtin_sqrt(variance) : 1;
 }
 
-// Returns whether all rows are finite.
+// Encodes the bank panel by panel, and returns whether all its rows are finite.
 template <class Codes>
 bool prepare(const BankJob& job, int threads) {
   using Word = typename Codes::Word;

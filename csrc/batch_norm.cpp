@@ -1,4 +1,4 @@
-// Batch norm, shortcut and ReLU in training: two passes over the activation each way.
+// Fuses batch norm, shortcut and ReLU in training, with two passes over the activation each way.
 #include "isa.h"
 #include "parallel.h"
 #include "widths.h"
@@ -26,8 +26,8 @@ void for_vectors(int64_t size, int threads, Visit visit) {
   });
 }
 
-// Each channel's means of the two terms that add(offset, channel, first, second) adds up. A run is
-// summed in float32, and the runs in float64, in order.
+// Computes each channel's means of the two terms that add(offset, channel, first, second) adds up.
+// A run is summed in float32, and the runs in float64, in order.
 template <int C, class Add>
 void channel_means(int64_t size, int threads, double (&means)[2 * C], Add add) {
   const int64_t runs = ceil_div(size, kRun);

@@ -1,4 +1,4 @@
-// ucl_fast._native.
+// Defines the Python module ucl_fast._native, which ucl_fast/_native.pyi describes.
 #include "arrays.h"
 #include "dlpack_vector.h"
 
@@ -16,8 +16,9 @@ void scores(const Input& logits, const std::array<double, kTemperedScores>& temp
   run(&Kernels::scores, job, threads);
 }
 
-// The float32 scores of a valid call under the default backend, as new DLPack capsules; else None.
-// For a batch of 128 x 100, checking and allocating in Python would cost as much as the kernel.
+// Returns float32 scores as new DLPack capsules, for a valid call under the default backend, and
+// None for any other call. For a batch of 128 x 100, checking and allocating in Python would cost
+// as much as the kernel.
 nb::object everyday_scores(const Input& logits, const nb::tuple& kinds, double temperature, int threads) {
   const char* backend = getenv("UCL_FAST_BACKEND");
   if ((backend && *backend && strcmp(backend, "auto") && strcmp(backend, "native")) || logits.ndim() != 2 ||

@@ -1,4 +1,4 @@
-// Each cluster's weighted sum of rows, in double, kept up to date as rows move.
+// Keeps each cluster's weighted sum of rows up to date, in double, as rows move.
 #pragma once
 
 #include "rows.h"
@@ -17,7 +17,8 @@ class ClusterSums {
     tallies_[c] = {0, 0, 0, 0, 0, true};
   }
 
-  // A negative weight takes the row out. Rows of weight zero are not members.
+  // Adds a row to cluster c, or takes it out if the weight is negative. Rows of weight zero are not
+  // members.
   UCL_INLINE void add(int64_t c, const T* x, double weight) {
     if (weight == 0) return;
     double* sum = sums_ + c * stride_;
@@ -37,13 +38,14 @@ class ClusterSums {
     tally.changed = true;
   }
 
-  // When an outlier leaves, its rounding error stays. Such a sum must be made again.
+  // Returns whether the sum must be computed afresh: when a large row leaves, its rounding error
+  // stays behind.
   bool is_stale(int64_t c) const {
     const Tally& tally = tallies_[c];
     return tally.size < tally.peak_size * 1e-3 || tally.weight < tally.peak_weight * 1e-3;
   }
 
-  // Whether the cluster changed since this was last asked.
+  // Returns whether the cluster changed since the last call.
   bool take_change(int64_t c) {
     const bool changed = tallies_[c].changed;
     tallies_[c].changed = false;

@@ -1,4 +1,4 @@
-// ResNet-32's 3 x 3 convolutions with a quarter of the multiplications.
+// Computes ResNet-32's 3 x 3 convolutions by Winograd's method, with a quarter of the products.
 //
 // Each 4 x 4 tile of the output is taken to 36 points. At each point, a block of tiles then needs
 // one small matrix product over the channels, and all of that stays in the core's cache.
@@ -10,9 +10,9 @@
 namespace ucl {
 namespace {
 
-constexpr int kBlock = 24;  // tiles
+constexpr int kBlock = 24;  // the tiles that are transformed together
 
-// c (M, N) = a (M, K) b (K, N), or c += that. `a` has the given strides.
+// Computes c (M, N) = a (M, K) b (K, N), or with `adds` adds that to c. `a` has the given strides.
 template <int M, int K, int N, int kRowStride, int kDepthStride>
 UCL_INLINE void multiply(const float* a, const float* b, float* c, bool adds) {
   constexpr int kColumns = N > kLanes ? 2 : 1;
@@ -39,7 +39,8 @@ UCL_INLINE void multiply(const float* a, const float* b, float* c, bool adds) {
   }
 }
 
-// A matrix (kRows, C) at each point. A spare cache line keeps them out of each other's cache sets.
+// Holds a matrix (kRows, C) for each Winograd point. A spare cache line between them keeps them out
+// of each other's cache sets.
 template <int kRows, int C>
 struct AtPoints {
   static constexpr int kStride = kRows * C + 16;
@@ -48,7 +49,7 @@ struct AtPoints {
   float* operator[](int point) const { return values + point * kStride; }
 };
 
-// The tiles of all images, numbered row by row.
+// Numbers the 4 x 4 tiles of all images, row by row.
 struct Tiles {
   int64_t height, width, across, per_image, count, blocks;
 
@@ -56,7 +57,8 @@ struct Tiles {
       : height(x.height), width(x.width), across(ceil_div(width, kSide)), per_image(across * ceil_div(height, kSide)),
         count(x.images * per_image), blocks(ceil_div(count, kBlock)) {}
 
-  // Where each pixel of the square around a tile is, or `outside`. So is all of a tile past the last.
+  // Fills `pixels` with pointers to the kSize x kSize square around a tile. Pixels beyond the
+  // image, and all those of a tile past the last, point to `outside`.
   template <int kSize, int C, class T>
   UCL_INLINE void locate(int64_t tile, T* data, T* outside, T** pixels) const {
     constexpr int kMargin = (kSize - kSide) / 2;
@@ -70,8 +72,8 @@ struct Tiles {
     }
   }
 
-  // Asks for one point's share of a block's pixels, so that they arrive during the products. Where
-  // the tiles do not divide the image, these are only some of them.
+  // Prefetches one point's share of a block's pixels, so that they arrive during the products.
+  // Where the tiles do not divide the image, these are only some of them.
   template <int C>
   UCL_INLINE void prefetch(int64_t block, int point, const float* data) const {
     constexpr int kValues = kBlock * kSide * kSide * C, kShare = round_up(kValues / kPoints, 16);
@@ -130,7 +132,8 @@ void convolve_width(const ConvolutionJob& job, int threads) {
   });
 }
 
-// The blocks are cut into parts by their number alone, and the parts are added in order.
+// Computes the filters' gradient. The blocks are cut into parts whatever the thread count, and the
+// parts are added in order, so the bits repeat.
 template <int C>
 void filter_gradient_width(const FilterGradientJob& job, int threads) {
   constexpr int kSize = 9 * C * C;

@@ -1,3 +1,4 @@
+// Detects the processor's instruction sets, and keeps the one whose kernels run.
 #include "dispatch.h"
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-// The choice of instruction set and thread count at run time.
+// Chooses the instruction set and the thread count at run time.
 #pragma once
 
 #include <string>
@@ -13,6 +13,7 @@ std::string active_isa();
 void set_isa(const std::string& name);
 const Kernels& active_kernels();
 
+// Returns `wanted`, or 1 in a forked child, where OpenMP would hang.
 int usable_threads(int wanted);
 
 }  // namespace ucl

@@ -1,4 +1,4 @@
-// Squared distances from differences, which cannot cancel. These define the right answer.
+// Computes squared distances from differences, which cannot cancel. These define the right answer.
 #pragma once
 
 #include "simd.h"
@@ -6,7 +6,7 @@
 namespace ucl {
 namespace {
 
-// A bound on the relative rounding error of a float sum over `features` squares.
+// Returns a bound on the relative rounding error of a float sum over `features` squares.
 inline float sum_error(int64_t features) { return float(features / kLanes + 16) * 0x1p-23f; }
 
 template <class T>
@@ -23,7 +23,8 @@ UCL_INLINE Vec<T> squared_distance_by_lane(const T* a, const T* b, int64_t count
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
 }
 
-// In double, so that float32 rows whose squares overflow or vanish still compare rightly.
+// Returns the squared distance. It falls back to double where float32 squares overflow or vanish,
+// so that such rows still compare correctly.
 template <class T>
 UCL_INLINE double squared_distance(const T* a, const T* b, int64_t count) {
   if (sizeof(T) == 8 || count <= 4096 * kLanes) {

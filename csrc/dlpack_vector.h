@@ -1,4 +1,4 @@
-// A new float32 vector as a DLPack capsule, in one allocation.
+// Creates a float32 vector as a DLPack capsule, in one allocation.
 #pragma once
 
 #include <nanobind/ndarray.h>

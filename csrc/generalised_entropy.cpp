@@ -1,4 +1,4 @@
-// GEN: the mean over some classes of (p (1 - p))^gamma, with p kept within [1e-7, 1 - 1e-7].
+// Computes GEN: the mean over some classes of (p (1 - p))^gamma, with p kept in [1e-7, 1 - 1e-7].
 // The winner's 1 - p is the sum of the others, which does not cancel.
 #include "isa.h"
 #include "rows.h"
@@ -9,7 +9,8 @@ namespace {
 
 constexpr double kFloor = 1e-7;
 
-// The terms of logits z(u) whose p is at most a half. `log_total` is log2 of the softmax's sum.
+// Returns the summed terms of the logits z(u), whose p must be at most a half. `log_total` is log2
+// of the softmax's denominator.
 template <int kCount, class T, class Logits>
 UCL_INLINE Vec<T> terms_of(Logits z, T top, T log_total, T gamma) {
   constexpr T kLog2e = T(1 / kLn2);

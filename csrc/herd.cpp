@@ -1,6 +1,7 @@
-// Herding. With unit rows u, their mean m and the sum S of the earlier picks, pick k minimises
-// |m - (S + u) / k|. For the residual r = k m - S, that is to maximise r . u - |u|^2 / 2: one
-// matrix-vector product a pick. The screen computes it, and close calls are settled in double.
+// Selects exemplars by herding. With unit rows u, their mean m and the sum S of the earlier picks,
+// pick k minimises |m - (S + u) / k|. For the residual r = k m - S, that is to maximise r . u -
+// |u|^2 / 2, which takes one matrix-vector product a pick. The low-precision product of screen.h
+// computes it, and close calls are settled in double.
 #include "isa.h"
 #include "rows.h"
 #include "screen.h"
@@ -29,7 +30,7 @@ UCL_INLINE void add_scaled(double* __restrict to, const T* __restrict x, double 
   for (int64_t j = 0; j < count; ++j) to[j] += x[j] * scale;
 }
 
-// For a row whose squares overflow or vanish. It is 0 for a row of zeros.
+// Returns 1 / length for a row whose squares overflow or vanish, and 0 for a row of zeros.
 template <class T>
 double inverse_length(const T* x, int64_t count) {
   double largest = 0, square = 0;
@@ -39,7 +40,7 @@ double inverse_length(const T* x, int64_t count) {
   return 1 / largest / __builtin_sqrt(square);
 }
 
-// One thread's scratch, for classes of up to `capacity` rows.
+// Herds classes of up to `capacity` rows, one after another, for one thread.
 template <class T>
 class Herder {
  public:
@@ -59,7 +60,7 @@ class Herder {
     fill<float>(values_, shape_.padded, 0);
   }
 
-  // Returns the first row that is not finite, or -1.
+  // Fills `picks` with `count` of the n `rows`. Returns the first row that is not finite, or -1.
   int64_t herd(const int64_t* rows, int64_t n, int64_t count, int64_t* picks) {
     rows_ = rows, n_ = n;
     if (const int64_t bad = prepare(); bad >= 0) return bad;
@@ -84,6 +85,7 @@ class Herder {
     for (int64_t j = 0, width = shape_.width; j < width; j += kLanes) store(to + j, encode(values + j * kPerCode, kCodeNorm));
   }
 
+  // Encodes the class's unit rows and takes their mean. Returns a row that is not finite, or -1.
   int64_t prepare() {
     const int64_t d = shape_.features, width = shape_.width;
     fill<double>(mean_, d, 0);
@@ -113,6 +115,7 @@ class Herder {
     return -1;
   }
 
+  // Returns the place in the class of the row to pick next.
   int64_t choose() {
     const int64_t d = shape_.features, padded = round_up(n_, kBlock);
     const double length = __builtin_sqrt(dot<double, double>(residual_, residual_, d));

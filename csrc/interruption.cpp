@@ -1,3 +1,4 @@
+// Implements interruption.h.
 #include "interruption.h"
 
 #include <sched.h>
@@ -10,7 +11,7 @@ constexpr double kSecondsBetweenQuestions = 0.1;
 
 thread_local Interruption* current = nullptr;
 
-// This one is read for every item of a loop, and need only be right to a few milliseconds.
+// This clock is read for every item of a loop, and need only be right to a few milliseconds.
 #ifdef CLOCK_MONOTONIC_COARSE
 constexpr clockid_t kCheapClock = CLOCK_MONOTONIC_COARSE;
 #else

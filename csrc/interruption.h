@@ -1,4 +1,4 @@
-// Ctrl-C for every kernel. A kernel runs without Python's lock, so Python cannot raise inside it.
+// Lets Ctrl-C stop any kernel. A kernel runs without the GIL, so Python cannot raise inside it.
 // Each loop of parallel.h calls stop_if_interrupted between its items, and so does any loop that
 // can run long within one item. That unwinds the kernel, whose outputs are then thrown away.
 //
@@ -11,7 +11,7 @@ namespace ucl {
 
 struct Interrupted {};
 
-// One call's watch for Ctrl-C. Only the calling thread may ask Python, ten times a second.
+// Watches for Ctrl-C during one call. Only the calling thread asks Python, ten times a second.
 class Interruption {
  public:
   explicit Interruption(bool (*ask)());
@@ -24,7 +24,7 @@ class Interruption {
   bool seen_ = false;
 };
 
-// While it lives, this thread stops for that interruption.
+// Makes this thread stop for `interruption`, for as long as the scope lives.
 class InterruptibleScope {
  public:
   explicit InterruptibleScope(Interruption* interruption);
@@ -38,7 +38,7 @@ class InterruptibleScope {
 Interruption* current_interruption();
 void stop_if_interrupted();  // throws Interrupted
 
-// Keeps the calling thread asking while the others finish their last items.
+// Keeps the calling thread watching for Ctrl-C while the others finish their last items.
 void watch_until_zero(const int& busy_threads);
 
 }  // namespace ucl

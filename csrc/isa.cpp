@@ -1,3 +1,4 @@
+// Collects one instruction set's kernels, in the order of `Kernels` in api.h.
 #include "isa.h"
 
 namespace ucl::UCL_ISA {

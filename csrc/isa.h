@@ -1,4 +1,4 @@
-// The kernels of one instruction set. CMake compiles their sources once for each UCL_ISA.
+// Declares the kernels of one instruction set. CMake compiles their sources once for each UCL_ISA.
 // Those sources keep their helpers in anonymous namespaces and use no STL code, so that the linker
 // has no shared inline function to merge across instruction sets.
 #pragma once

@@ -1,4 +1,4 @@
-// K-means: seeds and runs each restart of each problem, and keeps the best.
+// Runs K-means: it seeds and runs each restart of each problem, and keeps the best.
 #include "isa.h"
 #include "lloyd.h"
 #include "seeding.h"
@@ -38,7 +38,8 @@ KMeansReport fit_problem(const KMeansJob& job, int64_t index, int threads) {
   if (problem.moments.bad_row >= 0) return {index * n + problem.moments.bad_row, k};
   const double tolerance = job.tol > 0 ? job.tol * problem.moments.variance / d : 0;
 
-  // Short iterations are better spread run by run, where threads never wait for one another.
+  // If iterations are short, each thread takes whole runs, so that threads never wait for each
+  // other.
   const bool across = job.n_runs >= threads && search_work(k, d) * n < 2e6 * threads;
   const int inner = across ? 1 : threads;
   int64_t* labels = job.labels + index * n;

@@ -1,4 +1,4 @@
-// Lloyd's algorithm, with the same steps as the plain one and less work in each.
+// Runs Lloyd's algorithm, with the same steps as the plain one and less work in each.
 //
 // - A row keeps the margin by which its centroid was nearest, less what the centroids have moved
 //   since. While that is positive the row is skipped (Hamerly's bounds, as one number).
@@ -12,7 +12,7 @@
 namespace ucl {
 namespace {
 
-// What all runs on one set of points share.
+// Holds what all runs on one set of points share.
 template <class T>
 struct Problem {
   // The codes are kept twice, by row and by tile, which takes the room of float32 points. Inputs
@@ -55,6 +55,7 @@ struct Problem {
   Buffer<Vec<Code>> tiles;
 };
 
+// Holds the state of one run. It is used again for the next restart.
 template <class T>
 class Lloyd {
  public:
@@ -147,8 +148,9 @@ class Lloyd {
     return moved;
   }
 
-  // Wears down the margins, lists the rows that have none left, and returns their number. Where
-  // that is most of them, searching all is quicker than gathering, and all are listed.
+  // Lowers each margin by what the centroids have moved, lists the rows with no margin left, and
+  // returns their number. If that is most of them, searching all is quicker than gathering, and all
+  // are listed.
   int64_t list_open_rows(int64_t begin, int64_t end, int64_t* open) {
     const int32_t* const label = labels;
     float *const margin = margins_, *const erosion = erosion_ + 1;  // a label of -1 reads the spare entry
@@ -173,6 +175,7 @@ class Lloyd {
     return count;
   }
 
+  // Labels the rows of one chunk, lists those that changed cluster, and returns their number.
   int32_t assign_chunk(int64_t begin, RowReader<T>& read, Nearest<T>& nearest) {
     const int64_t end = min(n_, begin + chunk_), width = problem_.frame.shape.width;
     int64_t open[kMaxChunk + 2 * kTile];
@@ -210,6 +213,7 @@ class Lloyd {
     return moved;
   }
 
+  // Moves the listed rows between the sums. Each thread owns a range of clusters.
   void apply_moves(int64_t moved) {
     const int owners = int(min<int64_t>(k_, threads_for(double(moved) * (d_ + 32), threads_)));
     parallel(owners, owners, [&](Items items) {
@@ -218,7 +222,7 @@ class Lloyd {
       for (int64_t owner; items.next(owner);) {
         const uint32_t low = uint32_t(k_ * owner / owners), span = uint32_t(k_ * (owner + 1) / owners) - low;
         for (int64_t i = 0; i < chunks_; ++i) {
-          // Listed first, with no branch: whose cluster a row leaves or joins cannot be predicted.
+          // The changes are listed first, without a branch, since their owner cannot be predicted.
           int64_t count = 0;
           for (const Move *move = moves_ + i * chunk_, *end = move + move_counts_[i]; move < end; ++move) {
             const int64_t row = i * chunk_ + move->offset;
@@ -284,7 +288,7 @@ class Lloyd {
       if (stale[labels[i]]) sums_.add(labels[i], read(i), problem_.weight(i));
   }
 
-  // Returns the sum of the squared shifts.
+  // Moves the centroids of changed clusters, and returns the sum of their squared shifts.
   double move_centroids() {
     remake_stale_sums();
     int64_t count = 0;

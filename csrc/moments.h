@@ -1,4 +1,5 @@
-// The mean and spread of a matrix's rows, which place the screen and scale K-means' tolerance.
+// Computes the mean and variance of a matrix's rows, which centre and scale the codes of screen.h,
+// and scale K-means' tolerance.
 #pragma once
 
 #include "rows.h"
@@ -9,7 +10,8 @@ namespace {
 template <class T>
 struct Moments {
   Moments(const Matrix& rows, int threads) : mean(rows.cols) {
-    // A fixed number of partial sums, about the first row so that the variance does not cancel.
+    // The number of partial sums does not depend on the threads. They are about the first row, so
+    // that the variance does not cancel.
     const int64_t n = rows.rows, d = rows.cols, stride = round_up(d + 1, 8);
     const int64_t parts = min<int64_t>(64, ceil_div(n, 512));
     Buffer<double> origin(d), partial(parts * stride);
@@ -39,7 +41,7 @@ struct Moments {
     }
   }
 
-  // Scales a typical centred row to length 1.
+  // Returns the factor that scales a typical centred row to length 1.
   T gain() const {
     const double limit = sizeof(T) == 4 ? 1e37 : 1e150;
     return variance > 0 && variance < kInf ? T(max(1 / limit, min(limit, 1 / __builtin_sqrt(variance)))) : 1;

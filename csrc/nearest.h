@@ -1,4 +1,5 @@
-// The nearest centroid of each row: the screen names it, and exact distances settle close calls.
+// Finds each row's nearest centroid by the low-precision product of screen.h (the "screen"), and
+// settles close calls by exact distances.
 //
 // |x - c|^2 = |x|^2 + (|c|^2 - 2 |x| |c| cos). The screen gives the bracket a lower bound, the
 // "score", and the truth is at most the score's "doubt" above it. A centroid whose score is above
@@ -11,7 +12,7 @@
 namespace ucl {
 namespace {
 
-// Where rows are encoded from.
+// Holds the centre and the gain that rows are encoded with.
 template <class T>
 struct Frame {
   Frame(const Moments<T>& moments, int64_t features) : shape(features), centre(moments.mean), gain(moments.gain()) {}
@@ -22,7 +23,7 @@ struct Frame {
   T gain;
 };
 
-// Centroids, encoded and interleaved panel by panel.
+// Holds the centroids' codes, interleaved in panels of kPanel centroids.
 template <class T>
 class Panels {
  public:
@@ -53,7 +54,7 @@ class Panels {
           const int64_t c = which(first + r);
           Code* to = codes + (c - c % kPanel) * shape.steps + c % kPanel;
           for (int64_t j = 0; j < shape.steps; ++j) to[j * kPanel] = rows[r * shape.width + j];
-          // One that could not be encoded scores -inf with infinite doubt: always a close call.
+          // A centroid that could not be encoded scores -inf, and so is always measured exactly.
           const bool encoded = lengths[r] == lengths[r];
           norms[c] = encoded ? lengths[r] : 0;
           offsets[c] = encoded ? lengths[r] * lengths[r] * (1 - sum_error(shape.features)) : float(-kInf);
@@ -73,7 +74,7 @@ class Panels {
   Buffer<float> norms, offsets;
 };
 
-// Up to kTile encoded rows, across the lanes.
+// Holds the codes of up to kTile rows, with one row in each lane.
 template <class T>
 class Tile {
  public:
@@ -112,7 +113,8 @@ class Tile {
     for (int v = 0; v < kTileVectors; ++v) norms[v] = load(lengths + v * kLanes);
   }
 
-  // The products with centroids [begin, end), whole panels, as products[(c - begin) * kTileVectors + v].
+  // Multiplies the tile with the centroids [begin, end), which are whole panels, and writes
+  // products[(c - begin) * kTileVectors + v].
   UCL_INLINE void multiply_by(const Panels<T>& panels, int64_t begin, int64_t end, Vec<Code>* products) const {
     const CodeShape& shape = panels.frame.shape;
     // Starting the sums at the error bound makes each cosine an upper bound.
@@ -121,14 +123,14 @@ class Tile {
                                    start, products);
   }
 
-  // A centroid's scores, from its products with vector v of the tile.
+  // Returns a centroid's scores, from its products with vector v of the tile.
   UCL_INLINE Floats score(int v, Vec<Code> products, float length, float offset) const {
     return offset - __builtin_convertvector(products, Floats) * length * (norms[v] * (2 / (kCodeNorm * kCodeNorm)));
   }
 
-  // The most that a centroid may score and still be as near as one with this score and length.
-  // Besides the screen's doubt it allows for the rounding of the exact distances themselves, so
-  // the screen never decides what they might decide otherwise.
+  // Returns the most that a centroid may score and still be as near as one with this score and
+  // length. Besides the screen's error it allows for the rounding of the exact distances
+  // themselves, so the screen never decides what they might decide otherwise.
   UCL_INLINE Floats ceiling(const CodeShape& shape, int v, Floats score, Floats length) const {
     const Floats reach = norms[v] + length;
     return score + 4.01f * shape.cosine_error * norms[v] * length + 4 * sum_error(shape.features) * reach * reach + 1e-22f;
@@ -144,7 +146,7 @@ class Tile {
   Buffer<Code> rows_;
 };
 
-// One thread's search.
+// Searches the centroids for one tile of rows at a time, for one thread.
 template <class T>
 class Nearest {
  public:
@@ -177,6 +179,7 @@ class Nearest {
   float margins[kTile];  // how much further, at least, the second nearest centroid is, times the gain
 
  private:
+  // Finds each row's two lowest scores, and the centroid that has the lowest.
   __attribute__((noinline)) void rank() {
     const Vec<Code>* products = products_;
     tile.multiply_by(panels_, 0, panels_.padded, products_);
@@ -195,6 +198,7 @@ class Nearest {
       best_[v] = best[v], second_[v] = second[v], store(labels + v * kLanes, label[v]);
   }
 
+  // Labels the rows in the bits of `open` by exact distances to the centroids within `ceiling`.
   template <class Row>
   __attribute__((noinline)) void settle(Row row, int v, unsigned open, Floats ceiling) {
     const int64_t d = panels_.frame.shape.features;
@@ -216,7 +220,7 @@ class Nearest {
   Floats best_[kTileVectors], second_[kTileVectors];
 };
 
-// About how many vector instructions the search of one row takes.
+// Returns about how many vector instructions the search of one row takes.
 inline double search_work(int64_t n_clusters, int64_t n_features) {
   return double(n_clusters + 8) * (n_features + 8) / kLanes;
 }

@@ -1,4 +1,4 @@
-// The neighbour searches of ucl_fast._native.
+// Adds the exact neighbour search and NN-descent to ucl_fast._native.
 #include <memory>
 #include <numeric>
 
@@ -36,7 +36,8 @@ int64_t neighbours(const Input& bank, const ArrayOf<const int64_t>& ids, bool co
   return run(&Kernels::neighbours, job, threads);
 }
 
-// The rows' codes and their lists of links, which never leave C++ and so need no checks.
+// Owns an NN-descent graph: the rows' codes and their lists of links. These never leave C++, and so
+// need no checks.
 class Descent {
  public:
   Descent(const Input& rows, bool cosine, int threads)
@@ -57,7 +58,7 @@ class Descent {
     std::vector<int32_t> links(job_.bank.count * width, -1);
     std::vector<float> distances(links.size(), __builtin_inff());
     for (int64_t i = 0; i < job_.bank.count; ++i)
-      for (int64_t j = 0, at = i * job_.width; j < job_.width; ++j)  // each is marked as not yet used
+      for (int64_t j = 0, at = i * job_.width; j < job_.width; ++j)  // each link is marked as new
         links[i * width + j] = links_[at + j] | 1, distances[i * width + j] = distances_[at + j];
     links_.swap(links), distances_.swap(distances);
     job_.width = width, job_.links = links_.data(), job_.distances = distances_.data();
@@ -82,7 +83,7 @@ class Descent {
 
  private:
   const Kernels& kernels_;
-  const Input rows_;  // which keeps what the job points to
+  const Input rows_;  // keeps alive the memory that the job points to
   const int threads_;
   std::unique_ptr<void, void (*)(void*)> memory_{nullptr, free};
   std::vector<int64_t> ids_;

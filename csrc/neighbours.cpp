@@ -1,8 +1,9 @@
-// Each query's k nearest rows of a prepared bank, merged into the list that it has so far.
+// Finds each query's k nearest rows of a prepared bank, and merges them into its list so far.
 //
-// The codes give each pair an interval. A row stays a candidate while its interval starts below the
-// k-th lowest end, and exact distances decide among the candidates. Lists are ordered by distance
-// and then by index, so neither the codes nor the threads have a say in the result.
+// The codes give each pair's distance an interval. A row stays a candidate while its interval
+// starts below the k-th lowest upper end, and exact distances decide among the candidates. Lists
+// are ordered by distance and then by index, so the result depends on neither the codes nor the
+// threads.
 #include "bank.h"
 #include "isa.h"
 #include "smallest.h"
@@ -12,7 +13,7 @@ namespace {
 
 constexpr int kQueriesAtOnce = kBytes == 64 ? 6 : 5;
 
-// One thread's search of some panels, for a block of queries.
+// Searches some panels of the bank for a block of queries, on one thread.
 template <class Codes>
 class Search {
   using Word = typename Codes::Word;
@@ -33,7 +34,7 @@ class Search {
         ends_(block * job.k),
         found_(block * job.k) {}
 
-  // `lock` guards these queries' lists.
+  // Searches the panels for `count` queries from `first` on. `lock` guards these queries' lists.
   void run(int64_t first, int64_t count, int64_t first_panel, int64_t end_panel, bool& lock) {
     {
       const SpinLock guard(lock);
@@ -81,7 +82,7 @@ class Search {
     query.count = 0, query.candidates = candidates_ + q * capacity_;
     query.ends = {ends_ + q * job_.k, job_.k, 0}, query.found = {found_ + q * job_.k, job_.k, 0};
     query.limit = scaled(query.farthest);
-    if (query.factor != query.factor) query.sizes.square = float(kNaN);  // below no limit
+    if (query.factor != query.factor) query.sizes.square = float(kNaN);  // so that no row becomes a candidate
   }
 
   float scaled(double distance) const { return float(distance * bank_.gain() * bank_.gain() * (1 + 0x1p-20)) + 1e-22f; }
@@ -106,6 +107,7 @@ class Search {
     }
   }
 
+  // Adds the panel's rows that are within the query's limit as candidates, and tightens the limit.
   __attribute__((noinline)) void keep(Query& query, int64_t panel, const Floats* lows) {
     const Sizes<float> own = query.sizes;
     for (int v = 0; v < kPanelVectors; ++v) {
@@ -141,7 +143,7 @@ class Search {
     if (query.count > capacity_ - 96) measure(query);
   }
 
-  // The likely ones go first, and their distances rule out many of the rest.
+  // Measures the candidates exactly. The likely ones go first, and rule out many of the rest.
   void measure(Query& query) {
     if (!query.count) return;
     queries_.read(query.row, job_.bank.cosine, x_);
@@ -174,7 +176,8 @@ class Search {
     int64_t* ids = job_.indices + query.row * k;
     if (query.factor != query.factor)
       for (int64_t j = 0; j < k; ++j) distances[j] = kNaN, ids[j] = j;
-    // From the back: `old` entries of the list and `size` found ones come before place old + size.
+    // The merge runs from the back: `old` list entries and `size` found ones precede place old +
+    // size.
     for (int64_t old = k; query.found.size;) {
       const bool stays = old > 0 && query.found.top() < Neighbour{distances[old - 1], ids[old - 1]};
       const Neighbour last = stays ? (--old, Neighbour{distances[old], ids[old]}) : query.found.pop();
@@ -201,7 +204,7 @@ int64_t search(const NeighboursJob& job, int threads) {
   threads = threads_for(double(job.count) * (bank.count + 64) * (bank.width + 8) / kLanes, threads);
   // A block's codes and candidates stay in the second-level cache while the bank streams past.
   const int64_t fitting = max<int64_t>(1, 400'000 / (4 * bank.width + 56 * job.k + 512));
-  // Few queries leave the bank's reading as the cost, so then the threads share the bank.
+  // With few queries, reading the bank is the main cost, so the threads split the bank instead.
   const bool few = job.count <= min<int64_t>(fitting, 24 * threads);
   const int64_t parts = few ? min<int64_t>(threads, bank.panels) : 1;
   const int64_t wanted = few ? 1 : round_up(ceil_div(job.count, fitting), threads);

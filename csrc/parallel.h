@@ -1,4 +1,4 @@
-// Scratch memory and parallel loops.
+// Provides scratch memory and parallel loops.
 #pragma once
 
 #include <stdlib.h>
@@ -14,7 +14,7 @@
 namespace ucl {
 namespace {
 
-// Uninitialised memory, aligned to a cache line.
+// Owns uninitialised memory that is aligned to a cache line.
 template <class T>
 class Buffer {
  public:
@@ -100,7 +100,7 @@ void parallel(int threads, int64_t count, Work work) {
   work(Items(shares, n_shares, 0));
 }
 
-// A lock for short, rare sections.
+// Holds a lock for as long as it lives. It spins, so it suits only short, rare sections.
 class SpinLock {
  public:
   explicit SpinLock(bool& flag) : flag_(flag) {

@@ -65,13 +65,13 @@ void convert_row(const Matrix& m, int64_t row, T* to) {
   }
 }
 
-// Asks for the first kilobyte at `start`; the processor's own prefetcher follows on from there.
+// Prefetches up to a kilobyte at `start`; the processor's own prefetcher follows on from there.
 UCL_INLINE void prefetch(const void* start, int64_t bytes) {
   for (int64_t at = 0; at < min<int64_t>(bytes, 1024); at += 64) __builtin_prefetch((const char*)start + at);
 }
 
-// One thread's access to a matrix. Rows that are already contiguous T are read in place; others are
-// converted into one of `slots` rows of scratch, so the matrix is never copied whole.
+// Reads a matrix's rows for one thread. Rows that are already contiguous T are read in place;
+// others are converted into one of `slots` rows of scratch, so the matrix is never copied whole.
 template <class T>
 class RowReader {
  public:
@@ -106,6 +106,7 @@ bool all_finite(const T* values, int64_t count) {
   return sum_lanes(zeros) == 0;
 }
 
+// Writes one value in the output's type, unless the output is not wanted.
 inline void put(const Reals& out, int64_t index, double value) {
   if (!out.data) return;
   if (out.is_double)

@@ -1,4 +1,4 @@
-// Softmax scores. With m the row's maximum, y = (z - m) log2(e) / T and S the sum of 2^y:
+// Computes softmax scores. With m the row's maximum, y = (z - m) log2(e) / T and S the sum of 2^y:
 //   max softmax = 1 / S,   energy = -(m + T ln S),   entropy = ln S - ln 2 * sum(y 2^y) / S.
 // A row comes from memory once; the sums read it again from the cache. Rows go in groups of one
 // vector's width, so that the reductions and the logarithm are shared.
@@ -38,7 +38,7 @@ class Scorer {
     if (narrow) {
       UCL_UNROLL for (int r = 0; r < W; ++r) lanes[r] = load_first(rows[r], int(classes_), T(-kInf));
       transpose(lanes);
-    } else if (tempered && count == W) {  // where there are sums, they show a NaN at no cost
+    } else if (tempered && count == W) {  // the sums will show any NaN, so it is not looked for here
       max_by_lane_of_rows(rows, classes_, lanes);
     } else {
       for (int r = 0; r < W; ++r)
@@ -105,7 +105,7 @@ class Scorer {
     }
   }
 
-  // A row that holds a NaN, or whose maximum is infinite, scores as it does in torch.
+  // Scores a row that holds a NaN, or whose maximum is infinite, as torch does.
   void score_special(int64_t index, const T* row) const {
     int64_t best = 0;
     for (int64_t j = 1; j < classes_ && row[best] == row[best]; ++j)

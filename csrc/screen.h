@@ -1,4 +1,4 @@
-// A fast, low-precision dot product with a known error bound.
+// Provides the "screen": a fast, low-precision dot product with a known error bound.
 //
 // A row x is stored as its norm and a code: x / |x| * kCodeNorm, rounded to int16. x86 multiplies
 // int16 pairs at twice its float rate, and Cauchy-Schwarz keeps a sum of products inside int32.
@@ -19,7 +19,7 @@ constexpr float kCodeNorm = 32000;
 using Code = int32_t;
 constexpr int kPerCode = 2;
 
-// The code of 2 * kLanes values. Feature j shares its lane with feature j + kLanes.
+// Returns the code of 2 * kLanes values. Feature j shares its lane with feature j + kLanes.
 UCL_INLINE Vec<Code> encode(const float* values, float scale) {
   const auto rounded = [&](int at) { return (Vec<uint32_t>)(load(values + at) * scale + 0x1.8p23f); };
   return (Vec<Code>)((rounded(0) & 0xffff) | rounded(kLanes) << 16);
@@ -34,12 +34,13 @@ UCL_INLINE Vec<Code> encode(const float* values, float scale) { return load(valu
 UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) { return sum + a * b; }
 #endif
 
-// A tile holds rows across the lanes, so that a search over what they are compared with needs no
-// horizontal step. A panel is as many of those as the remaining registers take.
+// A tile holds kTile rows, one in each lane, so that taking a minimum over centroids needs no step
+// across lanes. A panel is as many centroids as the remaining registers can hold sums for.
 constexpr int kTileVectors = 2;
 constexpr int kTile = kTileVectors * kLanes;
 constexpr int kPanel = kBytes == 64 ? 10 : 5;
 
+// Holds the sizes of a row's code, and the bound on the error of a cosine from two codes.
 struct CodeShape {
   explicit CodeShape(int64_t n_features)
       : features(n_features),
@@ -53,7 +54,7 @@ struct CodeShape {
   int64_t features;
   int64_t padded;  // features, with zeros up to whole vectors of codes
   int64_t width;   // codes in a row
-  int64_t steps;   // those of them that can be other than zero
+  int64_t steps;   // the codes that can be nonzero
   float cosine_error;
 };
 
@@ -122,7 +123,7 @@ class Encoder {
   Buffer<float> values_;
 };
 
-// Turns the codes of kLanes rows so that each row has a lane: vector j goes to to[j * stride].
+// Transposes the codes of kLanes rows so that each row has a lane: vector j goes to to[j * stride].
 template <class Row>
 UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, Vec<Code>* to, int stride) {
   const Code* rows[kLanes];
@@ -135,8 +136,8 @@ UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, Vec<Code>* to, int str
   }
 }
 
-// The inner loop of every search: `start` plus the products of a tile with consecutive panels.
-// It is never inlined, so that it has all registers to itself.
+// Writes `start` plus the products of a tile with consecutive panels. This is the inner loop of
+// assignment and herding, and it is never inlined, so that it has all registers to itself.
 template <int kVectors, int kCount>
 __attribute__((noinline)) void multiply(const Vec<Code>* tile, const Code* panel, int64_t n_panels, int64_t steps,
                                         Code start, Vec<Code>* products) {

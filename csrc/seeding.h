@@ -1,5 +1,5 @@
-// Greedy k-means++: each centre is the best of a few rows, drawn in proportion to their squared
-// distance from the centres so far.
+// Seeds K-means by greedy k-means++: each centre is the best of a few rows, drawn in proportion to
+// their squared distance from the centres so far.
 #pragma once
 
 #include "rows.h"
@@ -26,7 +26,7 @@ class Seeder {
         costs_((trials_ + 1) * parts_ * kPart),
         totals_((trials_ + 1) * parts_) {}
 
-  // `draws` is (n_clusters, n_trials).
+  // Fills `centroids`, from uniform `draws` (n_clusters, n_trials).
   template <class Out>
   void seed(const double* draws, int64_t n_clusters, Out* centroids) {
     Buffer<int64_t> rows(trials_);
@@ -75,7 +75,7 @@ class Seeder {
     return sum;
   }
 
-  // Row 0 when every row sits on a centre already.
+  // Draws a row in proportion to its weighted cost, or row 0 if every row sits on a centre.
   int64_t draw_row(double uniform) const {
     const double* parts = totals(current_);
     double left = uniform * total(current_);

@@ -1,4 +1,4 @@
-// The k-th largest of some finite values, with no sort.
+// Finds the k-th largest of some finite values, with no sort.
 // A count of the values above a guess takes one instruction a vector, so bisection on the guess's
 // bits beats a partition while the values are in the cache. Longer runs are first cut down to those
 // between two bounds from a sample.
@@ -36,7 +36,7 @@ int64_t count_at_least(const T* x, int64_t n, T bound) {
   return count;
 }
 
-// The largest value below `bound`, or minus infinity.
+// Returns the largest value below `bound`, or minus infinity.
 template <class T>
 T largest_below(const T* x, int64_t n, T bound) {
   Vec<T> best = splat(T(-kInf));
@@ -51,6 +51,7 @@ T smallest_from(const T* x, int64_t n, T bound) {
   return -max_lanes(-best);
 }
 
+// Returns the k-th largest value, by bisection on integer keys that sort as the values do.
 template <class T>
 T bisect(const T* x, int64_t n, int64_t k) {
   using Key = Lane<Bits<T>>;  // unsigned, and in the order of the values
@@ -71,7 +72,7 @@ T bisect(const T* x, int64_t n, int64_t k) {
   return value_of(low);
 }
 
-// k counts from 1. The sample decides only how long this takes, never the result.
+// Returns the k-th largest value, with k from 1. The sample affects the time, never the result.
 template <class T>
 T kth_largest(const T* x, int64_t n, int64_t k) {
   if (n <= kMostBisected) return bisect(x, n, k);

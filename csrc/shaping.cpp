@@ -11,7 +11,7 @@ struct Sums {
   double all, above;
 };
 
-// Of max(x, floor): over all values, and of their excess over `bound`.
+// Returns the sum of max(x, floor), and the sum of the values' excess over `bound`.
 template <class T>
 Sums sums_of(const T* x, int64_t n, double floor, double bound) {
   constexpr int W = kWidth<double>;
@@ -26,14 +26,14 @@ Sums sums_of(const T* x, int64_t n, double floor, double bound) {
   return sums;
 }
 
-// Values that equal `bound` are among the k largest only before this place.
+// Returns the place before which values that equal `bound` are among the k largest.
 template <class T>
 int64_t end_of_ties(const T* x, int64_t n, int64_t k, T bound) {
   for (int64_t spare = count_at_least(x, n, bound) - k; spare > 0;) spare -= x[--n] == bound;
   return n;
 }
 
-// x * factor + offset where keep(x), and zero elsewhere.
+// Writes x * factor + offset where keep(x), and zero elsewhere.
 template <class T, class Keep>
 void write_kept(const T* x, int64_t n, T factor, T offset, T* out, Keep keep) {
   int64_t j = 0;
@@ -93,7 +93,7 @@ void shape_all(const ShapingJob& job, int threads) {
 
 constexpr int64_t kTogether = 16;  // a cache line of a transposed matrix
 
-// Rows `first` to `first + count` of a matrix whose columns are contiguous, `pitch` apart.
+// Copies `count` rows from `first` on to `to`, `pitch` apart, from a column-major matrix.
 template <class T>
 void read_across(const Matrix& m, int64_t first, int64_t count, T* to, int64_t pitch) {
   const int64_t size = item_size(m.dtype);
@@ -125,7 +125,7 @@ void rank_all(const RanksJob& job, int threads) {
           const int64_t k = job.ranks[q];
           if (!finite)
             out[q] = T(kNaN);
-          else if (n <= kMostBisected && q > 0 && k == job.ranks[q - 1] + 1)  // as a quantile asks
+          else if (n <= kMostBisected && q > 0 && k == job.ranks[q - 1] + 1)  // the next rank, as for a quantile
             out[q] = count_at_least(x, n, out[q - 1]) >= k ? out[q - 1] : largest_below(x, n, out[q - 1]);
           else
             out[q] = kth_largest(x, n, k);

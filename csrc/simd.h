@@ -1,4 +1,4 @@
-// Vectors of the build's width, in GCC/Clang vector extensions. All intrinsics are in this file.
+// Defines vectors of the build's width, in GCC/Clang vector extensions. All intrinsics are here.
 #pragma once
 
 #include <stdint.h>
@@ -44,7 +44,7 @@ constexpr int kLanes = kWidth<float>;
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-// Both give `b` when either side is NaN, as the x86 instructions do.
+// max and min return `b` when either side is NaN, as the x86 instructions do.
 template <class V>
 UCL_INLINE V max(V a, V b) {
 #if UCL_VECTOR_BYTES == 64
@@ -89,7 +89,7 @@ UCL_INLINE Vec<T> lane_numbers() {
   return v;
 }
 
-// The first `count` lanes from memory and `fill` in the rest. Nothing past them is touched.
+// Loads the first `count` lanes, and puts `fill` in the rest. No memory past them is touched.
 template <class T>
 UCL_INLINE Vec<T> load_first(const T* from, int count, T fill = 0) {
 #if UCL_VECTOR_BYTES == 64
@@ -106,7 +106,7 @@ UCL_INLINE Vec<T> load_first(const T* from, int count, T fill = 0) {
 #endif
 }
 
-// kWidth<double> values of either type, as doubles.
+// Loads kWidth<double> values of either type as doubles.
 UCL_INLINE Doubles load_doubles(const double* from) { return load(from); }
 UCL_INLINE Doubles load_doubles(const float* from) {
 #if UCL_VECTOR_BYTES == 32
@@ -151,8 +151,8 @@ UCL_INLINE Floats sqrt(Floats v) {
 }
 
 #if UCL_VECTOR_BYTES >= 32
-// sum + the two products of the int16 pairs in each lane. The addition is in assembly because GCC
-// otherwise copies each sum to another register at each step.
+// Returns sum plus the two products of the int16 pairs in each lane. The addition is in assembly
+// because GCC otherwise copies each sum to another register at each step.
 UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 #if UCL_VECTOR_BYTES == 32
   asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
@@ -167,7 +167,7 @@ UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
 }
 
 #if defined(UCL_VNNI) && !defined(UCL_EMULATE_AVX512)
-// sum + the four products of a's unsigned and b's signed bytes in each lane.
+// Returns sum plus the four products of a's unsigned and b's signed bytes in each lane.
 UCL_INLINE Ints add_quad_products(Ints sum, Ints a, Ints b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
@@ -179,8 +179,9 @@ UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {
 }
 #endif
 
-// One stage of a butterfly between vectors kStep apart. Long steps swap 128-bit blocks and short
-// ones interleave inside a block, so that each is one instruction on x86 and on Arm.
+// Returns the source of a lane, in one stage of a butterfly between vectors kStep apart. Long steps
+// swap 128-bit blocks and short ones interleave inside a block, so that each is one instruction on
+// x86 and on Arm.
 template <int kCount, int kBlock, int kStep>
 constexpr int butterfly_source(int lane, bool high) {
   if (kStep >= kBlock) return (lane & kStep ? kCount + lane - kStep : lane) + (high ? kStep : 0);

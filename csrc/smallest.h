@@ -1,4 +1,4 @@
-// The nearest of the rows that a search meets.
+// Provides the bounded heap in which a search keeps its nearest rows.
 #pragma once
 
 #include "simd.h"
@@ -14,7 +14,7 @@ struct Neighbour {
   }
 };
 
-// The k smallest of the values that it was given: a max-heap, once it is full.
+// Keeps the k smallest of the values added to it, as a max-heap.
 template <class T>
 struct Smallest {
   T* values;

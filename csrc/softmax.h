@@ -1,4 +1,4 @@
-// The sums behind a softmax, with vector exp and log.
+// Computes the sums that a softmax needs, with vector exp and log.
 #pragma once
 
 #include "simd.h"
@@ -16,8 +16,8 @@ constexpr int kBias = sizeof(T) == 4 ? 127 : 1023;
 template <class T>
 constexpr T kRounder = T(uint64_t(3) << (kMantissa<T> - 1));
 
-// The coefficients of 2^f on [-1/2, 1/2], lowest first. For float, a minimax fit with a relative
-// error of 9e-8; for double, the Taylor series, whose first dropped term is 2e-16.
+// Holds the coefficients of 2^f on [-1/2, 1/2], lowest first. For float they are a minimax fit with
+// a relative error of 9e-8; for double, the Taylor series, whose first dropped term is 2e-16.
 template <class T>
 struct Exp2Terms {
   static constexpr int kDegree = sizeof(T) == 4 ? 5 : 12;
@@ -28,8 +28,9 @@ struct Exp2Terms {
   }
 };
 
-// 2^y for y in [-kBias, 0]: exactly 1 and 0 at the ends, and NaN for NaN. One exp is a chain of some
-// 40 cycles, too long for the processor to overlap by itself, so kCount of them go step by step.
+// Computes 2^y for y in [-kBias, 0]: exactly 1 and 0 at the ends, and NaN for NaN. One exp is a
+// chain of some 40 cycles, too long for the processor to overlap by itself, so kCount of them are
+// interleaved.
 template <class T, int kCount>
 UCL_INLINE void exp2(const Vec<T> (&y)[kCount], Vec<T> (&result)[kCount]) {
   constexpr T shifter = kRounder<T> + kBias<T>;
@@ -44,7 +45,7 @@ UCL_INLINE void exp2(const Vec<T> (&y)[kCount], Vec<T> (&result)[kCount]) {
   UCL_UNROLL for (int u = 0; u < kCount; ++u) result[u] = p[u] * (Vec<T>)((Bits<T>)result[u] << kMantissa<T>);
 }
 
-// 2 atanh(s) / s, up to the power kLast - 1 of s.
+// Returns the series of 2 atanh(s) / s up to the power kLast - 1 of s, given the square of s.
 template <class T, int kLast>
 UCL_INLINE Vec<T> atanh_series(Vec<T> square) {
   Vec<T> series = splat(T(2.0 / kLast));
@@ -52,7 +53,7 @@ UCL_INLINE Vec<T> atanh_series(Vec<T> square) {
   return series;
 }
 
-// ln x for a finite x of at least 1. With x = 2^e m, it is e ln 2 + 2 atanh((m - 1) / (m + 1)).
+// Returns ln x for a finite x >= 1. With x = 2^e m, it is e ln 2 + 2 atanh((m - 1) / (m + 1)).
 template <class T>
 UCL_INLINE Vec<T> log(Vec<T> x) {
   const Bits<T> e = ((Bits<T>)x - (Bits<T>)splat(T(0.7071067811865476))) >> kMantissa<T>;
@@ -61,7 +62,8 @@ UCL_INLINE Vec<T> log(Vec<T> x) {
   return ((Vec<T>)((Bits<T>)splat(kRounder<T>) + e) - kRounder<T>) * T(kLn2) + series * s;
 }
 
-// Lanes whose maximum is the row's. With kWatchNaN, a row that holds a NaN gives NaN in all lanes.
+// Returns a vector whose largest lane is the row's maximum. With kWatchNaN, a row that holds a NaN
+// gives NaN in all lanes.
 template <bool kWatchNaN, class T>
 UCL_INLINE Vec<T> max_by_lane(const T* row, int64_t count) {
   constexpr int W = kWidth<T>;
@@ -82,7 +84,7 @@ UCL_INLINE Vec<T> max_by_lane(const T* row, int64_t count) {
   return max(a, b);
 }
 
-// The same for a vector's width of rows, with no watch for NaN.
+// Does what max_by_lane does for kWidth<T> rows at once, without looking for NaN.
 template <class T>
 UCL_INLINE void max_by_lane_of_rows(const T* const* rows, int64_t count, Vec<T>* lanes) {
   constexpr int W = kWidth<T>, kRows = W < 8 ? W : 8;  // as many pointers as the registers hold
@@ -97,7 +99,7 @@ UCL_INLINE void max_by_lane_of_rows(const T* const* rows, int64_t count, Vec<T>*
   }
 }
 
-// With y = (z - top) * scale: lanes that add up to the sum of 2^y, and to the sum of y 2^y.
+// Holds lanes that add up to the sum of 2^y and to the sum of y 2^y, with y = (z - top) * scale.
 template <class T>
 struct ExpSums {
   Vec<T> plain{}, weighted{};
@@ -121,7 +123,7 @@ UCL_INLINE void prefetch_ahead(const void* at, intptr_t ahead) { __builtin_prefe
 // takes more terms than this.
 constexpr int64_t kTerms = 32;
 
-// The sums of four rows of at most kTerms vectors each.
+// Adds up the sums of four rows of at most kTerms vectors each.
 template <bool kWeighted, class T>
 UCL_INLINE void exp_sums_of_four(const T* const* rows, int64_t count, const T* tops, T scale, intptr_t ahead,
                                  ExpSums<T> (&sums)[4]) {
@@ -156,8 +158,8 @@ UCL_INLINE ExpSums<T> exp_sums_of_run(const T* row, int64_t count, T row_top, T 
   return {sums[0].plain + sums[1].plain, sums[0].weighted + sums[1].weighted};
 }
 
-// The memory `ahead` bytes further on is prefetched meanwhile, so that the next rows arrive while
-// these are computed.
+// Returns the sums of one row. The memory `ahead` bytes further on is prefetched meanwhile, so that
+// the next rows arrive while this one is computed.
 template <bool kWeighted, class T>
 UCL_INLINE ExpSums<T> exp_sums(const T* row, int64_t count, T top, T scale, intptr_t ahead = 0) {
   constexpr int64_t kRun = 2 * kTerms * kWidth<T>;  // runs are added with Kahan's compensation
@@ -198,7 +200,7 @@ __attribute__((noinline)) ExpSums<T> exp_sums_by_row(const T* const* rows, int c
   return {sum_each(plain), kWeighted ? sum_each(weighted) : Vec<T>{}};
 }
 
-// The first index that holds `value`, which must be in the row.
+// Returns the first index that holds `value`, which must be in the row.
 template <class T>
 UCL_INLINE int64_t find_first(const T* row, int64_t count, T value) {
   for (int64_t j = 0; j < count; j += kWidth<T>) {

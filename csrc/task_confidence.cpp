@@ -1,4 +1,4 @@
-// Task confidence: max softmax(z / |W|) over (the winning task's entropy + 1e-5).
+// Computes task confidence: max softmax(z / |W|) over (the winning task's entropy + 1e-5).
 // Beside that 1e-5, five right digits need the entropy to within 1e-10, so the winning task is in
 // double. The sum over all classes, which is most of the work, is in float wherever that is enough.
 #include "isa.h"
@@ -8,6 +8,7 @@
 namespace ucl::UCL_ISA {
 namespace {
 
+// Returns one row's confidence in double, from logits that are already divided by the norms.
 double confidence_of(const double* z, int64_t classes, const int64_t* task_ends) {
   const double top = max_lanes(max_by_lane<true>(z, classes));
   if (!__builtin_isfinite(top)) return kNaN;
@@ -64,7 +65,7 @@ class Scorer {
     double log_size;
   };
 
-  // Returns the rows that it is not sure of, as bits.
+  // Scores the rows in float, and returns as bits those that must be done again in double.
   unsigned score_in_float(int64_t first, int count) {
     const float *logits[kLanes], *rows[kLanes];
     Floats lanes[kLanes];
@@ -89,6 +90,7 @@ class Scorer {
     return left;
   }
 
+  // Writes z / norm to `to`, and returns a vector whose largest lane is its maximum.
   UCL_INLINE Floats correct(const float* z, float* to) const {
     const int64_t last = pitch_ - kLanes;
     const float* inverses = inverses_;
@@ -102,7 +104,7 @@ class Scorer {
     return top;
   }
 
-  // The task of the one class that reaches `least`, or null if there are none or several.
+  // Returns the task of the one class that reaches `least`, or null if there are none or several.
   UCL_INLINE const Task* winning_task(const float* row, float least) const {
     Ints found{}, index = lane_numbers<int32_t>() + (1 << 22);  // the high bits count them
     for (int64_t j = 0; j < pitch_; j += kLanes, index += kLanes) found = load(row + j) >= least ? min(found + index, splat(1 << 23)) : found;
@@ -110,7 +112,8 @@ class Scorer {
     return sum >> 22 == 1 && sum - (1 << 22) < classes_ ? tasks_ + (sum - (1 << 22)) : nullptr;
   }
 
-  // The float maximum is within rounding of the true one, and an entropy is the same from either.
+  // Takes the winning tasks' entropies in double, and writes the confidences. The float maximum is
+  // within rounding of the true one, and an entropy is the same from either.
   UCL_INLINE void finish(int64_t first, int count, const float* const* logits, const Task* const* tasks,
                          const float* tops, const float* totals) {
     int64_t longest = 0;
@@ -146,7 +149,7 @@ class Scorer {
   RowReader<float> read_;
   Buffer<float> inverses_, corrected_;
   Buffer<double> wide_inverses_, wide_;
-  Buffer<Task> tasks_;  // each class's
+  Buffer<Task> tasks_;  // the task of each class
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// ResNet-32's three widths as constants, so that a loop over the channels unrolls.
+// Turns ResNet-32's three widths into constants, so that a loop over the channels unrolls.
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-// The transforms of Winograd's F(4 x 4, 3 x 3), on vectors of channels (Lavin and Gray 2016).
+// Defines the transforms of Winograd's F(4 x 4, 3 x 3) on channel vectors (Lavin and Gray 2016).
 //
 // A filter of 3 and a line of 6 inputs are taken to their values at the points 0, +-a, +-b and
 // infinity. There, 6 products give 4 outputs, which directly take 12. With a = 1 / b = sqrt(1 / 2)
@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kSide = 4, kSpan = 6, kPoints = kSpan * kSpan;
 constexpr float kA = 0.70710678118654752f, kB = 2 * kA;
-// One over the product of a point's distances to the other finite points.
+// Each of these is one over the product of a point's distances to the other finite points.
 constexpr float kAtA = -2 / 3.0f, kAtB = 1 / 6.0f;
 
 struct InputToPoints {
@@ -45,7 +45,7 @@ struct PointsToOutput {
   }
 };
 
-// The transposes of the last two, which carry a gradient the other way.
+// The next two are the transposes of the last two, and carry a gradient the other way.
 struct OutputToPoints {
   static constexpr int kFrom = kSide, kTo = kSpan;
   static UCL_INLINE void apply(const Floats* y, Floats* p) {

@@ -1,5 +1,5 @@
-// An approximate neighbour graph by descent (Dong, Charikar and Li 2011). Rows that share a leaf of
-// a random tree, or a neighbour, are compared, and each keeps the nearest that it has met.
+// Builds an approximate neighbour graph by NN-descent (Dong, Charikar and Li 2011). Rows that share
+// a leaf of a random tree, or a neighbour, are compared, and each keeps the nearest so far.
 //
 // Distances here come from the codes alone. They depend on nothing but the pair, and a round's
 // groups are fixed before it starts, so the lists do not depend on the order of the comparisons.
@@ -13,21 +13,25 @@ namespace {
 using Codes = CoarseCodes;
 using Word = Codes::Word;
 
-// A link is twice a row, plus 1 until that row has been in a group for it. An empty one is -1.
+// A link is twice a row's number, plus 1 while the link is new, which is until a round of descent
+// has used it. An empty link is -1.
 constexpr int32_t row_of(int32_t link) { return link >> 1; }
 
+// Hashes `x` to 32 bits, which serve as a random number.
 constexpr uint64_t mixed(uint64_t x) {
   x = (x ^ x >> 31) * 0x9e3779b97f4a7c15;
   return (x ^ x >> 29) * 0xbf58476d1ce4e5b9 >> 32;
 }
 
+// Holds what belongs to a row's code, and the lock on its list of links.
 struct Coded {
   float square, step;
   Word start;
   bool lock;
 };
 
-// The rows' codes, one after another, behind a bank of no rows that holds the centre.
+// Locates the rows' codes in memory. They follow a bank of no rows, which holds the centre and
+// gain.
 struct Graph {
   Graph(int64_t count, int64_t features, void* memory) : frame(0, features, memory), count(count), memory((char*)memory) {}
 
@@ -47,7 +51,7 @@ UCL_INLINE bool holds(const int32_t* links, int64_t width, int32_t row) {
   return true_lanes(found);
 }
 
-// One thread's comparisons within groups of up to `most` rows.
+// Compares the rows within groups of up to `most`, for one thread.
 class Joiner {
  public:
   static constexpr int kVectors = 2, kColumns = kVectors * kLanes, kCount = kBytes == 64 ? 8 : 4;
@@ -66,7 +70,8 @@ class Joiner {
     fill<Word>(codes_, most_ * words_, 0);
   }
 
-  // The first `fresh` members meet all; the others have met each other before.
+  // Compares the first `fresh` members with all, and updates their lists. The other members have
+  // been compared with each other before.
   void join(const int32_t* members, int64_t count, int64_t fresh) {
     gather(members, count, true), make_panels(count);
     for (int64_t first = 0; first < count; first += kCount) {
@@ -85,7 +90,7 @@ class Joiner {
     }
   }
 
-  // The pivot that each member points most nearly towards.
+  // Fills `sides` with the pivot that has the largest cosine with each member.
   void sort_out(const int32_t* pivots, int n_pivots, const int32_t* members, int64_t count, uint8_t* sides) {
     gather(pivots, n_pivots, false), make_panels(n_pivots);
     Floats scales[kVectors];
@@ -142,6 +147,7 @@ class Joiner {
     }
   }
 
+  // Inserts into the row's sorted list those members that are nearer than its last link.
   void offer(int32_t row, const int32_t* members, const float* found, int64_t count) {
     const int64_t width = job_.width;
     int32_t* links = job_.links + row * width;
@@ -185,7 +191,7 @@ void grow(Joiner& joiner, int32_t* rows, int32_t* spare, uint8_t* sides, int64_t
   joiner.sort_out(pivots, n_pivots, rows, count, sides);
   int64_t ends[Joiner::kColumns + 1] = {}, most = 0;
   for (int64_t i = 0; i < count; ++i) most = max(most, ++ends[sides[i] + 1]);
-  if (most > count - count / 16) {  // as among copies: any cut is as good
+  if (most > count - count / 16) {  // a lopsided split, as among duplicates: cut at random
     fill<int64_t>(ends, Joiner::kColumns + 1, 0);
     for (int64_t i = 0; i < count; ++i) ++ends[(sides[i] = uint8_t(mixed(seed << 32 | i) % n_pivots)) + 1];
   }
@@ -195,7 +201,7 @@ void grow(Joiner& joiner, int32_t* rows, int32_t* spare, uint8_t* sides, int64_t
     grow(joiner, spare + begin, rows + begin, sides + begin, ends[p] - begin, mixed(seed << 8 | (128 + p)));
 }
 
-// Each row's links from others: all, or an even sample of as many as it has to others.
+// Lists the links that point to each row: all of them, or a uniform sample of `width`.
 void reverse(const DescentJob& job, int32_t* reversed, int32_t* counts, int threads) {
   const int64_t n = job.bank.count, width = job.width, shares = min(threads, 8);
   fill<int32_t>(counts, n, 0);
@@ -230,12 +236,13 @@ void encode_graph(const BankJob& job, int threads) {
         float total;
         rows.read(i, job.cosine, x);
         const Sizes<float> sizes = encode(x, job.cosine, 0, graph.code(i), total);
-        const float square = sizes.square < 0 ? float(kNaN) : sizes.square;  // then it meets no row
+        const float square = sizes.square < 0 ? float(kNaN) : sizes.square;  // NaN keeps it out of all lists
         graph.coded()[i] = {square, sizes.step, Word(int32_t(total) * -Codes::kBias), false};
       }
   });
 }
 
+// Grows `n_trees` random trees, and compares the rows within each leaf.
 void plant(const DescentJob& job, int64_t n_trees, int threads) {
   const int64_t n = job.bank.count;
   parallel(threads, n_trees, [&](Items items) {
@@ -249,6 +256,7 @@ void plant(const DescentJob& job, int64_t n_trees, int threads) {
   });
 }
 
+// Runs one round of descent, which compares the neighbours of each row with one another.
 void descend(const DescentJob& job, int threads) {
   const int64_t n = job.bank.count, width = job.width;
   Buffer<int32_t> before(n * width), reversed(n * width), counts(n);
@@ -274,6 +282,7 @@ void descend(const DescentJob& job, int threads) {
   });
 }
 
+// Measures the first links of the rows `at` exactly, and writes the k nearest of them in order.
 void measure_links(const DescentJob& job, const int64_t* at, int64_t count, int64_t k, int64_t* indices,
                    double* distances, int threads) {
   const int64_t measured = min(job.width, k + max<int64_t>(4, k / 4));
