@@ -1,13 +1,21 @@
-"""The C++ kernels. Arrays are NumPy arrays or DLPack capsules; outputs are filled in place."""
+"""Declares the C++ kernels in `csrc/`, whose `api.h` describes the arguments.
+
+Arrays are NumPy arrays or DLPack capsules, and outputs are filled in place. Only what guards
+memory is checked here; `ucl_fast.ops` checks the user's input.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 _Array: TypeAlias = Any
 
-def supported_isas() -> list[str]: ...
+def supported_isas() -> list[str]:
+    """Returns the instruction sets that this processor can run, the best first."""
+
 def active_isa() -> str: ...
-def set_isa(name: str) -> None: ...
+def set_isa(name: str) -> None:
+    """Makes all later calls use the kernels of this instruction set."""
+
 def scores(
     logits: _Array,
     temperatures: Sequence[float],
@@ -18,22 +26,32 @@ def scores(
 ) -> None: ...
 def everyday_scores(
     logits: _Array, kinds: tuple[int, ...], temperature: float, threads: int
-) -> list[_Array] | None: ...
+) -> list[_Array] | None:
+    """Returns new float32 scores, or None unless the call is valid and on the default backend."""
+
 def task_confidence(
     logits: _Array, weight_norms: _Array, task_ends: _Array, out: _Array, threads: int
 ) -> None: ...
 def assign(
     points: _Array, centroids: _Array, labels: _Array, distances: _Array, threads: int
-) -> bool: ...
+) -> bool:
+    """Fills `labels` and `distances`, or returns False if a centroid is not finite."""
+
 def generalised_entropy(
     logits: _Array, largest: _Array, gamma: float, out: _Array, threads: int
 ) -> None: ...
 def shape(rows: _Array, kept: _Array, rule: int, out: _Array, threads: int) -> None: ...
-def ranked(rows: _Array, ranks: _Array, out: _Array, threads: int) -> None: ...
-def bank_bytes(count: int, features: int, coarse: bool) -> int: ...
+def ranked(rows: _Array, ranks: _Array, out: _Array, threads: int) -> None:
+    """Fills `out` with each row's values of the given ranks. Rank 1 is the largest."""
+
+def bank_bytes(count: int, features: int, coarse: bool) -> int:
+    """Returns the size of the memory that `prepare_bank` fills."""
+
 def prepare_bank(
     bank: _Array, ids: _Array, cosine: bool, coarse: bool, prepared: _Array, threads: int
-) -> bool: ...
+) -> bool:
+    """Encodes the rows `ids` into `prepared`, and returns whether all are finite."""
+
 def neighbours(
     bank: _Array,
     ids: _Array,
@@ -46,14 +64,24 @@ def neighbours(
     indices: _Array,
     distances: _Array,
     threads: int,
-) -> int: ...
+) -> int:
+    """Merges the bank into the lists of the queries `at`, and counts the exact distances."""
 
 class Descent:
+    """Holds an approximate neighbour graph while NN-descent builds it."""
+
     def __init__(self, rows: _Array, cosine: bool, threads: int) -> None: ...
-    def widen(self, width: int) -> None: ...
-    def plant(self, n_trees: int) -> None: ...
-    def descend(self) -> None: ...
-    def measure(self, at: _Array, indices: _Array, distances: _Array) -> None: ...
+    def widen(self, width: int) -> None:
+        """Makes room for `width` links for each row, a multiple of 16."""
+
+    def plant(self, n_trees: int) -> None:
+        """Grows random trees, and compares the rows within each leaf."""
+
+    def descend(self) -> None:
+        """Compares each row's neighbours with one another, once."""
+
+    def measure(self, at: _Array, indices: _Array, distances: _Array) -> None:
+        """Fills the lists of the rows `at` from their nearest links, with exact distances."""
 
 def kmeans(
     points: _Array,
@@ -70,10 +98,14 @@ def kmeans(
     inertia: _Array,
     n_iter: _Array,
     threads: int,
-) -> tuple[int, int]: ...
+) -> tuple[int, int]:
+    """Returns the first row that is not finite or -1, and the fewest clusters a problem filled."""
+
 def herd(
     features: _Array, rows: _Array, row_ends: _Array, pick_ends: _Array, picks: _Array, threads: int
-) -> int: ...
+) -> int:
+    """Fills `picks`, and returns the first row that is not finite, or -1."""
+
 def convolve(x: _Array, filters: _Array, bias: _Array | None, y: _Array, threads: int) -> None: ...
 def filter_gradient(x: _Array, y_grad: _Array, filters_grad: _Array, threads: int) -> None: ...
 def batch_norm(

@@ -73,7 +73,7 @@ def compile_only(kernel, programs, *args, **constants):
 
 
 def one_for_each(tile_of, sizes):
-    """The largest of the sizes that get each tile."""
+    """Returns, for each tile, the largest of the sizes that get it."""
     return list({tile_of(size): size for size in sizes}.values())
 
 
@@ -164,7 +164,7 @@ def compile_every_tile():
 
 
 def count_variants(run, shapes):
-    """How many kernels the later shapes compile that the first did not."""
+    """Returns how many kernels the later shapes compile that the first did not."""
     hashes.clear()
     run(*shapes[0])
     first = set(hashes)

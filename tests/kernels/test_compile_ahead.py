@@ -1,4 +1,4 @@
-"""What can be known of the Triton kernels on a card without having one."""
+"""Compiles the Triton kernels for each card without a GPU, and checks what they need of it."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""What the compiled Triton kernels cost, by the executor's counts. These are not timings."""
+"""Checks the compiled Triton kernels' costs by the PTX executor's counts, with no timing."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The executor itself. Kernels of well-known kinds must come out right, and faults be caught."""
+"""Tests the PTX executor itself: well-known kernels must come out right, and faults be caught."""
 
 import ptx
 import pytest

@@ -1,4 +1,4 @@
-"""The learner, the detectors and the operations on the stand-in device, against the CPU."""
+"""Compares the learner, the detectors and the operations on the stand-in device with the CPU."""
 
 import numpy as np
 import pytest

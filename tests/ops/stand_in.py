@@ -1,4 +1,4 @@
-"""A second device with no float64, whose tensors refuse to mix with the CPU's, as Apple's do.
+"""Emulates a device like Apple's: it has no float64, and its tensors do not mix with the CPU's.
 
 Importing this changes torch for the whole process, so tests do it in one of their own.
 """

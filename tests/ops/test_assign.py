@@ -9,7 +9,7 @@ import ucl_fast as uf
 
 
 def check(points, centroids):
-    """Judged by the distance reached, so that ties pass."""
+    """Compares with float64 by the distance to the chosen centroid, so that ties pass."""
     labels, distances = uf.assign(points, centroids)
     everything = all_distances(points, centroids)
     least = everything.min(1)

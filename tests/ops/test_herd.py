@@ -9,7 +9,7 @@ import ucl_fast as uf
 
 
 def reference(features, count):
-    """The definition, which recomputes every candidate's mean."""
+    """Herds by the definition, which recomputes every candidate's mean."""
     x = as_double(features)
     norms = np.linalg.norm(x, axis=1, keepdims=True)
     unit = x / np.where(norms > 0, norms, 1)

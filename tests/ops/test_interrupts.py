@@ -1,4 +1,4 @@
-"""Ctrl-C in the C++ kernels. Each job would outlast the `python` fixture's limit by far."""
+"""Ctrl-C must stop the C++ kernels. Each job would far outlast the `python` fixture's limit."""
 
 import pytest
 

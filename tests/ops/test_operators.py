@@ -1,4 +1,4 @@
-"""The operations inside torch.compile and torch.export."""
+"""Tests the operations inside torch.compile and torch.export."""
 
 import pytest
 import torch

@@ -57,9 +57,12 @@ def test_quantiles_of_columns(backend, dtype):
 def test_long_rows_which_are_cut_down_by_a_sample(backend, kind, dtype):
     z = np.random.default_rng(0).normal(size=(1, 70_001))
     values = {
-        "normal": z, "mostly zero": (z - 1).clip(0), "sorted": np.sort(z), "few values": z.round(),
+        "normal": z,
+        "mostly zero": (z - 1).clip(0),
+        "sorted": np.sort(z),
+        "few values": z.round(),
         "periodic": np.arange(z.size)[None] % 16 + z / 100,
-    }  # fmt: skip
+    }
     x, fractions = backend.tensor(values[kind], dtype), [0, 1e-4, 0.3, 0.5, 0.8413, 0.99, 1]
     assert_exact(quantiles(x, fractions), np.quantile(as_double(x), fractions, 1).T)
     assert_exact(shape(x, 24_500, "binarise"), reference(x, 24_500, "binarise"))

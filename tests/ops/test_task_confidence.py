@@ -7,7 +7,7 @@ from helpers import FLOATS, as_double, assert_exact, layouts
 from scipy import special, stats
 
 import ucl_fast as uf
-from ucl_fast.ops.task_confidence import _on_device
+from ucl_fast.ops.task_confidence import _move_norms
 
 
 def reference(logits, norms, sizes):
@@ -92,11 +92,11 @@ def test_a_bad_norm_on_the_device_makes_every_row_nan(triton_device, bad, dtype)
 
 def test_norms_from_the_host_are_checked_and_uploaded_once():
     norms, device = torch.tensor([1.0, 2.0]), torch.device("meta")
-    first = _on_device(norms, device)
-    assert first.device == device and _on_device(norms.clone(), device) is first
-    assert _on_device(norms.mul_(2), device) is not first
+    first = _move_norms(norms, device)
+    assert first.device == device and _move_norms(norms.clone(), device) is first
+    assert _move_norms(norms.mul_(2), device) is not first
     with pytest.raises(ValueError, match=r"weight_norms\[1\] is 0"):
-        _on_device(torch.tensor([1.0, 0.0]), device)
+        _move_norms(torch.tensor([1.0, 0.0]), device)
 
 
 def test_masked_and_nan_rows(backend):

@@ -1,1 +1,1 @@
-"""Checking every kernel on this machine, for `ucl-fast check`."""
+"""Checks every kernel on this machine, for `ucl-fast check`."""

@@ -1,4 +1,4 @@
-"""The nearest centroid of each point."""
+"""Assigns each point to its nearest centroid."""
 
 import torch
 from torch import Tensor
@@ -22,12 +22,35 @@ from ucl_fast.ops.operators import define_operator, needs_operator
 def assign(
     points: Array, centroids: Array, *, backend: Backend | None = None
 ) -> tuple[Array, Array]:
-    """Each point's nearest centroid (int64) and the squared distance to it.
+    """Returns each point's nearest centroid, and the squared distance to it.
 
-    `points` is (n, d) or (batch, n, d), and `centroids` (k, d) or (batch, k, d). Equal distances go
-    to the lower index. A point with a NaN gets a NaN distance. A centroid that is not finite is an
-    error on the CPU; elsewhere, so as not to wait for the device, it makes every distance NaN.
-    Neither result carries a gradient.
+    No n x k array is held. The distance to the chosen centroid, and the distance returned, are
+    within 1e-4 relative of the least one in float64. Equal distances go to the lower index. Neither
+    result carries a gradient.
+
+    Args:
+        points: The rows to assign, (n, d) or (batch, n, d). Integers are converted to floats. A
+            point with a NaN gets a NaN distance and a label that is in range.
+        centroids: (k, d), or (batch, k, d) for a set of its own in each problem.
+        backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
+
+    Returns:
+        The int64 labels and the squared distances, each (n,) or (batch, n), as tensors if `points`
+        is one and as NumPy arrays otherwise. Distances are float64 if either input is, and else
+        float32.
+
+    Raises:
+        ValueError: The shapes or devices do not match, the backend cannot run, or a centroid on the
+            CPU is not finite. On a GPU, which is not waited for, such a centroid makes every
+            distance NaN.
+        TypeError: An input is not a dense array of real numbers.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> points = torch.tensor([[0.0, 1.0], [10.0, 2.0]])
+        >>> uf.assign(points, torch.tensor([[10.0, 0.0], [0.0, 0.0]]))
+        (tensor([1, 0]), tensor([1., 4.]))
     """
     x, c = as_rows(points, "points", batched=True), as_rows(centroids, "centroids", batched=True)
     check_same_device(x, "points", c, "centroids")
@@ -45,6 +68,7 @@ def assign(
 
 
 def _outputs(points: Tensor, centroids: Tensor, backend: str | None) -> tuple[Tensor, Tensor]:
+    """Allocates the labels and distances. It also gives torch.compile their shapes."""
     shape = points.shape[:-1]
     dtype = result_dtype(torch.promote_types(points.dtype, centroids.dtype))
     return points.new_empty(shape, dtype=torch.int64), points.new_empty(shape, dtype=dtype)
@@ -55,8 +79,8 @@ def _run(points: Tensor, centroids: Tensor, backend: str | None) -> tuple[Tensor
     labels, distances = _outputs(points, centroids, backend)
     if backend == "native":
         packed = centroids.to(distances.dtype).contiguous()
-        x, c, out, far = map(to_dlpack, (points, packed, labels, distances))
-        if not backends.native.assign(x, c, out, far, torch.get_num_threads()):
+        x, c, out_labels, out_distances = map(to_dlpack, (points, packed, labels, distances))
+        if not backends.native.assign(x, c, out_labels, out_distances, torch.get_num_threads()):
             check_finite(centroids, "centroids")
         return labels, distances
 
@@ -68,13 +92,13 @@ def _run(points: Tensor, centroids: Tensor, backend: str | None) -> tuple[Tensor
 
         kernel(*arrays)
     else:
-        for x, c, out, far in zip(*arrays, strict=True):
-            out[:], far[:] = assign_torch(x, c)
+        for x, c, out_labels, out_distances in zip(*arrays, strict=True):
+            out_labels[:], out_distances[:] = assign_torch(x, c)
     return labels, distances
 
 
 def assign_torch(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
-    """The reference implementation for one problem, in float64, a block of rows at a time."""
+    """Assigns one problem's points in float64, a block at a time. This is the reference."""
     c = centroids.to(widest_float(points))
     labels, distances = [], []
     for rows in row_blocks(len(points), max(c.shape)):
@@ -86,12 +110,15 @@ def assign_torch(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def squared_distances(x: Tensor, c: Tensor) -> Tensor:
-    """(n, k) by a matrix product, and by differences for rows where that may have cancelled."""
+    """Returns the (n, k) squared distances from the rows of `x` to those of `c`.
+
+    They come from a matrix product, or from differences in the rows where that may have cancelled.
+    """
     origin = c[0]
-    near_x, near_c = x - origin, c - origin
-    x_squares, c_squares = near_x.square().sum(1, keepdim=True), near_c.square().sum(1)
+    shifted_x, shifted_c = x - origin, c - origin
+    x_squares, c_squares = shifted_x.square().sum(1, keepdim=True), shifted_c.square().sum(1)
     sizes = x_squares + c_squares
-    result = torch.addmm(sizes, near_x, near_c.T, alpha=-2)
+    result = torch.addmm(sizes, shifted_x, shifted_c.T, alpha=-2)
     error = (x.shape[1] + 4) * torch.finfo(x.dtype).eps
     doubtful = (~(result * 1e-7 >= sizes * error)).any(1).nonzero()[:, 0]
     for rows in row_blocks(len(doubtful), c.numel()):

@@ -1,4 +1,4 @@
-"""Which implementation of an operation runs."""
+"""Chooses which implementation of an operation runs: Triton, C++ or plain torch."""
 
 import contextlib
 import functools
@@ -24,10 +24,14 @@ __all__ = ["BACKENDS", "Backend", "choose_backend", "native", "native_problem"]
 
 
 def choose_backend(backend: str | None, device: torch.device, *, has_triton: bool = True) -> str:
-    """The backend that runs on `device`: "triton", "native" or "torch".
+    """Returns the backend that runs on `device`: "triton", "native" or "torch".
 
-    An operation with no Triton kernel passes `has_triton=False`. It copies its input to the CPU
-    for the C++ kernel, so that one runs for any device.
+    None stands for `UCL_FAST_BACKEND`, or "auto" if that is not set. "auto" takes Triton on CUDA,
+    C++ on the CPU and torch elsewhere, and warns once if it must fall back to torch. Any other
+    backend that cannot run raises ValueError.
+
+    An operation with no Triton kernel passes `has_triton=False`. It copies its input to the CPU for
+    the C++ kernel, so that one runs for any device.
     """
     source = "backend"
     if backend is None:
@@ -37,7 +41,7 @@ def choose_backend(backend: str | None, device: torch.device, *, has_triton: boo
     return _resolve(backend, device, has_triton)
 
 
-@functools.cache  # which also makes a fallback warn only once
+@functools.cache  # The cache also makes a fallback warn only once.
 def _resolve(backend: str, device: torch.device, has_triton: bool) -> str:
     chosen = backend
     if backend == "auto":
@@ -61,14 +65,15 @@ def _resolve(backend: str, device: torch.device, has_triton: bool) -> str:
 
 
 def _triton_problem(device: torch.device) -> str:
+    """Returns why Triton cannot run on `device`, or "" if it can."""
     try:
         triton = importlib.import_module("triton")
     except ImportError as error:
         return f"Triton did not load ({error})"
     if device.type != "cuda":
-        with contextlib.suppress(RuntimeError):  # as where there is no GPU, and so no driver
+        with contextlib.suppress(RuntimeError):  # raised if there is no GPU, and so no driver
             if triton.runtime.driver.active.get_active_torch_device() == device:
-                return ""  # a driver that stands in for a GPU, as in the tests
+                return ""  # The tests install a driver that emulates a GPU on the CPU.
         return f"Triton needs a CUDA tensor, and the input is on {device}"
     if torch.version.hip or torch.cuda.get_device_capability(device) < (7, 5):
         return "the Triton kernels need an NVIDIA GPU of compute capability 7.5 or later"
@@ -76,12 +81,12 @@ def _triton_problem(device: torch.device) -> str:
 
 
 def _compiler_problem(triton: Any) -> str:
-    """Triton builds its launchers from C as it goes."""
+    """Returns why Triton cannot compile its launchers, which are C, or "" if it can."""
     names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if triton.knobs.build.impl is None and not any(map(shutil.which, names)):
         return f"Triton needs a C compiler, and there is no {' or '.join(names)} on the PATH"
     try:
         triton.runtime.driver.active.get_current_target()
-    except Exception as error:  # as for a missing Python.h or libcuda.so, each of its own type
+    except Exception as error:  # A missing Python.h and a missing libcuda.so differ in type.
         return f"Triton could not build its launcher ({error})"
     return ""

@@ -1,4 +1,4 @@
-"""Checks and conversions that the operations share."""
+"""Checks and converts the arguments of the operations."""
 
 import math
 import numbers
@@ -11,19 +11,20 @@ from torch import Tensor
 
 from ucl_fast.ops.devices import widest_float
 
-# A tensor or a NumPy array. Results follow the input, which a union cannot say.
+# An Array is a tensor or a NumPy array. Results are of the input's kind, which no union can say.
 Array: TypeAlias = Any
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-BLOCK_ELEMENTS = 1 << 20  # the most that a reference holds of an n x k or n x classes array
+# A reference implementation holds about this many values of an n x k or n x classes array at once.
+BLOCK_ELEMENTS = 1 << 20
 
 
 class InputWarning(UserWarning):
-    """An input was read in one of several possible ways, or lost something in the reading."""
+    """Warns that an input was ambiguous, or that reading it lost information."""
 
 
 class _Writable:
-    """Shows a read-only array as writable, which torch insists on. We never write to an input."""
+    """Presents a read-only array as writable, which torch insists on. Inputs are never written."""
 
     def __init__(self, array: np.ndarray) -> None:
         self.owner = array
@@ -31,7 +32,10 @@ class _Writable:
 
 
 def as_tensor(value: Array, name: str) -> Tensor:
-    """`value` as a dense tensor, on the same memory wherever torch can express its layout."""
+    """Returns `value` as a dense tensor, without a copy wherever torch can express its layout.
+
+    Reversed, unaligned and byte-swapped arrays are copied. Errors call the value `name`.
+    """
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             raise TypeError(f"{name} has layout {value.layout}; expected a dense tensor")
@@ -43,8 +47,12 @@ def as_tensor(value: Array, name: str) -> Tensor:
     except ValueError as error:
         raise ValueError(f"{name} is not a rectangular array: {error}") from None
     if array.dtype.kind not in "fiub" or array.itemsize > 8:
-        came = f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
-        raise TypeError(f"{name} is {came}; expected a tensor or a NumPy array of real numbers")
+        description = (
+            f"an array of {array.dtype}" if array is value else f"a {type(value).__name__}"
+        )
+        raise TypeError(
+            f"{name} is {description}; expected a tensor or a NumPy array of real numbers"
+        )
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
     if odd_strides or not (array.dtype.isnative and array.flags.aligned):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
@@ -52,11 +60,12 @@ def as_tensor(value: Array, name: str) -> Tensor:
 
 
 def like(result: Tensor, given: Array) -> Array:
-    """`result` as a tensor if `given` was one, and as a NumPy array otherwise."""
+    """Returns `result` as a tensor if `given` is one, and as a NumPy array otherwise."""
     return result if isinstance(given, Tensor) else result.numpy(force=True)
 
 
 def as_logits(value: Array) -> Tensor:
+    """Returns `value` as a floating-point tensor (n, classes), which keeps its gradient."""
     logits = as_tensor(value, "logits")
     if logits.dtype not in FLOATS:
         raise TypeError(f"logits has dtype {logits.dtype}; expected a floating-point type")
@@ -67,7 +76,10 @@ def as_logits(value: Array) -> Tensor:
 
 
 def as_rows(value: Array, name: str, *, batched: bool = False) -> Tensor:
-    """Feature rows, (n, d) or with `batched` also (batch, n, d). Integers become floats."""
+    """Returns `value` as detached float rows (n, d), or with `batched` also (batch, n, d).
+
+    Integers of up to 16 bits become float32, and wider ones float64 where the device has it.
+    """
     rows = as_tensor(value, name)
     if rows.dtype not in FLOATS:
         if rows.is_complex():
@@ -80,7 +92,7 @@ def as_rows(value: Array, name: str, *, batched: bool = False) -> Tensor:
 
 
 def as_labels(value: Array, name: str, n_rows: int) -> Tensor:
-    """One integer for each of `n_rows` rows, as int64."""
+    """Returns `value` as int64, after checking that it has one integer for each of `n_rows`."""
     labels = as_tensor(value, name)
     if labels.numel() and (labels.is_floating_point() or labels.is_complex()):
         raise TypeError(f"{name} has dtype {labels.dtype}; expected integers")
@@ -90,7 +102,8 @@ def as_labels(value: Array, name: str, n_rows: int) -> Tensor:
 
 
 def check_count(value: object, name: str, *, least: int = 1) -> int:
-    if type(value) is int and value >= least:  # the check below takes a microsecond
+    """Returns `value` as an int, after checking that it is an integer of at least `least`."""
+    if type(value) is int and value >= least:  # This skips a microsecond of checks.
         return value
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; expected an integer")
@@ -100,7 +113,7 @@ def check_count(value: object, name: str, *, least: int = 1) -> int:
 
 
 def check_real(value: object, name: str, *, zero: bool = False) -> float:
-    """A finite number above zero, or with `zero` also zero."""
+    """Returns `value` as a float, after checking that it is finite and above 0, or 0 if `zero`."""
     if type(value) is not float:
         if not isinstance(value, numbers.Real) or isinstance(value, bool):
             raise TypeError(f"{name} is {value!r}; expected a number")
@@ -120,7 +133,7 @@ def check_same_device(first: Tensor, first_name: str, second: Tensor, second_nam
 
 
 def not_finite(name: str, row: int, shape: torch.Size) -> ValueError:
-    """The error for a bad row, which is counted through the batch if there is one."""
+    """Returns the error for a row that is not finite. In a batch, `row` counts through it all."""
     place = f"row {row}"
     if len(shape) == 3:
         place = f"row {row % shape[1]} of problem {row // shape[1]}"
@@ -128,6 +141,7 @@ def not_finite(name: str, row: int, shape: torch.Size) -> ValueError:
 
 
 def check_finite(rows: Tensor, name: str) -> None:
+    """Raises a ValueError that names the first row with NaN or infinity, if there is one."""
     if rows.numel() == 0:
         return
     bad = ~(rows.amax(-1).isfinite() & rows.amin(-1).isfinite())
@@ -136,6 +150,7 @@ def check_finite(rows: Tensor, name: str) -> None:
 
 
 def result_dtype(given: torch.dtype, asked: object = None) -> torch.dtype:
+    """Returns the type `asked` for, or else float64 for a `given` float64 and float32 otherwise."""
     if asked is None:
         return torch.float64 if given is torch.float64 else torch.float32
     if asked is torch.float32 or asked is torch.float64:
@@ -146,13 +161,16 @@ def result_dtype(given: torch.dtype, asked: object = None) -> torch.dtype:
 
 
 def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
-    """Slices that cover the rows, at least one, each with about BLOCK_ELEMENTS of `width`."""
+    """Yields slices that cover `n_rows` rows of `width` values, about BLOCK_ELEMENTS at a time.
+
+    There is always at least one slice, even for no rows.
+    """
     step = max(1, BLOCK_ELEMENTS // max(1, width))
     return (slice(start, start + step) for start in range(0, max(n_rows, 1), step))
 
 
 def unit_rows(rows: Tensor) -> Tensor:
-    """Rows scaled to length 1, in float32 or float64. A zero row stays zero."""
+    """Returns the rows scaled to length 1, in float32 or float64. A zero row stays zero."""
     rows = rows.to(result_dtype(rows.dtype))
     largest = rows.abs().amax(-1, keepdim=True)  # so that no square overflows or vanishes
     rows = rows / torch.where(largest == 0, 1, largest)

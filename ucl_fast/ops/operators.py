@@ -1,4 +1,4 @@
-"""Registration with torch's dispatcher, for autograd, torch.compile and torch.export."""
+"""Registers operations with torch's dispatcher, for autograd, torch.compile and torch.export."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,26 +22,38 @@ def define_operator(
     backward: tuple[Callable[..., None], Callable[..., Any]] | None = None,
     waits: bool = False,
 ) -> None:
-    """Defines torch.ops.ucl_fast.<name>. `backward` is what keeps its inputs, and the rule.
+    """Defines the operator `torch.ops.ucl_fast.<name>`.
 
-    An operator that `waits` for the device is kept out of torch.compile's CUDA graphs.
+    Args:
+        name: The operator's name, which exported programs store.
+        schema: Its arguments and results, in torch's schema language.
+        run: Computes the results.
+        shapes: Returns empty results of the right shapes and types, for tracing.
+        backward: The function that saves the inputs, and the one that returns their gradients.
+        waits: Whether it waits for the device, and so must stay out of torch.compile's CUDA graphs.
     """
-    tags = [torch.Tag.pt2_compliant_tag, *[torch.Tag.cudagraph_unsafe] * waits]
+    tags = [torch.Tag.pt2_compliant_tag]
+    if waits:
+        tags.append(torch.Tag.cudagraph_unsafe)
     _library.define(name + schema, tags=tags)
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ucl_fast::{name}", shapes, lib=_library)
     if backward:
-        keep, rule = backward
-        torch.library.register_autograd(f"ucl_fast::{name}", rule, setup_context=keep, lib=_library)
+        save, rule = backward
+        torch.library.register_autograd(f"ucl_fast::{name}", rule, setup_context=save, lib=_library)
 
 
 def needs_operator(tensor: Tensor) -> bool:
-    """Whether a call must go through the dispatcher, which costs more than a small kernel does."""
+    """Returns whether a call must use the dispatcher, which costs more than a small kernel."""
     return is_transformed(tensor) or tensor.requires_grad
 
 
 def is_transformed(tensor: Tensor) -> bool:
-    """Whether more than autograd follows the calls, and would miss a kernel's read of memory."""
+    """Returns whether a kernel must not read the tensor's memory directly.
+
+    That is so under tracing, compilation, torch.func, forward-mode differentiation and dispatch
+    modes, which would all miss the read, and for anything but a plain tensor.
+    """
     return (
         type(tensor) is not Tensor
         or is_compiling()
@@ -55,7 +67,7 @@ def is_transformed(tensor: Tensor) -> bool:
 
 
 def needs_reference() -> bool:
-    """Under torch.func and in forward mode, which an operator's backward rule does not serve."""
+    """Returns whether torch.func or forward mode is active, which need the plain torch form."""
     if is_compiling():
         return False
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0

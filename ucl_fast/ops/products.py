@@ -1,4 +1,4 @@
-"""Matrix products of which only a part is needed."""
+"""Computes matrix products of which only a part is needed, for less than the whole costs."""
 
 import torch
 from torch import Tensor
@@ -9,16 +9,21 @@ from ucl_fast.ops.devices import float64_device
 from ucl_fast.ops.inputs import row_blocks
 from ucl_fast.ops.neighbours.search import NeighbourBank, neighbours
 
-LIFT = 64  # one large column would leave the search's int8 codes few digits for the others
-_BLOCK = 4096  # rows at a time
-_PANEL = 256  # columns at a time, in a symmetric product
-_LEAST_ROWS, _LEAST_OUTPUTS = 1024, 256  # with fewer, preparing a search costs more than it saves
+# A value that is appended to rows is spread over this many columns. In one large column, it would
+# leave the search's int8 codes few digits for the others.
+LIFT = 64
+_BLOCK_ROWS = 4096
+_PANEL_COLUMNS = 256  # A symmetric product takes this many columns at a time.
+# With fewer rows or outputs than these, preparing a search costs more than it saves.
+_LEAST_ROWS, _LEAST_OUTPUTS = 1024, 256
 
 
 def lifted(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows over the longest's length, with LIFT columns that bring each to 1; and that length.
+    """Returns unit rows that turn a largest inner product into a nearest neighbour, and the scale.
 
-    For a query with 0 in those columns, the nearest of these has the largest inner product.
+    The rows are divided by the scale, which is the longest one's length, and get LIFT_COLUMNS more
+    columns that bring each to length 1. For a query with 0 in those columns, the nearest of the
+    results is the row with the largest inner product.
     """
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     longest = lengths.max().clamp_min(torch.finfo(rows.dtype).tiny)
@@ -29,29 +34,35 @@ def lifted(rows: Tensor) -> tuple[Tensor, Tensor]:
 def largest_output(
     rows: Tensor, weight: Tensor, bias: Tensor, *, backend: Backend | None = None
 ) -> Tensor:
-    """The argmax of a linear layer for each row. A search finds it without the whole product."""
+    """Returns the argmax of a linear layer for each row.
+
+    For a large layer on the CPU, a neighbour search finds it without the whole product.
+    """
     if torch.compiler.is_compiling():
         return F.linear(rows, weight, bias).argmax(1)
-    suits = rows.is_cpu and len(rows) >= _LEAST_ROWS and len(weight) >= _LEAST_OUTPUTS
-    # The bias becomes a weight, of the others' size, on further features of this length.
-    level = (bias.abs().max() / weight.norm(dim=1).max()).clamp_min(1e-12)
-    if not (suits and 0 < weight.abs().max() < torch.inf and level.isfinite()):
-        return torch.cat([F.linear(part, weight, bias).argmax(1) for part in rows.split(_BLOCK)])
-    shared = (bias[:, None] / level * LIFT**-0.5).expand(-1, LIFT)
-    bank = NeighbourBank(lifted(torch.cat([weight, shared], 1))[0])
+    is_worth_searching = rows.is_cpu and len(rows) >= _LEAST_ROWS and len(weight) >= _LEAST_OUTPUTS
+    # The bias becomes a weight on constant extra features. Those have the length `bias_scale`,
+    # which makes that weight about as large as the others.
+    bias_scale = (bias.abs().max() / weight.norm(dim=1).max()).clamp_min(1e-12)
+    if not (is_worth_searching and 0 < weight.abs().max() < torch.inf and bias_scale.isfinite()):
+        return torch.cat(
+            [F.linear(part, weight, bias).argmax(1) for part in rows.split(_BLOCK_ROWS)]
+        )
+    bias_weights = (bias[:, None] / bias_scale * LIFT**-0.5).expand(-1, LIFT)
+    bank = NeighbourBank(lifted(torch.cat([weight, bias_weights], 1))[0])
     queries, found = rows.new_zeros(_LEAST_ROWS, bank.rows.shape[1]), []
     for part in rows.split(_LEAST_ROWS):
         # At length 1, a query's distances round no worse than its products would.
-        shrink = torch.linalg.vector_norm(part, dim=1, keepdim=True).hypot(level).reciprocal()
+        shrink = torch.linalg.vector_norm(part, dim=1, keepdim=True).hypot(bias_scale).reciprocal()
         block = queries[: len(part)]
         torch.mul(part, shrink, out=block[:, : -2 * LIFT])
-        block[:, -2 * LIFT : -LIFT] = level * shrink * LIFT**-0.5
+        block[:, -2 * LIFT : -LIFT] = bias_scale * shrink * LIFT**-0.5
         found.append(neighbours(block, 1, bank, backend=backend)[0][:, 0])
     return torch.cat(found)
 
 
 def chosen_products(rows: Tensor, vectors: Tensor, chosen: Tensor) -> Tensor:
-    """Each row's inner product with vectors[chosen]."""
+    """Returns the inner product of each row i with `vectors[chosen[i]]`."""
     if torch.compiler.is_compiling():
         return (rows * vectors[chosen]).sum(1)
     parts = row_blocks(len(rows), 8 * rows.shape[1])  # small enough to stay in the cache
@@ -60,24 +71,24 @@ def chosen_products(rows: Tensor, vectors: Tensor, chosen: Tensor) -> Tensor:
 
 def add_gram(total: Tensor, rows: Tensor) -> None:
     """Adds rows^T rows to the symmetric `total`, for little over half of the product's work."""
-    for first in range(0, rows.shape[1], _PANEL):
-        last = first + _PANEL
+    for first in range(0, rows.shape[1], _PANEL_COLUMNS):
+        last = first + _PANEL_COLUMNS
         panel = (rows[:, first:last].T @ rows[:, first:]).to(total.device)
         total[first:last, first:] += panel
-        total[last:, first:last] += panel[:, _PANEL:].T
+        total[last:, first:last] += panel[:, _PANEL_COLUMNS:].T
 
 
 def second_moment(rows: Tensor, origin: Tensor | float = 0.0) -> Tensor:
-    """The mean of (x - origin)(x - origin)^T, in float64.
+    """Returns the mean of (x - origin)(x - origin)^T over the rows x, in float64.
 
-    The product is of centred rows, or else their mean would use up the digits.
+    The rows are centred before they are multiplied, or else their mean would use up the digits.
     """
     device, centre = float64_device(rows.device), rows.mean(0)
     total = torch.zeros(len(centre), len(centre), dtype=torch.float64, device=device)
-    drift = total.new_zeros(len(centre))  # what rounding left of the mean
-    for part in rows.split(_BLOCK):
+    mean_error = total.new_zeros(len(centre))  # what rounding left of the mean
+    for part in rows.split(_BLOCK_ROWS):
         centred = part - centre
         add_gram(total, centred)
-        drift += centred.sum(0).to(device) / len(rows)
-    mean = centre.to(device).double() + drift - origin
-    return total.div_(len(rows)).addr_(mean, mean).addr_(drift, drift, alpha=-1)
+        mean_error += centred.sum(0).to(device) / len(rows)
+    mean = centre.to(device).double() + mean_error - origin
+    return total.div_(len(rows)).addr_(mean, mean).addr_(mean_error, mean_error, alpha=-1)

@@ -1,4 +1,4 @@
-"""Scores of a classifier's logits, from one read of them."""
+"""Computes scores of a classifier's logits, from one read of them."""
 
 from collections.abc import Mapping, Sequence
 from itertools import permutations
@@ -31,14 +31,65 @@ _KINDS = {name: kind for kind, name in enumerate(SCORES)}
 def max_softmax(
     logits: Array, *, temperature: float = 1.0, dtype: Any = None, backend: Backend | None = None
 ) -> Array:
-    """The largest entry of softmax(z / T) for each row z of `logits` (n, classes), in (0, 1]."""
+    """Returns the largest entry of softmax(z / T) for each row z. Higher means more known.
+
+    The result is within 1e-5 of float64's, and has a gradient. Logits of -inf are masked out. A row
+    with a NaN or +inf, or with no finite logit, gives NaN.
+
+    Args:
+        logits: A floating-point array, (n, classes).
+        temperature: T, a finite number above 0.
+        dtype: The result's type, float32 or float64. None gives float64 only for float64 logits.
+            float64 keeps saturated softmaxes distinct.
+        backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
+
+    Returns:
+        The scores (n,) in (0, 1], as a tensor if `logits` is one and as a NumPy array otherwise.
+
+    Raises:
+        ValueError: `logits` is not (n, classes), an option is out of range, or the backend cannot
+            run.
+        TypeError: `logits` is not a dense floating-point array, or `temperature` is not a number.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> uf.max_softmax(torch.tensor([[0.0, 0.0], [2.0, 0.0]]))
+        tensor([0.5000, 0.8808])
+    """
     return _one_score(logits, MAX_SOFTMAX, temperature, dtype, backend)
 
 
 def energy(
     logits: Array, *, temperature: float = 1.0, dtype: Any = None, backend: Backend | None = None
 ) -> Array:
-    """-T * logsumexp(z / T) for each row z of `logits` (n, classes)."""
+    """Returns -T * logsumexp(z / T) for each row z. Higher means more novel.
+
+    The result is within 1e-5 of float64's, relative or absolute, and has a gradient, so it can be a
+    loss. Logits of -inf are masked out, and a row with only those gives +inf. A row with a NaN
+    gives NaN.
+
+    Args:
+        logits: A floating-point array, (n, classes).
+        temperature: T, a finite number above 0.
+        dtype: The result's type, float32 or float64. None gives float64 only for float64 logits.
+            float64 keeps the energies distinct at a temperature such as 1000.
+        backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
+
+    Returns:
+        The scores (n,), as a tensor if `logits` is one and as a NumPy array otherwise.
+
+    Raises:
+        ValueError: `logits` is not (n, classes), an option is out of range, or the backend cannot
+            run.
+        TypeError: `logits` is not a dense floating-point array, or `temperature` is not a number.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> uf.energy(torch.tensor([[0.0, 0.0], [2.0, 0.0]]))
+        tensor([-0.6931, -2.1269])
+    """
     return _one_score(logits, ENERGY, temperature, dtype, backend)
 
 
@@ -50,38 +101,70 @@ def score_logits(
     dtype: Any = None,
     backend: Backend | None = None,
 ) -> dict[str, Array]:
-    """Several scores of `logits` (n, classes) from one read: a dict of (n,) arrays.
+    """Computes several scores of the logits from one read of them.
+
+    Logits of -inf are masked out. With no finite logit in a row, its energy is +inf, and its max
+    softmax and entropy are NaN. A NaN logit makes its row's scores NaN, and the argmax points at
+    it. All scores but the argmax have gradients.
 
     Args:
+        logits: A floating-point array, (n, classes).
         scores: Any of "max_softmax", "energy", "entropy" (in nats), "max_logit" and "argmax".
-        temperature: For the first three: one number, or {score: T} with 1 for those left out.
-        dtype: float32 or float64. The default is float64 for float64 logits, else float32.
+        temperature: The temperature of max softmax, energy and entropy: one number for all three,
+            or {score: T} with 1 for those left out.
+        dtype: The result's type, float32 or float64. None gives float64 only for float64 logits.
+            The argmax is always int64.
+        backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
+
+    Returns:
+        A dict from each name in `scores` to its values (n,), as tensors if `logits` is one and as
+        NumPy arrays otherwise.
+
+    Raises:
+        ValueError: `logits` is not (n, classes), `scores` is empty or has an unknown name, a
+            temperature is for a score that was not asked for or takes none, an option is out of
+            range, or the backend cannot run.
+        TypeError: `logits` is not a dense floating-point array, `scores` is one string, or a
+            temperature is not a number.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> uf.score_logits(torch.tensor([[0.0, 0.0], [0.0, 2.0]]), ["entropy", "argmax"])
+        {'entropy': tensor([0.6931, 0.3653]), 'argmax': tensor([0, 1])}
     """
     if isinstance(scores, str):
         raise TypeError(f"scores is the string {scores!r}; expected a list, as in [{scores!r}]")
     key = tuple(scores)
-    names, kinds = _CHECKED.get(key) or _checked(key)
-    if dtype is None and backend is None and (found := _everyday(logits, kinds, temperature)):
-        return dict(zip(names, map(_from_dlpack, found), strict=True))
+    names, kinds = _CHECKED_NAMES.get(key) or _check_names(key)
+    if (
+        dtype is None
+        and backend is None
+        and (capsules := _try_fast_path(logits, kinds, temperature))
+    ):
+        return dict(zip(names, map(_from_dlpack, capsules), strict=True))
     z = as_logits(logits)
-    temperatures = _temperatures(temperature, names)
+    temperatures = _check_temperatures(temperature, names)
     values = _scores(z, [*kinds], temperatures, result_dtype(z.dtype, dtype), backend)
     return {name: like(value, logits) for name, value in zip(names, values, strict=True)}
 
 
-def _checked(scores: tuple[str, ...]) -> tuple[list[str], tuple[int, ...]]:
-    """The distinct names, and their kinds."""
+def _check_names(scores: tuple[str, ...]) -> tuple[list[str], tuple[int, ...]]:
+    """Checks the names of scores, and returns the distinct ones and their kinds."""
     names = list(dict.fromkeys(scores))
     if not names or not all(name in _KINDS for name in names):
         raise ValueError(f"scores is {names}; expected one or more of {', '.join(SCORES)}")
     return names, tuple(_KINDS[name] for name in names)
 
 
-# Every order of every choice: for a small batch, the check costs a tenth of the call.
-_CHECKED = {key: _checked(key) for count in range(1, 6) for key in permutations(SCORES, count)}
+# Every valid choice is checked in advance: for a small batch, the check costs a tenth of the call.
+_CHECKED_NAMES = {
+    key: _check_names(key) for count in range(1, 6) for key in permutations(SCORES, count)
+}
 
 
-def _temperatures(temperature: float | Mapping[str, float], names: list[str]) -> list[float]:
+def _check_temperatures(temperature: float | Mapping[str, float], names: list[str]) -> list[float]:
+    """Checks `temperature`, and returns those of max softmax, energy and entropy."""
     if not isinstance(temperature, Mapping):
         return [check_real(temperature, "temperature")] * 3
     allowed = [name for name in SCORES[:3] if name in names]
@@ -91,8 +174,11 @@ def _temperatures(temperature: float | Mapping[str, float], names: list[str]) ->
     return [check_real(temperature.get(name, 1.0), f"temperature of {name}") for name in SCORES[:3]]
 
 
-def _everyday(logits: Array, kinds: tuple[int, ...], temperature: object) -> list[Any] | None:
-    """A short cut for CPU tensors under the default options. None if the call needs more."""
+def _try_fast_path(logits: Array, kinds: tuple[int, ...], temperature: object) -> list[Any] | None:
+    """Returns the scores as DLPack capsules, by a fast path for float32 tensors on the CPU.
+
+    It returns None for any call that the fast path does not cover, an invalid one included.
+    """
     if (
         needs_operator(logits)
         or not logits.is_cpu
@@ -107,8 +193,12 @@ def _everyday(logits: Array, kinds: tuple[int, ...], temperature: object) -> lis
 def _one_score(
     logits: Array, kind: int, temperature: float, dtype: Any, backend: str | None
 ) -> Array:
-    if dtype is None and backend is None and (found := _everyday(logits, (kind,), temperature)):
-        return _from_dlpack(found[0])
+    if (
+        dtype is None
+        and backend is None
+        and (capsules := _try_fast_path(logits, (kind,), temperature))
+    ):
+        return _from_dlpack(capsules[0])
     z = as_logits(logits)
     temperatures = [check_real(temperature, "temperature")] * 3
     return like(_scores(z, [kind], temperatures, result_dtype(z.dtype, dtype), backend)[0], logits)
@@ -130,6 +220,7 @@ def _scores(
 def _outputs(
     logits: Tensor, kinds: list[int], temperatures: list[float], dtype: torch.dtype, backend: Any
 ) -> list[Tensor]:
+    """Allocates one output for each score. It also gives torch.compile their shapes."""
     n = logits.shape[0]
     return [logits.new_empty(n, dtype=torch.int64 if kind == ARGMAX else dtype) for kind in kinds]
 
@@ -145,10 +236,11 @@ def _run(
     if backend == "torch":
         return scores_torch(logits, kinds, temperatures, dtype)
     outputs = _outputs(logits, kinds, temperatures, dtype, backend)
+    # In this range 1 / T fits float32.
     a, b, c = temperatures
-    in_range = 1e-30 < a < 1e30 and 1e-30 < b < 1e30 and 1e-30 < c < 1e30  # 1 / T fits float32
+    in_range = 1e-30 < a < 1e30 and 1e-30 < b < 1e30 and 1e-30 < c < 1e30
     in_double = dtype is torch.float64 or logits.dtype is torch.float64 or not in_range
-    slots: list[Any] = [None] * 5
+    slots: list[Any] = [None] * 5  # The kernels take one output, or None, for each kind.
     for place, kind in enumerate(kinds):
         slots[kind] = to_dlpack(outputs[place]) if backend == "native" else outputs[place]
     if backend == "native":
@@ -164,7 +256,7 @@ def _run(
 def scores_torch(
     logits: Tensor, kinds: list[int], temperatures: list[float], dtype: torch.dtype
 ) -> list[Tensor]:
-    """The reference implementation, in float64."""
+    """Computes the scores in float64, a block of rows at a time. This is the reference."""
 
     def score(z: Tensor, kind: int) -> Tensor:
         if kind == ARGMAX:
@@ -182,7 +274,7 @@ def scores_torch(
     return [torch.cat(column) for column in zip(*values, strict=True)]
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     logits, ctx.kinds, ctx.temperatures, ctx.dtype, _ = inputs
     ctx.save_for_backward(logits)
 
@@ -199,7 +291,7 @@ def _backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Tensor | None, ...]
 
 
 def _derivative(z: Tensor, kind: int, temperature: float) -> Tensor:
-    """A score's derivative by each logit, with p = softmax(z / T)."""
+    """Returns a score's derivative by each logit. In the comments, p = softmax(z / T)."""
     if kind == MAX_LOGIT:
         return torch.zeros_like(z).scatter(1, z.argmax(1, keepdim=True), 1.0)
     log_p = (z / temperature).log_softmax(1)
@@ -222,5 +314,5 @@ define_operator(
     " -> Tensor[]",
     _run,
     _outputs,
-    backward=(_keep_for_backward, _backward),
+    backward=(_save_for_backward, _backward),
 )

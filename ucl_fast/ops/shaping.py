@@ -1,4 +1,4 @@
-"""Rows shaped by their largest values, and quantiles. The kernels select; they do not sort.
+"""Shapes rows by their largest values, and finds quantiles, by selection and with no sort.
 
 Nothing here has a gradient. A row that is not finite gives NaN.
 """
@@ -16,10 +16,12 @@ from ucl_fast.ops.devices import in_float64, moved, widest_float
 from ucl_fast.ops.inputs import as_rows, check_real, result_dtype, row_blocks
 from ucl_fast.ops.operators import is_transformed
 
-RULES = ("prune", "binarise", "sharpen", "scale", "ratio")  # a rule's place is its kernel number
+# A rule's index here is its number in the kernels.
+RULES = ("prune", "binarise", "sharpen", "scale", "ratio")
 
 
 def check_fraction(value: object, name: str) -> float:
+    """Returns `value` as a float, after checking that it is from 0 to 1."""
     fraction = check_real(value, name, zero=True)
     if fraction > 1:
         raise ValueError(f"{name} is {value}; expected a fraction from 0 to 1, not a percentage")
@@ -29,19 +31,22 @@ def check_fraction(value: object, name: str) -> float:
 def shape(
     rows: Tensor, kept: int | Tensor, rule: str, *, pixels: int = 1, backend: Backend | None = None
 ) -> Tensor:
-    """Shapes each row of `rows` (n, d) by its `kept` largest values; of equal ones, the first.
+    """Shapes each row by its `kept` largest values. Of equal values, the first are kept.
 
-    With r the sum of the row over the sum of those values, the rules are:
+    With r the sum of the row over the sum of the kept values, the rules are:
 
-    - "prune": the others become zero.
-    - "binarise": so too, and the kept ones share the row's sum equally.
-    - "sharpen": prunes, and multiplies by exp(r).
-    - "scale": multiplies the whole row by exp(r).
-    - "ratio": gives r alone, as (n, 1), with negative values counted as zero.
+    - "prune" sets the other values to zero.
+    - "binarise" prunes, and the kept values share the row's sum equally.
+    - "sharpen" prunes, and multiplies by exp(r).
+    - "scale" multiplies the whole row by exp(r).
+    - "ratio" returns r alone, as (n, 1), with negative values counted as zero.
 
     Args:
-        kept: From 1 to d: one count, or one for each row.
+        rows: The activations, (n, d).
+        kept: How many values to keep, from 1 to d: one count, or one for each row.
+        rule: One of the rules above.
         pixels: Each run of this many shaped values is averaged, which gives (n, d / pixels).
+        backend: The implementation to run, as for `choose_backend`.
     """
     x = as_rows(rows, "rows")
     n, d = x.shape
@@ -63,13 +68,16 @@ def shape(
         counts = kept.to(x.device, torch.int64).contiguous()
     if chosen == "torch":
         for block in row_blocks(n, d):
-            own = counts[block] if isinstance(kept, Tensor) else kept
-            output[block] = shape_torch(x[block], own, rule, pixels)
+            block_kept = counts[block] if isinstance(kept, Tensor) else kept
+            output[block] = shape_torch(x[block], block_kept, rule, pixels)
     elif chosen == "native":
         backends.native.shape(
-            to_dlpack(x), to_dlpack(counts), RULES.index(rule), to_dlpack(output),
+            to_dlpack(x),
+            to_dlpack(counts),
+            RULES.index(rule),
+            to_dlpack(output),
             torch.get_num_threads(),
-        )  # fmt: skip
+        )
     else:
         from ucl_fast.kernels.shaping import shape as kernel
 
@@ -78,7 +86,7 @@ def shape(
 
 
 def shape_torch(rows: Tensor, kept: int | Tensor, rule: str, pixels: int = 1) -> Tensor:
-    """The reference implementation, in float64."""
+    """Shapes the rows in float64. This is the reference."""
     x = rows.to(widest_float(rows))
     is_finite = (x * 0).sum(1, keepdim=True) == 0
     x = x.clamp_min(0) if rule == "ratio" else x
@@ -106,17 +114,20 @@ def shape_torch(rows: Tensor, kept: int | Tensor, rule: str, pixels: int = 1) ->
 def quantiles(
     rows: Tensor, fractions: Sequence[float], *, backend: Backend | None = None
 ) -> Tensor:
-    """Each row's quantiles, (n, len(fractions)), interpolated linearly as NumPy's are."""
+    """Returns each row's quantiles, (n, len(fractions)), interpolated linearly as in NumPy."""
     x = as_rows(rows, "rows")
     d = x.shape[1]
-    places = [check_fraction(fraction, "a fraction") * (d - 1) for fraction in fractions]
-    ranks = [d - end(place) for place in places for end in (math.ceil, math.floor)]
-    high, low = in_float64(_ranked(x, ranks, backend)).unflatten(1, (-1, 2)).unbind(2)
-    between = low.lerp(high, low.new_tensor([place % 1 for place in places]))
+    positions = [check_fraction(fraction, "a fraction") * (d - 1) for fraction in fractions]
+    ranks = [
+        d - round_to(position) for position in positions for round_to in (math.ceil, math.floor)
+    ]
+    high, low = in_float64(_select_ranks(x, ranks, backend)).unflatten(1, (-1, 2)).unbind(2)
+    between = low.lerp(high, low.new_tensor([position % 1 for position in positions]))
     return moved(between.to(result_dtype(x.dtype)), x.device)
 
 
-def _ranked(x: Tensor, ranks: list[int], backend: Backend | None) -> Tensor:
+def _select_ranks(x: Tensor, ranks: list[int], backend: Backend | None) -> Tensor:
+    """Returns each row's values of the given ranks, (n, len(ranks)). Rank 1 is the largest."""
     chosen = "torch" if is_transformed(x) else choose_backend(backend, x.device)
     if chosen == "torch":
         return torch.cat([ranked_torch(x[block], ranks) for block in row_blocks(*x.shape)])
@@ -134,6 +145,6 @@ def _ranked(x: Tensor, ranks: list[int], backend: Backend | None) -> Tensor:
 
 
 def ranked_torch(rows: Tensor, ranks: list[int]) -> Tensor:
-    """The reference implementation. Rank 1 is a row's largest value."""
+    """Returns each row's values of the given ranks, by a sort. This is the reference."""
     values = rows.sort(1).values[:, [-rank for rank in ranks]]
     return torch.where(rows.isfinite().all(1, keepdim=True), values, math.nan)

@@ -1,4 +1,4 @@
-"""He and Zhu's task confidence."""
+"""Computes He and Zhu's task confidence."""
 
 import functools
 import itertools
@@ -33,27 +33,46 @@ def task_confidence(
     dtype: Any = None,
     backend: Backend | None = None,
 ) -> Array:
-    """max softmax(z / |W|) / (H + 1e-5) for each row z of `logits`. Higher means more known.
+    """Returns max softmax(z / |W|) / (H + 1e-5) for each row z. Higher means more known.
 
-    H is the entropy of the softmax within the task that owns its largest entry, to the base of
-    that task's size. A task of one class has H = 1.
+    H is the entropy of the softmax within the task that has the largest entry, to the base of that
+    task's size. A task of one class has H = 1. The result has gradients by the logits and the
+    norms. On a device with no float64, it is computed on the CPU.
 
     Args:
-        weight_norms: The length of each class's weights in the head; None for a cosine head.
-            One that is not a finite number above 0 is an error. If they are on a GPU, which is not
-            made to wait, it makes every confidence NaN.
+        logits: A floating-point array, (n, classes).
+        weight_norms: |W|, the length of each class's weights in the head; None for a cosine head.
         task_sizes: The number of classes in each task, in the order of the logits.
+        dtype: The result's type, float32 or float64. None gives float64 only for float64 logits.
+        backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
+
+    Returns:
+        The confidences (n,), as a tensor if `logits` is one and as a NumPy array otherwise.
+
+    Raises:
+        ValueError: A shape is wrong, `task_sizes` are not positive or do not add up to the classes,
+            the backend cannot run, or a norm is not a finite number above 0. Norms that are already
+            on a GPU are not waited for: there, a bad one makes every confidence NaN.
+        TypeError: `logits` is not a dense floating-point array, or `task_sizes` is not a list of
+            integers.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> logits = torch.tensor([[0.0, 0.0, 0.0, 0.0], [4.0, 0.0, 0.0, 0.0]])
+        >>> uf.task_confidence(logits, None, [2, 2]).round(decimals=2)
+        tensor([0.2500, 7.2900])
     """
-    given = as_logits(logits)
-    z = given.to(float64_device(given.device))  # float32 would leave only two digits right
-    n_classes, wide = z.shape[1], torch.float64
+    original = as_logits(logits)
+    z = original.to(float64_device(original.device))  # float32 would leave only two digits right
+    n_classes = z.shape[1]
     sizes = [check_count(size, "an entry of task_sizes") for size in _as_list(task_sizes)]
     if sum(sizes) != n_classes:
         raise ValueError(f"task_sizes is {sizes}; expected a sum of {n_classes}, as in logits")
     if weight_norms is None:
-        norms = z.new_ones(n_classes, dtype=wide)
+        norms = z.new_ones(n_classes, dtype=torch.float64)
     else:
-        norms = _on_device(as_tensor(weight_norms, "weight_norms"), z.device)
+        norms = _move_norms(as_tensor(weight_norms, "weight_norms"), z.device)
         if norms.shape != (n_classes,):
             raise ValueError(
                 f"weight_norms has shape {tuple(norms.shape)}; expected ({n_classes},)"
@@ -65,25 +84,26 @@ def task_confidence(
         is_traced = needs_operator(z) or needs_operator(norms)
         run = torch.ops.ucl_fast.task_confidence if is_traced else _run
         confidence = run(z, norms, ends, result_dtype(z.dtype, dtype), backend)
-    return like(confidence if z is given else confidence.to(given.device), logits)
+    return like(confidence if z is original else confidence.to(original.device), logits)
 
 
-def _on_device(norms: Tensor, device: torch.device) -> Tensor:
-    """Returns the norms in float64. Those from the host are checked, and uploaded only once."""
+def _move_norms(norms: Tensor, device: torch.device) -> Tensor:
+    """Returns the norms on `device` in float64. Those for a GPU are checked and uploaded once."""
     if device.type == "cpu" or not norms.is_cpu or norms.ndim != 1 or needs_operator(norms):
         return norms.to(device).double()
-    return _uploaded(norms.double().numpy().tobytes(), device)
+    return _upload_norms(norms.double().numpy().tobytes(), device)
 
 
 @functools.lru_cache(maxsize=32)
 @torch.inference_mode(False)
-def _uploaded(content: bytes, device: torch.device) -> Tensor:
+def _upload_norms(content: bytes, device: torch.device) -> Tensor:
+    """Checks and uploads the float64 norms in `content`, whose bytes are the cache's key."""
     norms = torch.from_numpy(np.frombuffer(content).copy())
     _check_norms(norms)
     return norms.to(device)
 
 
-@functools.cache  # for good, since a captured CUDA graph may go on reading it
+@functools.cache  # Nothing is evicted, since a captured CUDA graph may go on reading the result.
 @torch.inference_mode(False)
 def _task_of_each_class(task_ends: tuple[int, ...], device: torch.device) -> Tensor:
     """Returns where each class's task begins and ends, as (classes, 2)."""
@@ -101,7 +121,7 @@ def _check_norms(norms: Tensor) -> None:
 
 
 def task_means(weight_norms: Array, task_sizes: Sequence[int]) -> Tensor:
-    """For each class, the mean of its task's norms."""
+    """Returns, for each class, the mean of the weight norms of its task, in float64."""
     norms = as_tensor(weight_norms, "weight_norms")
     sizes = [check_count(size, "an entry of task_sizes") for size in _as_list(task_sizes)]
     if norms.shape != (sum(sizes),):
@@ -123,6 +143,7 @@ def _as_list(task_sizes: Any) -> list[Any]:
 def _output(
     logits: Tensor, norms: Tensor, task_ends: list[int], dtype: torch.dtype, backend: str | None
 ) -> Tensor:
+    """Allocates the confidences. It also gives torch.compile their shape."""
     return logits.new_empty(logits.shape[0], dtype=dtype)
 
 
@@ -151,17 +172,18 @@ def _run(
 
 
 def task_confidence_torch(logits: Tensor, norms: Tensor, task_ends: list[int]) -> Tensor:
-    """The reference implementation, in the type of `norms`."""
-    z, _, in_task, size = _corrected(logits, norms, task_ends)
+    """Computes the confidences in the type of `norms`. This is the reference."""
+    z, _, in_task, task_size = _correct_logits(logits, norms, task_ends)
     log_q = z.masked_fill(~in_task, -torch.inf).log_softmax(1)
     nats = -(log_q.exp() * log_q.clamp_min(-1e4)).sum(1)
-    return z.softmax(1).amax(1) / (torch.where(size == 1, 1, nats / size.clamp_min(2).log()) + 1e-5)
+    entropy = torch.where(task_size == 1, 1, nats / task_size.clamp_min(2).log())
+    return z.softmax(1).amax(1) / (entropy + 1e-5)
 
 
-def _corrected(
+def _correct_logits(
     logits: Tensor, norms: Tensor, task_ends: list[int]
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The corrected logits, each row's winner, the classes of its task, and their number."""
+    """Returns logits / norms, each row's argmax, a mask of its task's classes, and their number."""
     z = logits.to(norms.dtype) / norms
     classes = torch.arange(z.shape[1], device=z.device)
     task = torch.bucketize(classes, torch.tensor(task_ends, device=z.device), right=True)
@@ -170,15 +192,19 @@ def _corrected(
     return z, winner, in_task, in_task.sum(1).to(z.dtype)
 
 
-def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     logits, norms, ctx.task_ends, _, _ = inputs
     ctx.save_for_backward(logits, norms, output)
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """With q the softmax within the task: dc/dz = c (onehot - p - (dH/dz) / (H + 1e-5))."""
+    """Returns the gradients of the logits and of the norms.
+
+    With c the confidence and p the softmax, dc/dz = c (onehot - p - (dH/dz) / (H + 1e-5)). Below, q
+    is the softmax within the task.
+    """
     logits, norms, confidence = ctx.saved_tensors
-    z, winner, in_task, size = _corrected(logits, norms, ctx.task_ends)
+    z, winner, in_task, size = _correct_logits(logits, norms, ctx.task_ends)
     q = z.masked_fill(~in_task, -torch.inf).softmax(1)
     terms = torch.special.entr(q)
     nats = terms.sum(1, keepdim=True)
@@ -195,6 +221,6 @@ define_operator(
     "(Tensor logits, Tensor norms, int[] task_ends, ScalarType dtype, str? backend) -> Tensor",
     _run,
     _output,
-    backward=(_keep_for_backward, _backward),
+    backward=(_save_for_backward, _backward),
     waits=True,
 )

@@ -15,7 +15,7 @@ import ucl_fast as uf
 
 
 def counts(n, d, length, dtype=np.float64):
-    """Rows of four topics. As CSR allows, their columns are unsorted and some come twice."""
+    """Returns rows of four topics. As CSR allows, columns are unsorted and some come twice."""
     rng = np.random.default_rng(0)
     columns = (rng.zipf(1.3, (n, length)) + rng.integers(4, size=(n, 1)) * (d // 4)) % d
     values = rng.uniform(0.5, 2, n * length).astype(dtype)

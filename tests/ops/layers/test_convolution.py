@@ -1,4 +1,4 @@
-"""ResNet-32's C++ convolution, alone and with the batch norm, against torch in float64."""
+"""Compares ResNet-32's C++ convolution, alone and with batch norm, with torch in float64."""
 
 import copy
 
@@ -23,8 +23,8 @@ def draw(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def everything(module, x):
-    """The output, every gradient, and the buffers afterwards."""
+def forward_and_backward(module, x):
+    """Returns the output, every gradient, and the buffers after the pass."""
     module, x = copy.deepcopy(module).to(x.dtype), x.clone().requires_grad_()
     y = module(x)
     grads = torch.autograd.grad(y, [x, *module.parameters()], draw(*y.shape, seed=1).to(x.dtype))
@@ -40,10 +40,10 @@ def assert_near(ours, exact, share):
 @pytest.mark.parametrize("size", [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32)])
 def test_a_convolution_and_its_gradients_follow_float64(isa, channels, size):
     conv, x = Conv3x3(channels, channels, 3, padding=1), draw(size[0], channels, *size[1:])
-    ours = everything(conv, x.contiguous(memory_format=torch.channels_last))
+    ours = forward_and_backward(conv, x.contiguous(memory_format=torch.channels_last))
     assert ours[0].grad_fn.name() == "_WinogradBackward"
-    torch.testing.assert_close(everything(conv, x)[:3], ours[:3], rtol=0, atol=0)
-    assert_near(ours, everything(conv, x.double()), 1e-5)
+    torch.testing.assert_close(forward_and_backward(conv, x)[:3], ours[:3], rtol=0, atol=0)
+    assert_near(ours, forward_and_backward(conv, x.double()), 1e-5)
 
 
 def test_a_nan_stays_in_its_own_image(isa):
@@ -57,7 +57,7 @@ def test_threads_do_not_change_a_blocks_bits(isa, set_threads):
     block, x, results = uf.resnet32().blocks[0], draw(60, 16, 32, 31), []
     for threads in (1, 2, 5):
         set_threads(threads)
-        results.append(everything(block, x))
+        results.append(forward_and_backward(block, x))
     torch.testing.assert_close(results[1:], results[:-1], rtol=0, atol=0)
 
 
@@ -82,7 +82,7 @@ def batched_gradients(block, x):
 
 
 USES = {
-    "first derivative": everything,
+    "first derivative": forward_and_backward,
     "second derivative": second_derivative,
     "batched gradients": batched_gradients,
     "torch.func": lambda block, x: [torch.func.grad(lambda v: block.eval()(v).sum())(x)],

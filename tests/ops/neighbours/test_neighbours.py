@@ -9,8 +9,7 @@ from helpers import DATA_KINDS, FLOATS, all_distances, as_double, hard_data, lay
 
 import ucl_fast as uf
 from ucl_fast.ops.backends import native
-from ucl_fast.ops.neighbours import ivf as cells
-from ucl_fast.ops.neighbours import running_search as search
+from ucl_fast.ops.neighbours import ivf, running_search
 
 
 def unit(rows):
@@ -20,7 +19,7 @@ def unit(rows):
 
 
 def check(queries, k, bank=None, metric="euclidean"):
-    """Judged by the distances reached, so that ties pass."""
+    """Compares with float64 by the distances to the chosen rows, so that ties pass."""
     indices, distances = uf.neighbours(queries, k, bank, metric=metric)
     pair = queries, queries if bank is None else bank
     everything = all_distances(*(map(unit, pair) if metric == "cosine" else pair))
@@ -118,7 +117,7 @@ def test_mixed_types_compute_in_the_wider(backend):
 
 
 def test_a_bank_in_parts_and_progress(backend, monkeypatch):
-    monkeypatch.setattr(search, "_PART", {"cpu": 1, "other": 1})
+    monkeypatch.setattr(running_search, "_PART_VALUES", {"cpu": 1, "other": 1})
     rows, calls = backend.tensor(clustered(2100, 4)), []
     queries = rows[: 20 if backend.emulated else 300] + 0.1
     check(queries, 3, rows)
@@ -147,7 +146,7 @@ def test_numpy_arrays_and_no_queries():
 
 @pytest.fixture
 def prepared(monkeypatch):
-    """Whether each preparation of a bank took the int8 codes."""
+    """Returns a list that records whether each preparation of a bank used int8 codes."""
     calls, prepare = [], native.prepare_bank
     monkeypatch.setattr(native, "prepare_bank", lambda *a: calls.append(a[3]) or prepare(*a))
     return calls
@@ -206,13 +205,13 @@ def test_the_graph_by_descent(isa, metric, monkeypatch, set_threads, request):
     """Cells are made to look costly, so that a small graph takes this path."""
     request.addfinalizer(lambda: native.set_isa(native.supported_isas()[0]))
     native.set_isa(isa)
-    real, outcomes = cells.descend, []
+    real, outcomes = ivf.search_by_descent, []
 
     def descend(search, sample, farthest, _, progress):
         outcomes.append(real(search, sample, farthest, 1e6, progress))
         return outcomes[-1]
 
-    monkeypatch.setattr(cells, "descend", descend)
+    monkeypatch.setattr(ivf, "search_by_descent", descend)
     monkeypatch.setattr("ucl_fast.ops.neighbours.nn_descent._TREES", 1)
     rows = np.random.default_rng(0).normal(size=(6000, 20)).astype(np.float16)
     rows[:400], rows[400] = rows[0], 0

@@ -1,4 +1,4 @@
-"""The arguments and the result of K-means, for one process and for several."""
+"""Checks the arguments of K-means and defines its result, for all forms of the fit."""
 
 from dataclasses import dataclass
 
@@ -21,12 +21,12 @@ from ucl_fast.ops.kmeans.seeding import random_starts, seeding_draws
 
 @dataclass(frozen=True)
 class KMeansResult:
-    """The best run. For a batch of problems, each field has the batch as its first axis."""
+    """Holds the best run of `kmeans`. For a batch, each field has the batch as its first axis."""
 
     labels: Array
-    """(n,) int64: each point's nearest centroid."""
+    """The index of each point's nearest centroid, (n,) in int64."""
     centroids: Array
-    """(n_clusters, d): float64 for float64 points, else float32."""
+    """The centroids, (n_clusters, d), in float64 for float64 points and otherwise in float32."""
     inertia: Array
     """The weighted sum of squared distances to the nearest centroids, in float64."""
     n_iter: Array
@@ -36,6 +36,7 @@ class KMeansResult:
 def check_options(
     n_clusters: int, n_init: int, max_iter: int, tol: float, seed: int | None, metric: str
 ) -> tuple[int, int, int, float, int | None]:
+    """Checks all options, and returns `n_clusters`, `n_init`, `max_iter`, `tol` and `seed`."""
     if metric not in ("euclidean", "cosine"):
         raise ValueError(f"metric is {metric!r}; expected 'euclidean' or 'cosine'")
     return (
@@ -48,7 +49,10 @@ def check_options(
 
 
 def as_weights(sample_weight: Array | None, points: Tensor, shard: bool = False) -> Tensor | None:
-    """(batch, n). Only a shard's may all be zero."""
+    """Checks the weights, and returns them as (batch, n) on the points' device, or None.
+
+    They may all be zero only for a `shard` of a distributed fit.
+    """
     if sample_weight is None:
         return None
     weights = as_tensor(sample_weight, "sample_weight").detach()
@@ -74,7 +78,7 @@ def first_centroids(
     seed: int | None,
     effort: int,
 ) -> tuple[Tensor | None, np.ndarray | None]:
-    """Either each run's first centroids, or the draws that k-means++ makes them from."""
+    """Returns (each run's first centroids, None), or for k-means++ (None, its random draws)."""
     if isinstance(init, str):
         if init == "k-means++":
             return None, seeding_draws(np.random.default_rng(seed), n_init, n_clusters, effort)
@@ -86,6 +90,7 @@ def first_centroids(
 
 
 def unknown_init(init: str) -> ValueError:
+    """Returns the error for an `init` string that names no method."""
     return ValueError(f"init is {init!r}; expected 'k-means++', 'random' or centroids")
 
 
@@ -96,7 +101,7 @@ def given_centroids(
     n_init: int,
     device: torch.device | str = "cpu",
 ) -> Tensor:
-    """`init` in the `shape` (batch, n_clusters, d)."""
+    """Checks the caller's centroids, and returns them in `shape` (batch, n_clusters, d)."""
     centroids = as_rows(init, "init", batched=True)
     if centroids.shape not in (shape, shape[1:]):
         raise ValueError(f"init has shape {tuple(centroids.shape)}; expected {shape[1:]}")

@@ -1,4 +1,4 @@
-"""`kmeans` with a process group: checks that all ranks make together, and the restarts."""
+"""Runs `kmeans` over a process group: the checks that all ranks make together, and the restarts."""
 
 import secrets
 import zlib
@@ -29,7 +29,7 @@ def fit_shards(
     backend: str | None,
     group: Any,
 ) -> tuple[KMeansResult, int]:
-    """As `fit_kmeans`."""
+    """Clusters the shards of all ranks in `group`. It takes and returns what `fit_kmeans` does."""
     check_group(group, "process_group")
     problem: Exception | None = None
     try:
@@ -37,38 +37,49 @@ def fit_shards(
         options = check_options(n_clusters, n_init, max_iter, tol, seed, metric)
         check_finite(x, "points")
         weights = as_weights(sample_weight, x, shard=True)
-        chosen = choose_backend(backend, x.device)
+        backend_name = choose_backend(backend, x.device)
         start = None
         if not isinstance(init, str) or init not in ("k-means++", "random"):
             start = first_centroids(init, x[None], None, *options[:2], None, 1)[0]
-        begin = init if start is None else zlib.crc32(start.cpu().contiguous().numpy().data)
-        shared = x.shape[1], result_dtype(x.dtype), options, metric, begin
+        init_id = init if start is None else zlib.crc32(start.cpu().contiguous().numpy().data)
+        shared = x.shape[1], result_dtype(x.dtype), options, metric, init_id
     except (ValueError, TypeError) as error:
         problem, shared = error, None
-    seed = _agree(problem, shared, seed, group)
+    seed = _check_ranks_agree(problem, shared, seed, group)
 
     spherical = metric == "cosine"
-    own_weights = None if weights is None else weights[0]
-    shard = Shard(unit_rows(x) if spherical else x, own_weights, group, chosen)
-    n_rows, mass = shard.total(torch.stack([shard.weights.new_tensor(len(x)), shard.weights.sum()]))
+    shard_weights = None if weights is None else weights[0]
+    shard = Shard(unit_rows(x) if spherical else x, shard_weights, group, backend_name)
+    n_rows, mass = shard.sum_over_ranks(
+        torch.stack([shard.weights.new_tensor(len(x)), shard.weights.sum()])
+    )
     if n_clusters > n_rows:
         raise ValueError(f"n_clusters is {n_clusters}; expected at most the {n_rows:.0f} rows")
     if mass == 0:
         raise ValueError("sample_weight is all zero; expected at least one weight above 0")
     tolerance = shard.mean_variance() * tol if tol else 0.0
-    starts = _seedings(shard, str(init), n_init, n_clusters, seed) if start is None else start[0]
+    starts = _draw_starts(shard, str(init), n_init, n_clusters, seed) if start is None else start[0]
     runs = (
-        lloyd_shards(shard, unit_rows(own) if spherical else own, max_iter, tolerance, spherical)
-        for own in starts
+        lloyd_shards(
+            shard, unit_rows(first) if spherical else first, max_iter, tolerance, spherical
+        )
+        for first in starts
     )
     centroids, labels, inertia, n_iter = min(runs, key=lambda run: float(run[2]))
-    found = int(shard.total(labels.bincount(minlength=n_clusters)).count_nonzero())
+    n_filled = int(shard.sum_over_ranks(labels.bincount(minlength=n_clusters)).count_nonzero())
     fields = labels, centroids, inertia, labels.new_tensor(n_iter)
-    return KMeansResult(*(like(field[None], points)[0] for field in fields)), found
+    labels, centroids, inertia, n_iter = (like(field[None], points)[0] for field in fields)
+    return KMeansResult(
+        labels=labels, centroids=centroids, inertia=inertia, n_iter=n_iter
+    ), n_filled
 
 
-def _agree(problem: Exception | None, shared: Any, seed: int | None, group: Any) -> int:
-    """Raises on every rank, since one that stopped alone would leave the others waiting."""
+def _check_ranks_agree(problem: Exception | None, shared: Any, seed: int | None, group: Any) -> int:
+    """Checks that no rank had a `problem` and that all have the same `shared` settings.
+
+    It raises on every rank, since one that stopped alone would leave the others waiting. It returns
+    rank 0's seed, which that rank draws if `seed` is None.
+    """
     reports: list[Any] = [None] * dist.get_world_size(group)
     own_seed = secrets.randbits(63) if seed is None else seed
     dist.all_gather_object(reports, (problem, shared, own_seed), group=group)
@@ -84,9 +95,10 @@ def _agree(problem: Exception | None, shared: Any, seed: int | None, group: Any)
     return int(reports[0][2])
 
 
-def _seedings(shard: Shard, init: str, n_init: int, n_clusters: int, seed: int) -> list[Tensor]:
+def _draw_starts(shard: Shard, init: str, n_init: int, n_clusters: int, seed: int) -> list[Tensor]:
+    """Returns each run's first centroids, which are the same on all ranks."""
     if init == "k-means++":
         draws = seeding_draws(np.random.default_rng(seed), n_init, n_clusters, 1)
         return [seed_shards(shard, run) for run in draws]
     rng = np.random.default_rng([seed, shard.rank])
-    return [shard.distinct_rows(rng, n_clusters) for _ in range(n_init)]
+    return [shard.draw_distinct_rows(rng, n_clusters) for _ in range(n_init)]

@@ -1,4 +1,4 @@
-"""The reference implementation of Lloyd's algorithm, which the C++ and Triton loops follow."""
+"""Implements Lloyd's algorithm in torch, as the reference that the C++ and Triton loops follow."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from ucl_fast.ops.inputs import row_blocks
 
 
 def mean_variance(points: Tensor) -> Tensor:
-    """The mean variance of the features of each problem in `points` (batch, n, d)."""
+    """Returns the mean variance of the features of each problem in `points` (batch, n, d)."""
     batch, n, d = points.shape
     origin = points[:, :1].to(widest_float(points))
     sums, squares = origin.new_zeros(batch, d), origin.new_zeros(batch)
@@ -23,18 +23,18 @@ def mean_variance(points: Tensor) -> Tensor:
 def lloyd_torch(
     points: Tensor, weights: Tensor, start: Tensor, max_iter: int, tolerance: float, spherical: bool
 ) -> tuple[Tensor, Tensor, Tensor, int]:
-    """One run on one problem: centroids, labels, inertia and the number of iterations."""
-    centroids, before, n_iter = start, None, 0
+    """Runs from `start` on one problem, and returns centroids, labels, inertia and iterations."""
+    centroids, old_labels, n_iter = start, None, 0
     while n_iter < max_iter:
         n_iter += 1
         labels, distances = assign_torch(points, centroids)
         squares = centroids.to(distances.dtype).square().sum(1)
         repaired = fill_empty_clusters(labels, distances, weights, squares)
-        if before is not None and not repaired and torch.equal(labels, before):
+        if old_labels is not None and not repaired and torch.equal(labels, old_labels):
             break
         moved = _means(points, weights, labels, centroids, spherical)
         shift = float((moved.to(weights.dtype) - centroids).square().sum())
-        centroids, before = moved, labels
+        centroids, old_labels = moved, labels
         if shift <= tolerance and not repaired:
             break
     labels, distances = assign_torch(points, centroids)
@@ -44,10 +44,10 @@ def lloyd_torch(
 def fill_empty_clusters(
     labels: Tensor, distances: Tensor, weights: Tensor, squares: Tensor
 ) -> bool:
-    """Relabels, for each empty cluster, the row that is furthest from its centroid.
+    """Gives each empty cluster the row furthest from its centroid, and returns whether any moved.
 
-    It never takes a cluster's last row, nor one that sits on its centroid but for rounding.
-    `squares` are the centroids' squared lengths.
+    It changes `labels` in place. It never takes a cluster's last row, nor one that sits on its
+    centroid but for rounding. `squares` are the centroids' squared lengths.
     """
     members = torch.bincount(labels[weights > 0], minlength=len(squares))
     repaired = False
@@ -65,6 +65,7 @@ def fill_empty_clusters(
 def _means(
     points: Tensor, weights: Tensor, labels: Tensor, centroids: Tensor, spherical: bool
 ) -> Tensor:
+    """Returns each cluster's weighted mean or its direction, or the old centroid if it has none."""
     sums = weights.new_zeros(centroids.shape)
     for rows in row_blocks(*points.shape):
         sums.index_add_(0, labels[rows], points[rows] * weights[rows, None])

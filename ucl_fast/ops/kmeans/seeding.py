@@ -1,4 +1,4 @@
-"""Where K-means starts. All randomness is drawn here, on the host, the same for every backend."""
+"""Chooses where K-means starts. Random numbers are drawn on the host, alike for every backend."""
 
 import math
 
@@ -13,7 +13,7 @@ from ucl_fast.ops.inputs import row_blocks
 def seeding_draws(
     rng: np.random.Generator, n_runs: int, n_clusters: int, effort: int
 ) -> np.ndarray:
-    """Uniform numbers for greedy k-means++, (n_runs, n_clusters, trials for each centre).
+    """Returns uniform numbers for greedy k-means++, (n_runs, n_clusters, trials for each centre).
 
     An `effort` of 1 gives the usual 2 + ln k trials.
     """
@@ -23,7 +23,7 @@ def seeding_draws(
 def random_starts(
     rng: np.random.Generator, points: Tensor, weights: Tensor | None, n_runs: int, n_clusters: int
 ) -> Tensor:
-    """Distinct rows of `points` (batch, n, d), drawn by weight: (batch, n_runs, n_clusters, d)."""
+    """Returns distinct rows of `points`, drawn by weight, as (batch, n_runs, n_clusters, d)."""
     batch, n, _ = points.shape
     chances = np.ones((1, n)) if weights is None else weights.numpy(force=True)
     index = random_rows(rng, chances, n_runs, n_clusters).to(points.device)
@@ -33,15 +33,15 @@ def random_starts(
 def random_rows(
     rng: np.random.Generator, chances: np.ndarray, n_runs: int, n_clusters: int
 ) -> Tensor:
-    """Distinct row numbers, drawn by `chances` (batch, n): (batch, n_runs, n_clusters)."""
-    # The first k to arrive, each after an exponential wait at the rate of its weight.
+    """Draws distinct row indices by `chances` (batch, n), as (batch, n_runs, n_clusters)."""
+    # These are the first k to arrive, if each waits an exponential time at the rate of its weight.
     arrivals = (-chances / rng.standard_exponential(chances.shape[1]) for _ in range(n_runs))
     rows = [torch.from_numpy(waits).topk(n_clusters, largest=False).indices for waits in arrivals]
     return torch.stack(rows, dim=1)
 
 
 def kmeans_plusplus_torch(points: Tensor, weights: Tensor | None, draws: np.ndarray) -> Tensor:
-    """The reference implementation of the C++ seeding: (batch, n_runs, n_clusters, d).
+    """Returns the centres of greedy k-means++, (batch, n_runs, n_clusters, d), as the reference.
 
     It reads nothing back from the device, and takes as many runs at once as a few hundred MB hold.
     """
@@ -53,6 +53,7 @@ def kmeans_plusplus_torch(points: Tensor, weights: Tensor | None, draws: np.ndar
 
 
 def _seed_runs(points: Tensor, mass: Tensor, uniform: Tensor) -> Tensor:
+    """Returns the centres of the runs whose draws are `uniform` (n_runs, n_clusters, trials)."""
     batch, n, d = points.shape
     n_runs, n_clusters, _ = uniform.shape
     problem = torch.arange(batch, device=points.device)[:, None, None]
@@ -73,7 +74,7 @@ def _seed_runs(points: Tensor, mass: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _draw_rows(mass: Tensor, uniform: Tensor) -> Tensor:
-    """Rows in proportion to `mass`. The running sum is in integers: CUDA's float one varies."""
+    """Draws rows in proportion to `mass`. It sums integers, since CUDA's float cumsum varies."""
     share = (mass / mass.sum(2, keepdim=True)).nan_to_num(0.0)
     running = (share * 2.0**52).long().cumsum(2)
     total = running[:, :, -1:]
@@ -82,7 +83,7 @@ def _draw_rows(mass: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _distances(points: Tensor, candidates: Tensor) -> Tensor:
-    """Squared distances (batch, candidates, n), about the first point to limit cancellation."""
+    """Returns squared distances (batch, candidates, n), about the first point to cancel less."""
     batch, n, d = points.shape
     origin = points[:, :1].to(candidates.dtype)
     c = candidates - origin

@@ -1,4 +1,4 @@
-"""K-means on a SciPy sparse matrix: the dense one's draws and steps, on sparse products."""
+"""Runs K-means on a SciPy sparse matrix, with the same draws and steps as on dense rows."""
 
 from typing import Any
 
@@ -30,19 +30,19 @@ def fit_sparse_kmeans(
     metric: str,
     seeding_effort: int = 1,
 ) -> tuple[KMeansResult, int]:
-    """As `fit_kmeans`, for one problem with at least `n_clusters` rows."""
+    """Does what `fit_kmeans` does, for one sparse matrix of at least `n_clusters` rows."""
     k, n_init, max_iter, tol, seed = check_options(n_clusters, n_init, max_iter, tol, seed, metric)
     n, d = points.shape
     spherical, rng = metric == "cosine", np.random.default_rng(seed)
     mass = as_weights(sample_weight, torch.empty(n, 0))
     weights = np.ones(n) if mass is None else mass[0].numpy()
     x = SparseRows(points, "X", unit=spherical)
-    given = None
+    init_centroids = None
     if not isinstance(init, str):
         dtype = torch.float64 if x.dtype is np.float64 else torch.float32
-        given = given_centroids(init, (1, k, d), dtype, n_init)[0].numpy(force=True)
-        given = unit_centroids(given) if spherical else given
-        starts = iter([x.narrowed(given, "init")])
+        init_centroids = given_centroids(init, (1, k, d), dtype, n_init)[0].numpy(force=True)
+        init_centroids = unit_centroids(init_centroids) if spherical else init_centroids
+        starts = iter([x.narrowed(init_centroids, "init")])
     elif init == "k-means++":
         draws = seeding_draws(rng, n_init, k, seeding_effort)
         starts = (x.as_centroids(_kmeans_plusplus(x, weights, run)) for run in draws)
@@ -53,14 +53,17 @@ def fit_sparse_kmeans(
     tolerance = tol and tol * _mean_variance(x)
     runs = (_lloyd(x, weights, start, max_iter, tolerance, spherical) for start in starts)
     best, labels, inertia, n_iter = min(runs, key=lambda run: run[2])
-    centroids = x.widened(best)
-    if given is not None:  # only a centroid that never moved has a part in the unused columns
+    centroids = x.widen_centroids(best)
+    # Only a given centroid that never moved can be nonzero in the unused columns.
+    if init_centroids is not None:
         unmoved = best.table[-1] != 0
-        centroids[unmoved] = given[unmoved]
-    return KMeansResult(labels, centroids, inertia, n_iter), len(np.unique(labels))
+        centroids[unmoved] = init_centroids[unmoved]
+    result = KMeansResult(labels=labels, centroids=centroids, inertia=inertia, n_iter=n_iter)
+    return result, len(np.unique(labels))
 
 
 def _mean_variance(x: SparseRows) -> float:
+    """Returns the mean variance of the features, unused columns included."""
     (n, d), columns, values = x.shape, x.matrix.indices, x.matrix.data
     means, mean_square = np.ones(n) @ x.matrix / n, x.squares.mean()
     if (variance := mean_square - np.square(means).sum()) > 1e-4 * mean_square:
@@ -71,7 +74,7 @@ def _mean_variance(x: SparseRows) -> float:
 
 
 def _kmeans_plusplus(x: SparseRows, weights: np.ndarray, draws: np.ndarray) -> np.ndarray:
-    """The rows that greedy k-means++ picks, from `draws` (n_clusters, trials)."""
+    """Returns the rows that greedy k-means++ picks, from `draws` (n_clusters, trials)."""
     chosen: list[int] = []
     closest = np.full(len(weights), np.inf)
     for uniform in draws:
@@ -95,9 +98,9 @@ def _lloyd(
     tolerance: float,
     spherical: bool,
 ) -> tuple[Centroids, np.ndarray, float, int]:
-    """As `lloyd_torch`."""
+    """Does what `lloyd_torch` does, on sparse rows."""
     k, n_iter = len(centroids.squares), 0
-    sums = _Sums(x, weights, k)
+    sums = _ClusterSums(x, weights, k)
     labels, distances = x.nearest(centroids)
     while n_iter < max_iter:
         n_iter += 1
@@ -115,8 +118,11 @@ def _lloyd(
     return centroids, labels, float((weights * distances).sum()), n_iter
 
 
-class _Sums:
-    """Each value's place in the centroids' table. The sums are made anew, so no rounding stays."""
+class _ClusterSums:
+    """Computes the clusters' means, by tracking where each stored value adds in `Centroids.table`.
+
+    The sums are computed afresh each time, so no rounding error builds up.
+    """
 
     def __init__(self, x: SparseRows, weights: np.ndarray, k: int) -> None:
         self.x, self.weights, self.k = x, weights, k
@@ -127,7 +133,7 @@ class _Sums:
         self.places = x.matrix.indices * np.int64(k) - 1
 
     def relabel(self, labels: np.ndarray) -> bool:
-        """Whether any row moved."""
+        """Takes the rows' new labels, and returns whether any changed."""
         steps, self.labels = labels - self.labels, labels
         moved = np.flatnonzero(steps)
         if len(moved) > len(labels) // 5:  # then one pass over all values is quicker
@@ -140,12 +146,12 @@ class _Sums:
         return len(moved) > 0
 
     def means(self, before: np.ndarray, spherical: bool) -> np.ndarray:
-        """A cluster with no weight, or no direction, stays where it was."""
-        # The parts are cut by size alone, so that their number is the same for any threads.
+        """Returns the new table of centroids. One with no weight or direction does not move."""
+        # The number of parts depends on the size alone, so the thread count changes no bit.
         count = min(8, max(1, len(self.values) // max(2 * before.size, 1 << 17)))
         parts = zip(*(np.array_split(a, count) for a in (self.places, self.values)), strict=True)
         first, *others = self.x.map(lambda part: np.bincount(part[0], part[1], before.size), parts)
-        table = first.astype(np.float64, copy=False)  # it is of integers if there are no values
+        table = first.astype(np.float64, copy=False)  # With no values, bincount gives integers.
         for other in others:
             table += other
         table = table.reshape(before.shape)

@@ -1,1 +1,1 @@
-"""Fast forms of ResNet-32's convolution and batch norm."""
+"""Provides fast forms of ResNet-32's convolution and batch norm."""

@@ -1,4 +1,4 @@
-"""ResNet-32's activations (n, c, h, w), as its C++ kernels take them."""
+"""Passes ResNet-32's activations (n, c, h, w) and parameters to its C++ kernels."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ _WIDTHS = (16, 32, 64)
 
 
 def native_serves(x: Tensor, *parameters: Tensor) -> bool:
+    """Returns whether the C++ layers can take `x`: plain CPU float32, of 16, 32 or 64 channels."""
     return (
         not is_transformed(x)
         and all(values.is_cpu and values.dtype == torch.float32 for values in (x, *parameters))
@@ -25,7 +26,7 @@ def native_serves(x: Tensor, *parameters: Tensor) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether a hook of its own, or one for all modules, sees its inputs or outputs."""
+    """Returns whether any hook, its own or a global one, sees the module's inputs or outputs."""
     kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
     return any(
         getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}")
@@ -37,11 +38,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def by_pixel(x: Tensor | None) -> Any:
-    """A channels-last activation's own memory, (n, h, w, c)."""
+def activation_capsule(x: Tensor | None) -> Any:
+    """Returns a channels-last activation's memory as a DLPack capsule (n, h, w, c), or None."""
     return None if x is None else to_dlpack(x.detach().permute(0, 2, 3, 1))
 
 
-def values_of(parameter: Tensor | None) -> Any:
-    """Its own memory if it is contiguous, or else a copy."""
+def contiguous_capsule(parameter: Tensor | None) -> Any:
+    """Returns a tensor as a DLPack capsule, or None. It is copied only if it is not contiguous."""
     return None if parameter is None else to_dlpack(parameter.detach().contiguous())

@@ -1,1 +1,1 @@
-"""Exact and approximate searches for the nearest rows of a bank."""
+"""Searches a bank of rows for each query's nearest neighbours, exactly or approximately."""

@@ -1,4 +1,4 @@
-"""A part of a bank, prepared for search, on each backend.
+"""Prepares a part of a bank for search, on each backend.
 
 Every query has a list of its k nearest rows so far, ordered by distance and then by index. A part
 merges its rows into those lists. So a bank can be cut up in any way, and the result is the same.
@@ -16,16 +16,19 @@ from ucl_fast.ops.assign import squared_distances
 from ucl_fast.ops.devices import widest_float
 from ucl_fast.ops.inputs import check_finite, row_blocks, unit_rows
 
-_UNFILLED = 1 << 62  # and above: the indices of a list's empty places
-_BLOCK = 1024  # the reference holds this many queries by this many rows of the bank
+_UNFILLED = 1 << 62  # A list's empty places have indices from this one up.
+_BLOCK = 1024  # The reference compares this many queries with this many rows of the bank at once.
 
 
-class Lists(NamedTuple):
+class NeighbourLists(NamedTuple):
+    """Holds each query's nearest rows so far and their squared distances, both (n, k)."""
+
     indices: Tensor
     distances: Tensor
 
     @classmethod
-    def empty(cls, queries: Tensor, k: int) -> "Lists":
+    def empty(cls, queries: Tensor, k: int) -> "NeighbourLists":
+        """Returns lists with no neighbours yet: indices out of range, at infinite distances."""
         indices = torch.arange(_UNFILLED, _UNFILLED + k, device=queries.device)
         shape = queries.shape[0], k
         return cls(
@@ -34,15 +37,20 @@ class Lists(NamedTuple):
         )
 
 
-class Part(Protocol):
+class BankPart(Protocol):
+    """Stands for some rows of a bank that are ready to be searched."""
+
     def search(
         self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
     ) -> None:
-        """For the queries `at`. With `others_only`, query i does not find row i of the bank."""
+        """Merges this part's rows into the lists `indices` and `distances` of the queries `at`.
+
+        With `others_only`, query i does not find row i of the bank.
+        """
 
 
-def prepare(rows: Tensor, ids: Tensor, cosine: bool, backend: str, name: str) -> Part:
-    """The rows `ids` of a bank. Only the C++ part checks that they are finite."""
+def prepare_part(rows: Tensor, ids: Tensor, cosine: bool, backend: str, name: str) -> BankPart:
+    """Prepares the rows `ids` of a bank. Only the C++ part checks that they are finite."""
     if backend == "native":
         return NativePart(rows, ids, cosine, name)
     if backend == "torch":
@@ -53,48 +61,58 @@ def prepare(rows: Tensor, ids: Tensor, cosine: bool, backend: str, name: str) ->
 
 
 def _aligned_bytes(size: int) -> Tensor:
-    """Large blocks are mapped: in glibc's heap, one aligned block after another leaves holes."""
+    """Allocates aligned bytes. Large blocks are mapped, as they would fragment glibc's heap."""
     if size < 1 << 22:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 class NativePart:
-    """Starts with int8 codes, and changes to int16 if those leave too many rows to measure."""
+    """Searches in C++, on int8 codes at first and on int16 if those rule out too few rows."""
 
     def __init__(self, rows: Tensor, ids: Tensor, cosine: bool, name: str) -> None:
         self.rows, self.ids, self.cosine, self.name = rows, ids, cosine, name
-        self.measured = 0  # exact distances so far
-        self._wasted = 0
+        self._wasted = 0  # This counts the exact distances beyond what int8 codes are worth.
         self._encode(coarse=True)
 
     def _encode(self, coarse: bool) -> None:
+        """Encodes the rows, as int8 if `coarse` and the processor multiplies that faster."""
         size = backends.native.bank_bytes(len(self.ids), self.rows.shape[1], coarse)
         codes = coarse, _aligned_bytes(size)
-        if not backends.native.prepare_bank(*self._bank(*codes), torch.get_num_threads()):
+        if not backends.native.prepare_bank(
+            *self._kernel_arguments(*codes), torch.get_num_threads()
+        ):
             check_finite(self.rows, self.name)
-        self._codes = codes  # in one step, for other threads that search meanwhile
+        self._codes = codes  # One assignment keeps the pair consistent for other threads.
 
-    def _bank(self, coarse: bool, memory: Tensor) -> tuple[object, object, bool, bool, object]:
+    def _kernel_arguments(
+        self, coarse: bool, memory: Tensor
+    ) -> tuple[object, object, bool, bool, object]:
+        """Returns the arguments that describe this part to the C++ kernels."""
         return to_dlpack(self.rows), to_dlpack(self.ids), self.cosine, coarse, to_dlpack(memory)
 
     def search(
         self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
     ) -> None:
-        if self._codes[0] and self._wasted > len(self.ids):  # as much as encoding again costs
+        is_coarse = self._codes[0]
+        if is_coarse and self._wasted > len(self.ids):  # That is what encoding again costs.
             self._encode(coarse=False)
         measured = backends.native.neighbours(
-            *self._bank(*self._codes), to_dlpack(queries), to_dlpack(at), others_only,
-            to_dlpack(indices), to_dlpack(distances), torch.get_num_threads(),
-        )  # fmt: skip
-        self.measured += measured
+            *self._kernel_arguments(*self._codes),
+            to_dlpack(queries),
+            to_dlpack(at),
+            others_only,
+            to_dlpack(indices),
+            to_dlpack(distances),
+            torch.get_num_threads(),
+        )
         # One exact distance takes as long as int8 saves on about a hundred pairs.
-        fair = len(at) * (2 * indices.shape[1] + len(self.ids) // 100)
-        self._wasted = max(0, self._wasted + measured - fair)
+        allowance = len(at) * (2 * indices.shape[1] + len(self.ids) // 100)
+        self._wasted = max(0, self._wasted + measured - allowance)
 
 
 class TorchPart:
-    """The reference implementation, in float64, a block of queries and of the bank at a time."""
+    """Searches in float64, a block of queries and of the bank at a time. This is the reference."""
 
     def __init__(self, rows: Tensor, ids: Tensor, cosine: bool) -> None:
         self.rows, self.ids, self.cosine = rows, ids, cosine
@@ -111,36 +129,43 @@ class TorchPart:
             x = self._read(queries[block])
             bad = ~x.isfinite().all(1, keepdim=True)
             x = x.masked_fill(bad, 0)
-            lists = Lists(indices[block], distances[block])
+            lists = NeighbourLists(indices[block], distances[block])
             for ids in self.ids.split(_BLOCK):
                 found = self._nearest(x, self._read(self.rows[ids]), ids, block, others_only, k)
-                lists = _merged(lists, found, k)
+                lists = _merge_lists(lists, found, k)
             indices[block] = torch.where(bad, torch.arange(k, device=x.device), lists.indices)
             distances[block] = lists.distances.masked_fill(bad, torch.nan)
 
     def _nearest(
-        self, x: Tensor, y: Tensor, ids: Tensor, own: Tensor, others_only: bool, k: int
-    ) -> Lists:
-        """Ranks by a product, and measures from differences all that may be among the first k."""
-        ranks = squared_distances(x, y)
-        blind = ((x == 0).all(1)[:, None] | (y == 0).all(1)) & self.cosine
-        itself = (own[:, None] == ids) & others_only
-        ranks = ranks.masked_fill(blind, 2).masked_fill(itself, torch.inf)
-        last = ranks.topk(min(k, len(y)), largest=False).values[:, -1:]
-        count = int((ranks <= last * (1 + 1e-6) + 1e-30 * self.cosine).sum(1).max())
-        places = ranks.topk(count, largest=False, sorted=False).indices
+        self, x: Tensor, y: Tensor, ids: Tensor, query_ids: Tensor, others_only: bool, k: int
+    ) -> NeighbourLists:
+        """Returns the rows of `y` that may be among the first k, with distances from differences.
+
+        A matrix product finds them. `ids` and `query_ids` are the indices of the rows of `y` and
+        `x`.
+        """
+        estimates = squared_distances(x, y)
+        has_zero_row = ((x == 0).all(1)[:, None] | (y == 0).all(1)) & self.cosine
+        itself = (query_ids[:, None] == ids) & others_only
+        estimates = estimates.masked_fill(has_zero_row, 2).masked_fill(itself, torch.inf)
+        last = estimates.topk(min(k, len(y)), largest=False).values[:, -1:]
+        count = int((estimates <= last * (1 + 1e-6) + 1e-30 * self.cosine).sum(1).max())
+        places = estimates.topk(count, largest=False, sorted=False).indices
         blocks = row_blocks(len(x), count * x.shape[1])
         exact = torch.cat([(x[rows, None] - y[places[rows]]).square().sum(2) for rows in blocks])
         if self.cosine:
-            exact = exact.masked_fill(exact < 1e-30, 0).masked_fill(blind.gather(1, places), 2)
-        gone = itself.gather(1, places)
-        return Lists(
-            ids[places].masked_fill(gone, _UNFILLED + k), exact.masked_fill(gone, torch.inf)
+            exact = exact.masked_fill(exact < 1e-30, 0).masked_fill(
+                has_zero_row.gather(1, places), 2
+            )
+        is_self = itself.gather(1, places)
+        return NeighbourLists(
+            ids[places].masked_fill(is_self, _UNFILLED + k), exact.masked_fill(is_self, torch.inf)
         )
 
 
-def _merged(first: Lists, second: Lists, k: int) -> Lists:
+def _merge_lists(first: NeighbourLists, second: NeighbourLists, k: int) -> NeighbourLists:
+    """Returns the first k of both lists together, by distance and then by index."""
     indices, by_index = torch.cat([first.indices, second.indices], 1).sort(1)
     distances = torch.cat([first.distances, second.distances], 1).gather(1, by_index)
     distances, order = distances.sort(dim=1, stable=True)
-    return Lists(indices.gather(1, order[:, :k]), distances[:, :k])
+    return NeighbourLists(indices.gather(1, order[:, :k]), distances[:, :k])
