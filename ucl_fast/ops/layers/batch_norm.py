@@ -42,9 +42,7 @@ def batch_norm_fused(
 ) -> Tensor:
     """Computes the same as `batch_norm` on the "native" or "triton" kernel, as channels-last."""
     added = None if shortcut is None else channels_last(shortcut)
-    y: Tensor = _FusedBatchNorm.apply(
-        channels_last(x), added, norm.weight, norm.bias, norm, relu, backend
-    )
+    y: Tensor = _Fused.apply(channels_last(x), added, norm.weight, norm.bias, norm, relu, backend)
     return y
 
 
@@ -121,7 +119,7 @@ def _load_passes(backend: str) -> tuple[Any, Any]:
     return forward, backward
 
 
-class _FusedBatchNorm(torch.autograd.Function):
+class _Fused(torch.autograd.Function):
     """Connects the fused kernels to autograd."""
 
     @staticmethod
