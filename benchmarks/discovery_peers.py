@@ -1,4 +1,4 @@
-"""Other libraries' clustering, at their defaults, under a head like ours."""
+"""Wraps other libraries' clustering, at their defaults, in a learner with a head like ours."""
 
 from collections.abc import Callable
 
@@ -12,8 +12,8 @@ import ucl_fast as uf
 Cluster = Callable[[np.ndarray], np.ndarray]
 
 
-def clusterers() -> dict[str, Cluster]:
-    """Those that are installed."""
+def installed_clusterers() -> dict[str, Cluster]:
+    """Returns each installed peer's function from rows to labels, in which -1 is noise."""
     found: dict[str, Cluster] = {}
     if evoc := optional("evoc"):
         found["EVoC"] = lambda x: evoc.EVoC(random_state=0).fit_predict(x)
@@ -24,7 +24,7 @@ def clusterers() -> dict[str, Cluster]:
     return found
 
 
-class Peer:
+class PeerLearner:
     """Clusters each batch with the known rows.
 
     A cluster is a new class if it has 15 rows of the batch, and under a fifth of it is known rows.
@@ -44,8 +44,11 @@ class Peer:
         self.rows.append(x)
 
     def observe(self, x: np.ndarray) -> None:
-        labels = self.cluster(normalize(np.concatenate([x, *self.rows]))) + 1  # 0 is noise
-        own, whole = np.bincount(labels[: len(x)], minlength=labels.max() + 1), np.bincount(labels)
-        is_new = ((own >= 15) & (own > 0.8 * whole))[labels[: len(x)]] & (labels[: len(x)] > 0)
+        labels = self.cluster(normalize(np.concatenate([x, *self.rows]))) + 1  # Now 0 is noise.
+        batch_labels = labels[: len(x)]
+        sizes = np.bincount(labels)
+        from_batch = np.bincount(batch_labels, minlength=len(sizes))
+        is_new_cluster = (from_batch >= 15) & (from_batch > 0.8 * sizes)
+        is_new = is_new_cluster[batch_labels] & (batch_labels > 0)
         if is_new.any():
-            self.learn(x[is_new], labels[: len(x)][is_new] + max(self.classes, default=0))
+            self.learn(x[is_new], batch_labels[is_new] + max(self.classes, default=0))

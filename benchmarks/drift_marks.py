@@ -25,7 +25,8 @@ from ucl_fast.learner.novelty.drift import drift_marks
 
 KNOWN_SIZE = 30
 GROUP_SIZE = 16
-CLASSES = {  # the known ones, the closest to the new ones first, and the new ones
+# Each entry has the known classes, with those closest to the new ones first, and the new classes.
+CLASSES = {
     "tuning": (
         ["apple", "pear", "sweet_pepper", "rose", "tulip", "bottle", "can", "bus"],
         ["orange", "sunflower", "poppy", "orchid", "mushroom", "sea", "cloud", "forest"],
@@ -48,7 +49,7 @@ CHANGES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 class Case(NamedTuple):
-    """A group of images, as floats (n, h, w, 3) in [0, 1]."""
+    """Holds a group of images, as floats of shape (n, h, w, 3) in [0, 1]."""
 
     kind: str
     name: str
@@ -62,7 +63,7 @@ class Photos:
         self.arrays, self.as_piles, self.random = arrays, as_piles, np.random.default_rng(seed)
 
     def draw(self, name: str, count: int, split: str = "test", vivid: bool = False) -> np.ndarray:
-        """With `vivid`, they come from the quarter of the class with the strongest usual colour."""
+        """Draws images of a class. With `vivid`, they come from its most colourful quarter."""
         label = self.arrays["class_names"].tolist().index(name)
         images = self.arrays[f"x_{split}"][self.arrays[f"y_{split}"] == label] / 255
         if vivid:
@@ -87,6 +88,7 @@ def turn_hues(images: np.ndarray, degrees: float) -> np.ndarray:
 
 
 def make_cases(photos: Photos, known: list[str], new: list[str]) -> Iterator[Case]:
+    """Yields groups of new classes, recoloured objects, and classes under each change."""
     for name in new:
         yield Case("new class", name, photos.draw(name, GROUP_SIZE))
         yield Case("new class, vivid", name, photos.draw(name, GROUP_SIZE, vivid=True))

@@ -1,7 +1,7 @@
-"""Where the GPU benchmarks run: on a GPU, or in a rehearsal on the PTX executor.
+"""Chooses where the GPU benchmarks run: on a GPU, or in a rehearsal on the PTX executor.
 
-A rehearsal runs the same code on few rows, to find its slips before a GPU's time is spent on them.
-Its times mean nothing.
+A rehearsal runs the same code on few rows, to find its mistakes before a GPU's time is spent on
+them. Its times mean nothing.
 """
 
 import os
@@ -23,9 +23,10 @@ if IS_REHEARSAL:
 
 
 def rows(count: int, in_rehearsal: int = 64) -> int:
+    """Returns the number of rows to use, which a rehearsal caps at `in_rehearsal`."""
     return min(count, in_rehearsal) if IS_REHEARSAL else count
 
 
 def peer(name: str) -> ModuleType | None:
-    """Returns a peer that needs a real GPU, or None."""
+    """Imports a peer that needs a real GPU. Returns None in a rehearsal, or if it is missing."""
     return None if IS_REHEARSAL else optional(name)

@@ -2,18 +2,23 @@
 
     make kernel-counts ARGS="energy shaping"
 
-These are counts, not timings. A card's column names the unit that would bind the kernel there, and
-gives that unit's least time as a multiple of the time to move the kernel's bytes once.
+These are counts, not timings. A card's two columns name the unit that would limit the kernel there,
+and give that unit's least time as a multiple of the time to move the kernel's bytes once. To renew
+the manual's table, add --figures benchmarks/figures/ptx-executor.json.
 """
 
+import argparse
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import figure_file
 import ptx
+import table
 import torch
+import triton
+from figure_file import Case, Machine
 from torch import Tensor, nn
 
 import ucl_fast as uf
@@ -23,26 +28,28 @@ from ucl_fast.ops.shaping import quantiles, shape
 
 
 class Card(NamedTuple):
-    """The maker's peak rates, in units of 10^12 a second."""
+    """Holds the maker's peak rates, in units of 10^12 a second."""
 
     bytes: float
     instructions: float
     float64: float
     multiply_adds: float
-    """Of the tensor cores, from float16 into float32."""
+    """This is the tensor cores' rate, from float16 into float32."""
 
 
-CARDS = {"H100": Card(3.35, 33.5, 16.7, 495), "RTX 4090": Card(1.008, 41.3, 0.645, 82.6)}
-HEADER = [
-    *("Job", "Kernel", "Launches", "Programs", "Bytes a value", "Reads"),
-    *("Instructions a value", "Float64 a value", "Tensor multiply-adds a value", *CARDS),
-]
+CARDS = {
+    "H100": Card(bytes=3.35, instructions=33.5, float64=16.7, multiply_adds=495),
+    "RTX 4090": Card(bytes=1.008, instructions=41.3, float64=0.645, multiply_adds=82.6),
+}
+EXECUTOR = Machine(processor="counted on the CPU", instruction_set="PTX for sm_80")
 
 
 class Job(NamedTuple):
+    """Names a call whose kernel launches are counted."""
+
     name: str
     values: Tensor
-    """The input that the counts are divided by."""
+    """This is the call's input. The counts are divided by its number of values."""
     run: Callable[[Tensor], object]
 
 
@@ -89,7 +96,7 @@ def jobs() -> Iterator[Job]:
 
 
 def multiply_adds(launch: ptx.Launch) -> int:
-    """Of the tensor cores. Each of four warps does a quarter of a wgmma."""
+    """Counts the tensor cores' multiply-adds. Each of four warps does a quarter of a wgmma."""
     total = 0
     for opcode, count in launch.instructions.items():
         if found := re.match(r"(wg)?mma\..*\.m(\d+)n(\d+)k(\d+)", opcode):
@@ -97,10 +104,10 @@ def multiply_adds(launch: ptx.Launch) -> int:
     return total
 
 
-def row(job: Job, launches: list[ptx.Launch]) -> list[str]:
+def count_kernel(job: Job, launches: list[ptx.Launch]) -> Case:
     """Sums the launches of one kernel. ptxas removes most moves, so those are left out."""
-    moved = sum(each.distinct_bytes for each in launches)
-    asked = sum(each.bytes["ld"] + each.bytes["cp"] for each in launches)
+    distinct_bytes = sum(each.distinct_bytes for each in launches)
+    loaded_bytes = sum(each.bytes["ld"] + each.bytes["cp"] for each in launches)
     issued = sum(each.instructions.total() - each.count("mov", "param") for each in launches)
     work = {
         "instructions": 32 * issued,
@@ -108,38 +115,54 @@ def row(job: Job, launches: list[ptx.Launch]) -> list[str]:
         "multiply_adds": sum(map(multiply_adds, launches)),
     }
 
-    def bound(card: Card) -> str:
-        times = {unit: count / getattr(card, unit) for unit, count in work.items()}
-        multiples = {"memory": 1.0} | {u: t * card.bytes / moved for u, t in times.items()}
-        unit = max(multiples, key=multiples.__getitem__)
-        return f"{unit.replace('multiply_adds', 'tensor cores')}, {multiples[unit]:.1f}"
+    size = job.values.numel()
+    values: dict[str, float | str] = {
+        "Launches": len(launches),
+        "Programs": max(each.programs for each in launches),
+        "Bytes": round(distinct_bytes / size, 2),
+        "Reads of the input": round(loaded_bytes / job.values.nbytes, 2),
+        "Instructions": round(work["instructions"] / size, 1),
+        "In float64": round(work["float64"] / size, 1),
+        "Tensor multiply-adds": round(work["multiply_adds"] / size, 1),
+    }
+    for name, card in CARDS.items():
+        memory_time = distinct_bytes / card.bytes
+        multiples = {"memory": 1.0}
+        multiples |= {unit: n / getattr(card, unit) / memory_time for unit, n in work.items()}
+        busiest = max(multiples, key=multiples.__getitem__)
+        values[name] = round(multiples[busiest], 1)
+        values[f"{name} is limited by"] = busiest.replace("multiply_adds", "tensor cores")
+    return Case(
+        group="Kernel counts",
+        name=f"{job.name}: `{launches[0].name.removesuffix('_kernel')}`",
+        values=values,
+        versions={"triton": triton.__version__},
+    )
 
-    return [
-        job.name,
-        launches[0].name.removesuffix("_kernel"),
-        str(len(launches)),
-        f"{max(each.programs for each in launches):,}",
-        f"{moved / job.values.numel():.2f}",
-        f"{asked / job.values.nbytes:.2f}",
-        *(f"{count / job.values.numel():.1f}" for count in work.values()),
-        *map(bound, CARDS.values()),
-    ]
 
-
-def table(driver: ptx.Driver, words: list[str]) -> Iterator[list[str]]:
-    """Yields a row for each kernel of each job whose name has one of the words, or of all."""
+def count_jobs(driver: ptx.Driver, words: list[str]) -> Iterator[Case]:
+    """Yields a case for each kernel of each job whose name has one of the words, or of all."""
     for job in jobs():
         if words and not any(word.lower() in job.name.lower() for word in words):
             continue
         with driver.recording() as launches:
             job.run(job.values)
         for name in dict.fromkeys(launch.name for launch in launches):
-            yield row(job, [launch for launch in launches if launch.name == name])
+            yield count_kernel(job, [launch for launch in launches if launch.name == name])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("words", nargs="*", help="count only the jobs with one of these words")
+    figure_file.add_option(parser)
+    options = parser.parse_args()
+    os.environ["UCL_FAST_BACKEND"] = "triton"
+    cases = list(count_jobs(ptx.install(80), options.words))
+    print("Counts of the PTX for sm_80, for each value of the job's input. They are not timings.\n")
+    print(table.case_table(cases))
+    if options.figures:
+        figure_file.store(options.figures, EXECUTOR, cases)
 
 
 if __name__ == "__main__":
-    os.environ["UCL_FAST_BACKEND"] = "triton"
-    print("Counts of the PTX for sm_80, for each value of the job's input. They are not timings.\n")
-    print(f"| {' | '.join(HEADER)} |\n|{'---|' * len(HEADER)}")
-    for cells in table(ptx.install(80), sys.argv[1:]):
-        print(f"| {' | '.join(cells)} |", flush=True)
+    main()

@@ -1,4 +1,4 @@
-// The machine's limits. limits.py builds this for the processor that it runs on.
+// These loops reach the machine's limits. limits.py builds them for the processor that it runs on.
 #include <stdint.h>
 
 #if defined(__AVX512F__)
@@ -9,7 +9,8 @@
 #define BYTES 16
 #endif
 #define LANES (BYTES / 4)
-#define CHAINS 12  // more than latency times ports, and fewer than the registers
+// There must be more independent chains than latency times ports, and fewer than registers.
+#define CHAINS 12
 
 typedef float Floats __attribute__((vector_size(BYTES), aligned(4)));
 
@@ -33,7 +34,7 @@ float read_all(const float* data, int64_t count, int repeats, int threads) {
   return total;
 }
 
-// Returns how many float32 multiply-adds it did.
+// Runs float32 multiply-adds in registers, and returns how many it did.
 double multiply_add(int64_t steps, int threads, float* sink) {
 #pragma omp parallel num_threads(threads)
   {

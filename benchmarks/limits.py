@@ -1,4 +1,4 @@
-"""The least time that the machine needs to read some data, or to do some multiply-adds."""
+"""Measures the least time that this machine needs to read data or to do multiply-adds."""
 
 import ctypes
 import functools
@@ -8,11 +8,12 @@ import tempfile
 from pathlib import Path
 
 import torch
-from timing import times
+from timing import sample_times
 
 
 @functools.cache
 def _library() -> ctypes.CDLL:
+    """Compiles limits.c for this processor, and loads it."""
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, "limits.so")
         flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
@@ -26,22 +27,22 @@ def _library() -> ctypes.CDLL:
 
 
 def read_seconds(data: torch.Tensor) -> float:
-    """For this very buffer, so from whichever cache holds it."""
+    """Returns the least time to read this very buffer, from whichever cache holds it."""
     if data.is_cuda:
-        return min(times(data.sum))
+        return min(sample_times(data.sum))
     repeats = max(1, 10**7 // data.numel())
     arguments = data.data_ptr(), data.nbytes // 4, repeats, torch.get_num_threads()
-    return min(times(lambda: _library().read_all(*arguments))) / repeats
+    return min(sample_times(lambda: _library().read_all(*arguments))) / repeats
 
 
 @functools.cache
 def multiply_adds_per_second(device: str, dtype: torch.dtype = torch.float32) -> float:
-    """On the CPU, from registers. On a GPU, that of a large cuBLAS product in this type."""
+    """Returns the peak rate: from registers on the CPU, and of a large cuBLAS product on a GPU."""
     if device == "cuda":
         square = torch.randn(8192, 8192, device=device, dtype=dtype)
-        return 8192**3 / min(times(lambda: square @ square))
+        return 8192**3 / min(sample_times(lambda: square @ square))
     sink = torch.tensor([0.5, 0.0])
     run = functools.partial(
         _library().multiply_add, 5_000_000, torch.get_num_threads(), sink.data_ptr()
     )
-    return float(run()) / min(times(run))
+    return float(run()) / min(sample_times(run))

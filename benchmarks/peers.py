@@ -1,4 +1,4 @@
-"""Peers are optional: one that is not installed is None, and the table names it."""
+"""Imports the libraries that we compare with, none of which has to be installed."""
 
 import importlib
 import importlib.util
@@ -6,5 +6,6 @@ from types import ModuleType
 
 
 def optional(name: str) -> ModuleType | None:
+    """Returns the module, or None if it is not installed."""
     installed = importlib.util.find_spec(name.partition(".")[0])
     return importlib.import_module(name) if installed else None

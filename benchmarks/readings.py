@@ -20,34 +20,38 @@ import ucl_fast as uf
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
 from ucl_fast.ops.task_confidence import task_means
 
-CHOSEN_ON = 2
+CHOSEN_ON = 2  # The readings are ranked on this many first steps.
 
 
-def by_task(values: Tensor, step: StepRecord) -> Tensor:
+def mean_by_task(values: Tensor, step: StepRecord) -> Tensor:
+    """Replaces each class's value by the mean over its task."""
     return task_means(values, step.knowledge.task_sizes)
 
 
 def usual_logits(step: StepRecord) -> Tensor:
-    """Each class's mean logit on its own reference rows."""
+    """Returns each class's mean logit on its own reference rows."""
     labels, logits = step.knowledge.labels, step.knowledge.all_logits().double()
     return labels.bincount(logits[torch.arange(len(labels)), labels]) / labels.bincount()
 
 
-def by_class_norm(z: Tensor, step: StepRecord) -> Tensor:
+def divide_by_class_norm(z: Tensor, step: StepRecord) -> Tensor:
     return z / step.knowledge.weight_norms
 
 
-def at_the_same_scale(z: Tensor, step: StepRecord) -> Tensor:
-    return by_class_norm(z, step) * step.knowledge.weight_norms.mean()
+def divide_by_relative_norm(z: Tensor, step: StepRecord) -> Tensor:
+    """Divides by each class's weight norm over the mean norm, which keeps the logits' scale."""
+    return divide_by_class_norm(z, step) * step.knowledge.weight_norms.mean()
 
 
 BIASES: dict[str, Callable[[Tensor, StepRecord], Tensor]] = {
-    "class norm": by_class_norm,
+    "class norm": divide_by_class_norm,
     "none": lambda z, step: z,
-    "class norm, same scale": at_the_same_scale,
-    "task norm": lambda z, step: z / by_task(step.knowledge.weight_norms, step),
-    "cosine": lambda z, step: by_class_norm(z, step) / step.outputs.features.norm(dim=1)[:, None],
-    "task's usual logit": lambda z, step: z - by_task(usual_logits(step), step),
+    "class norm, same scale": divide_by_relative_norm,
+    "task norm": lambda z, step: z / mean_by_task(step.knowledge.weight_norms, step),
+    "cosine": lambda z, step: (
+        divide_by_class_norm(z, step) / step.outputs.features.norm(dim=1)[:, None]
+    ),
+    "task's usual logit": lambda z, step: z - mean_by_task(usual_logits(step), step),
 }
 OUTPUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda z: z.softmax(1).amax(1),
@@ -56,13 +60,17 @@ OUTPUTS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def entropy(shares: Tensor) -> Tensor:
+    """Returns each row's entropy as a share of the greatest possible, or 1 for a single class."""
     width = shares.shape[1]
     summed: Tensor = torch.special.entr(shares).sum(1)
     return summed / math.log(width) if width > 1 else torch.ones_like(summed)
 
 
-def of_the_winner(z: Tensor, sizes: list[int], values: Tensor, rescaled: bool) -> Tensor:
-    """The entropy of the winning task's part of the softmax of `values`."""
+def winning_task_entropy(z: Tensor, sizes: list[int], values: Tensor, rescaled: bool) -> Tensor:
+    """Returns the entropy of the softmax of `values` over the task with the largest `z`.
+
+    With `rescaled`, that task's part of the softmax is first made to sum to 1.
+    """
     parts = (
         [part.softmax(1) for part in values.split(sizes, 1)]
         if rescaled
@@ -74,17 +82,18 @@ def of_the_winner(z: Tensor, sizes: list[int], values: Tensor, rescaled: bool) -
 
 # Each takes the corrected logits, the tasks' sizes and the plain logits.
 ENTROPIES: dict[str, Callable[[Tensor, list[int], Tensor], Tensor]] = {
-    "task's own softmax": lambda z, sizes, plain: of_the_winner(z, sizes, z, True),
+    "task's own softmax": lambda z, sizes, plain: winning_task_entropy(z, sizes, z, True),
     "none": lambda z, sizes, plain: torch.ones(len(z)),
-    "task's part of the softmax": lambda z, sizes, plain: of_the_winner(z, sizes, z, False),
-    "task's own, uncorrected": lambda z, sizes, plain: of_the_winner(z, sizes, plain, True),
+    "task's part of the softmax": lambda z, sizes, plain: winning_task_entropy(z, sizes, z, False),
+    "task's own, uncorrected": lambda z, sizes, plain: winning_task_entropy(z, sizes, plain, True),
     "all classes": lambda z, sizes, plain: entropy(z.softmax(1)),
 }
 READINGS = [*itertools.product(BIASES, OUTPUTS, ENTROPIES)]
-RELEASED = READINGS[0]
+TASK_CONFIDENCE = READINGS[0]  # This is the reading that the library implements.
 
 
 def confidence(step: StepRecord, bias: str, output: str, spread: str) -> Tensor:
+    """Computes one reading, named by its keys in `BIASES`, `OUTPUTS` and `ENTROPIES`."""
     plain = step.outputs.logits.double()
     z = BIASES[bias](plain, step)
     return OUTPUTS[output](z) / (ENTROPIES[spread](z, step.knowledge.task_sizes, plain) + 1e-5)
@@ -103,7 +112,7 @@ def main() -> None:
     steps = [*map(folder.read_step, scored)]
     for step in steps:
         ours = -step.scores["task_confidence"]
-        torch.testing.assert_close(confidence(step, *RELEASED), ours, rtol=1e-4, atol=0)
+        torch.testing.assert_close(confidence(step, *TASK_CONFIDENCE), ours, rtol=1e-4, atol=0)
     table = {reading: [auroc(step, reading) for step in steps] for reading in READINGS}
     numbers = [f"Step {index + 1}" for index in scored]
     columns = ["Bias removed by", "Largest", "Entropy of", *numbers, "First two", "Others"]
@@ -112,7 +121,7 @@ def main() -> None:
         values = table[reading]
         means = [np.mean(part) for part in (values[:CHOSEN_ON], values[CHOSEN_ON:]) if part]
         cells = [*reading, *(f"{value:.3f}" for value in (*values, *means))]
-        print("|", " | ".join(cells), "|", "(task_confidence)" * (reading == RELEASED))
+        print("|", " | ".join(cells), "|", "(task_confidence)" * (reading == TASK_CONFIDENCE))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,8 @@ from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder
 from ucl_fast.store.files import sealed
 
 
-def halved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Batch norm's vectors stay in float32: they are few, and variances can be tiny."""
+def to_float16(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rounds the matrices and filters. Batch norm's vectors stay, since variances can be tiny."""
     return {
         name: t.half() if name.startswith(("encoder.", "head.blocks")) and t.ndim in (2, 4) else t
         for name, t in tensors.items()
@@ -25,12 +25,13 @@ def halved(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def ship(run: Path, out: Path, data: str) -> None:
+    """Writes the rounded models to `out`, and evaluates the run's detectors on them again."""
     source, copy = RunFolder(run), RunFolder(out)
     results = source.read_results()
     out.mkdir(parents=True, exist_ok=True)
     for index, step in enumerate(results["steps"]):
-        step[MODEL_CHECKSUM] = copy.write_model(index, halved(source.read_model(index)))
-        del step["checksum"]  # of the step's outputs, which the copy leaves out
+        step[MODEL_CHECKSUM] = copy.write_model(index, to_float16(source.read_model(index)))
+        del step["checksum"]  # It covers the step's outputs, which the copy leaves out.
     copy.write_results(sealed(results))
     copy.write_results(uf.evaluate(out, list(results["config"]["detectors"]), data=data))
 

@@ -1,4 +1,4 @@
-"""Streams of classes made from labelled embeddings, and the plain baseline for each."""
+"""Makes streams of batches from labelled embeddings, and judges what a learner finds in them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,26 +13,27 @@ import ucl_fast as uf
 
 
 @dataclass(frozen=True)
-class Data:
-    """`train[c]` and `test[c]` are the rows of the c-th class of the order."""
+class OrderedClasses:
+    """Holds the rows of the c-th class of a class order as `train[c]` and `test[c]`."""
 
     train: list[np.ndarray]
     test: list[np.ndarray]
 
     @classmethod
-    def ordered(cls, arrays: dict[str, np.ndarray], seed: int) -> "Data":
+    def shuffled(cls, arrays: dict[str, np.ndarray], seed: int) -> "OrderedClasses":
+        """Splits the arrays by class, in the class order that the seed gives."""
         order = np.random.RandomState(seed).permutation(arrays["y_train"].max() + 1)
         splits = ((arrays[f"x_{split}"], arrays[f"y_{split}"]) for split in ("train", "test"))
         return cls(*([x[y == c].astype(np.float32) for c in order] for x, y in splits))
 
 
-def joined(parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The rows, and the index of each one's part."""
+def concatenate_classes(parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns all rows, and as their labels the index of the part that each came from."""
     return np.concatenate(parts), np.arange(len(parts)).repeat([len(part) for part in parts])
 
 
-class Plain:
-    """K-means with 10 restarts on unit rows, then the nearest class mean by cosine."""
+class PlainLearner:
+    """Runs K-means with 10 restarts on unit rows, and predicts the nearest mean by cosine."""
 
     def __init__(self) -> None:
         self.means: list[np.ndarray] = []
@@ -53,32 +54,39 @@ class Plain:
         return -self._cosines(x).max(1)
 
 
-def accuracy(learner: uf.Learner | Plain, data: Data) -> float:
-    x, y = joined(data.test)
+def accuracy(learner: uf.Learner | PlainLearner, data: OrderedClasses) -> float:
+    """Returns the accuracy on all test rows, after matching learned classes to true ones."""
+    x, y = concatenate_classes(data.test)
     return uf.matched_accuracy(learner.predict(x), y)
 
 
-def papers_protocol(learner: uf.Learner | Plain, data: Data) -> tuple[float, float]:
-    """The final accuracy and the average AUROC, for tasks of 10 classes."""
-    learner.learn(*joined(data.train[:10]))
+def run_papers_protocol(
+    learner: uf.Learner | PlainLearner, data: OrderedClasses
+) -> tuple[float, float]:
+    """Learns tasks of 10 classes, and returns the final accuracy and the mean AUROC."""
+    learner.learn(*concatenate_classes(data.train[:10]))
     aurocs = []
     for first in range(10, len(data.train), 10):
-        known, novel = joined(data.test[:first])[0], joined(data.test[first : first + 10])[0]
+        known, novel = (
+            concatenate_classes(data.test[:first])[0],
+            concatenate_classes(data.test[first : first + 10])[0],
+        )
         aurocs.append(uf.ood_metrics(learner.novelty(known), learner.novelty(novel)).auroc)
-        learner.learn(joined(data.train[first : first + 10])[0], n_classes=10)
+        learner.learn(concatenate_classes(data.train[first : first + 10])[0], n_classes=10)
     return accuracy(learner, data), float(np.mean(aurocs))
 
 
 class Stream(NamedTuple):
-    """Known classes come first in the order, and start with 60 labelled rows each."""
+    """Describes a stream. Known classes come first, and start with 60 labelled rows each."""
 
     n_known: int
     n_classes: int
     batches: list[dict[int, int]]
-    """For each batch, how many rows of each class it asks for."""
+    """Each batch maps a class to the number of rows that it asks for."""
 
 
-def mixed(n: int, rng: np.random.Generator) -> Stream:
+def mixed_stream(n: int, rng: np.random.Generator) -> Stream:
+    """Returns five batches, each with a fifth of the new classes and a few earlier rows."""
     batches = [
         dict.fromkeys(range(new[0]), 6) | {c: int(rng.integers(60, 131)) for c in new}
         for new in np.array_split(np.arange(n // 2, n), 5)
@@ -86,45 +94,60 @@ def mixed(n: int, rng: np.random.Generator) -> Stream:
     return Stream(n // 2, n, batches)
 
 
+ALL_ROWS = 10**6
+# Each function takes the number of classes and a random generator.
 STREAMS: dict[str, Callable[[int, np.random.Generator], Stream]] = {
-    "Mixed": mixed,
+    "Mixed": mixed_stream,
     "Trickle": lambda n, _: Stream(30, 40, [dict.fromkeys(range(40), 6)] * 10),
     "Needles": lambda n, _: Stream(50, 60, [{c: 80 if c < 50 else 25 for c in range(60)}]),
-    "Few known": lambda n, _: Stream(10, n, [dict.fromkeys(range(n), 10**6)]),
-    "No labels": lambda n, _: Stream(0, n, [dict.fromkeys(range(n), 10**6)]),
+    "Few known": lambda n, _: Stream(10, n, [dict.fromkeys(range(n), ALL_ROWS)]),
+    "No labels": lambda n, _: Stream(0, n, [dict.fromkeys(range(n), ALL_ROWS)]),
 }
 
 
 class Outcome(NamedTuple):
+    """Holds the accuracy, and the found and wrong classes as shares of the new classes."""
+
     accuracy: float
     found: float
     wrong: float
 
 
-def draws(data: Data, name: str, seed: int) -> tuple[Stream, list[tuple[np.ndarray, np.ndarray]]]:
-    """The labelled start and then each batch, shuffled. A class that runs out gives what it has."""
+def draw_batches(
+    data: OrderedClasses, name: str, seed: int
+) -> tuple[Stream, list[tuple[np.ndarray, np.ndarray]]]:
+    """Returns the stream, and the shuffled rows and labels of its start and of each batch.
+
+    A class that runs out of rows gives those that it has.
+    """
     rng = np.random.default_rng(seed)
     stream, left = STREAMS[name](len(data.train), rng), [rng.permutation(x) for x in data.train]
     parts = []
     for counts in (dict.fromkeys(range(stream.n_known), 60), *stream.batches):
-        x, y = joined([rows[: counts.get(c, 0)] for c, rows in enumerate(left)])
-        left, order = [r[counts.get(c, 0) :] for c, r in enumerate(left)], rng.permutation(len(x))
+        x, y = concatenate_classes([rows[: counts.get(c, 0)] for c, rows in enumerate(left)])
+        left = [rows[counts.get(c, 0) :] for c, rows in enumerate(left)]
+        order = rng.permutation(len(x))
         parts.append((x[order], y[order]))
     return stream, parts
 
 
-def follow(learner: Any, data: Data, name: str, seed: int) -> Outcome:
-    stream, (start, *batches) = draws(data, name, seed)
+def run_stream(learner: Any, data: OrderedClasses, name: str, seed: int) -> Outcome:
+    """Lets the learner observe each batch of the stream, and judges it on the test rows."""
+    stream, (start, *batches) = draw_batches(data, name, seed)
     if stream.n_known:
         learner.learn(*start)
     for x, _ in batches:
         learner.observe(x)
-    x, y = joined(data.test[: stream.n_classes])
-    return judged(learner.predict(x), y, stream, len({*learner.classes}))
+    x, y = concatenate_classes(data.test[: stream.n_classes])
+    return judge(learner.predict(x), y, stream, len({*learner.classes}))
 
 
-def judged(predicted: np.ndarray, truth: np.ndarray, stream: Stream, n_learned: int) -> Outcome:
-    """A new class is found if a learned one has over half of its rows, and over half from it."""
+def judge(predicted: np.ndarray, truth: np.ndarray, stream: Stream, n_learned: int) -> Outcome:
+    """Counts the new classes that were found, and the learned classes that are wrong.
+
+    A new class is found if one learned class takes over half of its rows, and is over half made of
+    them. Every other class that was learned without labels is wrong.
+    """
     table = contingency_matrix(truth, predicted)
     is_match = (2 * table > table.sum(1, keepdims=True)) & (2 * table > table.sum(0))
     found = is_match[stream.n_known :, np.unique(predicted) >= stream.n_known].sum()
@@ -133,7 +156,7 @@ def judged(predicted: np.ndarray, truth: np.ndarray, stream: Stream, n_learned: 
     return Outcome(uf.matched_accuracy(predicted, truth), found / n_new, wrong / n_new)
 
 
-def false_classes(learner: uf.Learner, known: np.ndarray) -> tuple[int, int]:
-    """The classes proposed for known rows, and for the 5% of them that look most novel."""
+def count_false_proposals(learner: uf.Learner, known: np.ndarray) -> tuple[int, int]:
+    """Counts the classes proposed for known rows, and for the 5% that look most novel."""
     worst = np.argsort(learner.novelty(known))[-len(known) // 20 :]
     return len(learner.discover(known).new_classes), len(learner.discover(known[worst]).new_classes)

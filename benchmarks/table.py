@@ -1,76 +1,91 @@
-"""The closing table of ratios, as Markdown, and its plot."""
+"""Formats benchmark cases as Markdown tables, with one figure in each cell."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable
 
+from figure_file import OURS, Case
 
-@dataclass
-class Row:
-    group: str
-    case: str
-    ours: float
-    peers: dict[str, float]
-    missing: list[str] = field(default_factory=list)
-    limit: float | None = None
-
-    @property
-    def fastest(self) -> str | None:
-        return min(self.peers, key=self.peers.__getitem__, default=None)
-
-    def ratio(self, peer: str) -> float:
-        return self.peers[peer] / self.ours
+TIMES = "\N{MULTIPLICATION SIGN}"
 
 
 def duration(seconds: float) -> str:
+    """Formats a time with up to three significant digits, in s, ms or µs."""
     unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
     return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
 
 
-def _cells(row: Row) -> list[str]:
-    best = row.fastest
-    others = [f"{peer} {row.ratio(peer):.1f}x" for peer in row.peers if peer != best]
-    return [
-        row.case,
-        duration(row.ours),
-        f"{best}, {duration(row.peers[best])}" if best else "",
-        f"**{row.ratio(best):.1f}x**" if best else "",
-        "; ".join([*others, *(f"{peer} MISSING" for peer in row.missing)]),
-        f"{row.limit / row.ours:.0%}" if row.limit else "",
-    ]
+def multiple(ratio: float) -> str:
+    return f"{ratio:.1f}{TIMES}"
 
 
-def markdown(rows: list[Row]) -> str:
-    lines = []
-    for group in dict.fromkeys(row.group for row in rows):
-        table = [[group, "Ours", "Fastest peer", "Ratio", "Other peers", "Of the limit"]]
-        table += [_cells(row) for row in rows if row.group == group]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        table.insert(1, ["-" * width for width in widths])
-        lines += ["| " + " | ".join(map(str.ljust, cells, widths)) + " |" for cells in table]
-        lines.append("")
-    return "\n".join(lines)
+def markdown(header: list[str], rows: Iterable[list[str]]) -> str:
+    """Joins cells into a table whose first column is aligned left, and the others right."""
+    rule = ["---"] + ["---:"] * (len(header) - 1)
+    lines = ["| " + " | ".join(cells) + " |\n" for cells in [header, rule, *rows]]
+    return "".join(lines).replace(" x ", f" {TIMES} ")
 
 
-def plot(rows: list[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
+def _keys(mappings: Iterable[dict]) -> list[str]:
+    """Returns the keys of all the mappings, in the order of their first appearance."""
+    return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
-    ranked = [(row, row.fastest) for row in rows if row.fastest]
-    figure = Figure(figsize=(10, 1.6 + 0.23 * len(ranked)), layout="constrained")
-    axes = figure.subplots()
-    for group in dict.fromkeys(row.group for row, _ in ranked):
-        places = [place for place, (row, _) in enumerate(ranked) if row.group == group]
-        ratios = [(ranked[place][0].ratio(ranked[place][1]), ranked[place][1]) for place in places]
-        bars = axes.barh(places, [ratio - 1 for ratio, _ in ratios], left=1, label=group)
-        axes.bar_label(bars, [f" {ratio:.1f}x {peer}" for ratio, peer in ratios], fontsize=8)
-    axes.set_yticks(range(len(ranked)), [row.case for row, _ in ranked], fontsize=8)
-    axes.set_xscale("log")
-    axes.set_xticks([1, 2, 5, 10, 20, 50], ["1x", "2x", "5x", "10x", "20x", "50x"])
-    most = max(row.ratio(peer) for row, peer in ranked)
-    least = min(row.ratio(peer) for row, peer in ranked)
-    axes.set(xlim=(min(0.9, least / 2), 3 * most), ylim=(len(ranked), -1))
-    axes.set_xlabel("The fastest peer's time over ours")
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.suptitle(title, fontsize=10)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False, fontsize=9)
-    figure.savefig(path, dpi=100)
+
+def _time_column(cases: list[Case], name: str) -> list[str]:
+    return [duration(time) if (time := case.seconds.get(name)) else "" for case in cases]
+
+
+def _ratio_cell(case: Case, peer: str) -> str:
+    if (ratio := case.peer_ratios().get(peer)) is None:
+        return "not installed" if peer in case.seconds else ""
+    return f"**{multiple(ratio)}**" if ratio == case.speed_up() else multiple(ratio)
+
+
+def _comparison_columns(cases: list[Case]) -> dict[str, list[str]]:
+    """Returns our time, the fastest peer's time, and each peer's time over ours."""
+    peers = [peer for peer in _keys(case.seconds | case.ratios for case in cases) if peer != OURS]
+    columns = {"Ours": _time_column(cases, OURS)}
+    if peers:
+        fastest = [min(filter(None, map(case.seconds.get, peers)), default=None) for case in cases]
+        heading = "Fastest peer" if len(peers) > 1 else peers[0]
+        columns[heading] = [duration(time) if time else "" for time in fastest]
+    for peer in peers:
+        heading = f"{peer} / ours" if len(peers) > 1 else "Ratio"
+        columns[heading] = [_ratio_cell(case, peer) for case in cases]
+    return columns
+
+
+def _value_column(cases: list[Case], name: str) -> list[str]:
+    """Gives a column's floats the same decimals, or exponents if one of them is tiny."""
+    values = [case.values.get(name, "") for case in cases]
+    floats = [value for value in values if isinstance(value, float)]
+    if any(0 < abs(value) < 1e-4 for value in floats):
+        style = ".0e"
+    else:
+        decimals = max((len(repr(value).partition(".")[2]) for value in floats), default=0)
+        style = f",.{decimals}f"
+
+    def cell(value: float | str) -> str:
+        if isinstance(value, str):
+            return value
+        return format(value, style if isinstance(value, float) else ",")
+
+    return [cell(value) for value in values]
+
+
+def case_table(cases: list[Case]) -> str:
+    """Formats the cases of one group as a table, with a row for each."""
+    columns = {"Case": [case.name for case in cases]}
+    times = _keys(case.seconds for case in cases)
+    if OURS in times:
+        columns |= _comparison_columns(cases)
+    else:
+        columns |= {name: _time_column(cases, name) for name in times}
+    columns |= {name: _value_column(cases, name) for name in _keys(case.values for case in cases)}
+    return markdown(list(columns), map(list, zip(*columns.values(), strict=True)))
+
+
+def by_group(cases: list[Case]) -> dict[str, list[Case]]:
+    """Sorts cases by their table's title. A group's cases on the GPU get a table of their own."""
+    groups: dict[str, list[Case]] = {}
+    for case in cases:
+        groups.setdefault(case.group + ", on the GPU" * case.on_gpu, []).append(case)
+    return groups

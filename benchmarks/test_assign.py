@@ -1,3 +1,5 @@
+"""Times the search for the nearest centroid beside torch, scikit-learn, faiss and FlashLib."""
+
 import gpu
 import limits
 import numpy as np
@@ -12,12 +14,13 @@ faiss = optional("faiss")
 
 
 def problem(n, d, k):
+    """Returns n rows of noise and k centroids."""
     x = torch.randn(n, d, generator=torch.Generator().manual_seed(0))
     return x, x[:k].roll(1, 1).contiguous()
 
 
 def agree(ours, theirs, share=0.999):
-    """The peers' products round, and so pick another centroid in some near ties."""
+    """Allows a few other labels, since the peers' rounded products decide near ties differently."""
     assert (torch.as_tensor(ours).cpu() == torch.as_tensor(theirs).cpu()).float().mean() >= share
 
 
@@ -34,7 +37,7 @@ def test_assign_cpu(compare, n, d, k):
     }
     limit = n * d * k / limits.multiply_adds_per_second("cpu")
     compare(
-        "Assignment, cpu",
+        "Assignment",
         f"{n:,} x {d}, k = {k:,}",
         lambda: uf.assign(x, c)[0],
         peers,
@@ -58,10 +61,10 @@ def test_assign_cuda(compare, n, d, k, dtype):
         "FlashLib": flash and (lambda: flash.euclid_assign_triton(x[None], c[None])[0]),
     }
     compare(
-        "Assignment, cuda",
+        "Assignment",
         f"{n:,} x {d}, k = {k:,}, {str(dtype).removeprefix('torch.')}",
         lambda: uf.assign(x, c)[0],
         peers,
-        lambda ours, theirs: agree(ours, theirs, share=0.8),  # cdist rounds to float16
+        lambda ours, theirs: agree(ours, theirs, share=0.8),  # cdist rounds to float16.
         n * d * k / limits.multiply_adds_per_second(gpu.DEVICE, torch.float16),
     )

@@ -1,3 +1,5 @@
+"""Times the choice of exemplars by herding beside two NumPy loops."""
+
 import limits
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import pytest
 import ucl_fast as uf
 
 
-def usual(unit, count):
+def herd_as_usual(unit, count):
     """Recomputes every candidate's mean at each pick."""
     mean, total, picks = unit.mean(0), np.zeros_like(unit[0]), []
     for k in range(1, count + 1):
@@ -16,8 +18,8 @@ def usual(unit, count):
     return picks
 
 
-def tuned(unit, count):
-    """One matrix-vector product a pick."""
+def herd_tuned(unit, count):
+    """Needs one matrix-vector product for each pick."""
     mean, taken, picks = unit.mean(0), np.zeros(len(unit), unit.dtype), []
     residual = mean.copy()
     for _ in range(count):
@@ -30,7 +32,7 @@ def tuned(unit, count):
 
 
 def agree(ours, theirs):
-    """In float32 a near tie may go the other way, and the class's later picks then differ."""
+    """Allows a few classes to differ, since in float32 one near tie changes all later picks."""
     assert np.mean([np.array_equal(ours[label], theirs[label]) for label in ours]) >= 0.8
 
 
@@ -46,10 +48,13 @@ def test_herd(compare, n_classes, count):
         return {label: rows[loop(unit[rows], count)] for label, rows in enumerate(groups)}
 
     compare(
-        "Herding, cpu",
+        "Herding",
         f"{n_classes} classes of 500 x 64, {count} picks",
         lambda: uf.herd_by_class(features, labels, count),
-        {"usual NumPy": lambda: by_class(usual), "tuned NumPy": lambda: by_class(tuned)},
+        {
+            "usual NumPy": lambda: by_class(herd_as_usual),
+            "tuned NumPy": lambda: by_class(herd_tuned),
+        },
         agree,
         features.size * count / limits.multiply_adds_per_second("cpu"),
     )

@@ -1,4 +1,7 @@
-"""Every contender ends with centroids, labels and their inertia, which is what is compared."""
+"""Times K-means beside scikit-learn, its Intel extension, faiss and FlashLib.
+
+Every contender ends with centroids and labels, and their inertias are compared.
+"""
 
 import gpu
 import limits
@@ -14,7 +17,7 @@ faiss, intelex = optional("faiss"), optional("sklearnex.cluster")
 
 
 def cpu_peers(x, k, iterations, start=None, tol=0.0):
-    """With no start: k-means++ and 10 restarts."""
+    """Returns each peer's fit. Without `start`, it runs k-means++ with 10 restarts."""
     options = {"n_init": 10, "random_state": 0} if start is None else {"init": start, "n_init": 1}
 
     def estimator(module, **more):
@@ -25,9 +28,13 @@ def cpu_peers(x, k, iterations, start=None, tol=0.0):
     def with_faiss():
         seeding = {"nredo": 10, "init_method": faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS}
         model = faiss.Kmeans(
-            x.shape[1], k, niter=iterations, max_points_per_centroid=len(x),
-            min_points_per_centroid=1, **(seeding if start is None else {}),
-        )  # fmt: skip
+            x.shape[1],
+            k,
+            niter=iterations,
+            max_points_per_centroid=len(x),
+            min_points_per_centroid=1,
+            **(seeding if start is None else {}),
+        )
         model.train(x, init_centroids=start)
         return model.index.search(x, 1)[0].sum(dtype=np.float64)
 
@@ -36,12 +43,14 @@ def cpu_peers(x, k, iterations, start=None, tol=0.0):
         "intelex": intelex and estimator(intelex),
         "faiss": faiss and with_faiss,
     }
-    if k <= 100:  # beyond that, Elkan's n x k bounds take longer than the product
+    if k <= 100:  # Beyond that, Elkan's n x k bounds take longer than the product.
         peers["scikit-learn, Elkan"] = estimator(sklearn.cluster, algorithm="elkan")
     return peers
 
 
 def within(share):
+    """Returns a check that two inertias differ by at most this share."""
+
     def agree(ours, theirs):
         assert float(ours) == pytest.approx(float(theirs), rel=share)
 
@@ -52,7 +61,7 @@ def noise(n, d):
     return np.random.default_rng(0).standard_normal((n, d), dtype=np.float32)
 
 
-def from_one_start(compare, group, x, k, iterations):
+def compare_from_one_start(compare, group, x, k, iterations):
     (n, d), start = x.shape, x[:k].copy()
 
     def ours():
@@ -65,13 +74,13 @@ def from_one_start(compare, group, x, k, iterations):
     compare(group, case, ours, cpu_peers(x, k, iterations, start), within(1e-3), limit)
 
 
-def whole_fit(compare, group, x):
+def compare_whole_fit(compare, group, x):
     compare(
         group,
         f"{len(x):,} x {x.shape[1]}, k = 10, k-means++, 10 restarts",
         lambda: uf.kmeans(x, 10, n_init=10).inertia,
         cpu_peers(x, 10, 300, tol=1e-4),
-        within(1e-2),  # each library draws its own seeds
+        within(1e-2),  # Each library draws its own seeds.
     )
 
 
@@ -86,15 +95,15 @@ def whole_fit(compare, group, x):
     ],
 )
 def test_kmeans_on_noise(compare, n, d, k, iterations):
-    from_one_start(compare, "K-means on noise, cpu", noise(n, d), k, iterations)
+    compare_from_one_start(compare, "K-means on noise", noise(n, d), k, iterations)
 
 
 def test_whole_fit_on_noise(compare):
-    whole_fit(compare, "K-means on noise, cpu", noise(5000, 64))
+    compare_whole_fit(compare, "K-means on noise", noise(5000, 64))
 
 
 @pytest.fixture(scope="module")
-def real(embeddings):
+def real_rows(embeddings):
     return np.concatenate([embeddings["x_train"], embeddings["x_test"]]).astype(np.float32)
 
 
@@ -102,15 +111,18 @@ def real(embeddings):
     ("n", "d", "k", "iterations"),
     [(5000, 64, 10, 20), (None, 64, 100, 20), (None, 128, 256, 10), (None, None, 1000, 5)],
 )
-def test_kmeans_on_embeddings(compare, real, n, d, k, iterations):
-    from_one_start(compare, "K-means on embeddings, cpu", real[:n, :d].copy(), k, iterations)
+def test_kmeans_on_embeddings(compare, real_rows, n, d, k, iterations):
+    compare_from_one_start(
+        compare, "K-means on embeddings", real_rows[:n, :d].copy(), k, iterations
+    )
 
 
-def test_whole_fit_on_embeddings(compare, real):
-    whole_fit(compare, "K-means on embeddings, cpu", real[:5000, :64].copy())
+def test_whole_fit_on_embeddings(compare, real_rows):
+    compare_whole_fit(compare, "K-means on embeddings", real_rows[:5000, :64].copy())
 
 
 def inertia_of(batch, labels, centroids):
+    """Returns the least inertia among a batch of clusterings."""
     nearest = centroids.take_along_dim(labels.long()[:, :, None], 1)
     return (batch - nearest).float().square().sum((1, 2)).min()
 
@@ -126,7 +138,7 @@ def test_kmeans_cuda(compare, n, d, k):
         return flash.flash_kmeans(x[None], k, max_iters=20, init_centroids=x[None, :k].clone())[:2]
 
     compare(
-        "K-means on noise, cuda",
+        "K-means on noise",
         f"{n:,} x {d}, k = {k:,}, 20 iterations, float16",
         lambda: uf.kmeans(x, k, init=x[:k], max_iter=20, tol=0).inertia,
         {"FlashLib": flash and with_flash},
@@ -145,7 +157,7 @@ def test_whole_fit_cuda(compare):
         return lambda: inertia_of(batch, *fit(batch, 10, max_iters=300, tol=1e-4)[:2])
 
     compare(
-        "K-means on noise, cuda",
+        "K-means on noise",
         "5,000 x 64, k = 10, k-means++, 10 restarts",
         lambda: uf.kmeans(x, 10, n_init=10).inertia,
         {

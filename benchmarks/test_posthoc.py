@@ -1,34 +1,36 @@
-"""Each detector's own work beside pytorch-ood's: fitting on 10,000 rows, and scoring 10,000 more.
+"""Times each detector beside pytorch-ood's, fitting on 10,000 rows and scoring 10,000 more.
 
 The rows are like a ResNet-50's on ImageNet: 2,048 features after a ReLU, and 1,000 classes. Where
-pytorch-ood would take minutes, the case says what was made smaller for both.
+pytorch-ood would take minutes, both get a reduced job, which is reported in a table of its own.
 """
 
 import functools
-import statistics
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
+from figure_file import OURS
 from peers import optional
-from timing import PAUSE, take_turns
+from timing import PAUSE, take_turns, time_once
 from torch import nn
 from torch.nn import functional as F
 
 import ucl_fast as uf
 
-theirs = optional("pytorch_ood.detector")
-GROUP = "Detectors at 10,000 x 2,048, 1,000 classes"
+pytorch_ood = optional("pytorch_ood.detector")
+FULL_SIZE = "Detectors at ImageNet scale"
+REDUCED = "Detectors on reduced jobs"
 QUICK = ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "GEN", "WeightedEBO", "ODIN"]
 FITTED = ["KLMatching", "TemperatureScaling", "MCM", "NCI", "SHE", "fDBD", "PNML", "ViM"]
 FITTED += ["KNN", "NNGuide"]
-# Their eigenvectors and inverses are float32, and their searches for a parameter stop early.
+# pytorch-ood's eigenvectors and inverses are float32, and its searches for a parameter stop early.
 TOLERANCES = dict.fromkeys(["ViM", "PNML", "OpenMax", "TemperatureScaling"], 5e-3)
 
 
 @functools.lru_cache(1)
 def problem(n_classes=1000, n_rows=10_000, n_queries=10_000, width=2048):
+    """Returns training rows, queries, a linear head, and the logits of both."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape):
@@ -36,7 +38,7 @@ def problem(n_classes=1000, n_rows=10_000, n_queries=10_000, width=2048):
 
     centres, y = noise(n_classes, width), torch.arange(n_rows) % n_classes
     x = (centres[y] + noise(n_rows, width)).relu()
-    likeness = torch.linspace(1, 0.2, n_queries)[:, None]  # from known to novel
+    likeness = torch.linspace(1, 0.2, n_queries)[:, None]  # The queries go from known to novel.
     labels = torch.arange(n_queries) % n_classes
     queries = (centres[labels] * likeness + noise(n_queries, width)).relu()
     head = nn.Linear(width, n_classes).requires_grad_(False)
@@ -48,7 +50,7 @@ def problem(n_classes=1000, n_rows=10_000, n_queries=10_000, width=2048):
 
 
 def job(library, name, case):
-    """Makes the detector, fits it and scores. ODIN's model passes the logits through."""
+    """Returns a call that makes the detector, fits it and scores. ODIN's model is the identity."""
     head = case.head
     arguments = {
         **dict.fromkeys(["fDBD", "NCI", "NNGuide", "PNML", "SHE"], (head,)),
@@ -60,7 +62,8 @@ def job(library, name, case):
     def run():
         if name == "ODIN":
             return library.ODIN(nn.Identity())(case.query_logits)
-        is_ours = library is not theirs  # whose OpenMax would drop tails that rank backwards
+        # By default our OpenMax drops the tails that rank backwards, and pytorch-ood keeps them.
+        is_ours = library is not pytorch_ood
         options = {"keep_tails": True} if is_ours and name == "OpenMax" else {}
         detector = getattr(library, name)(None, *arguments, **options)
         if hasattr(detector, "fit_logits"):
@@ -75,46 +78,47 @@ def agree(ours, peer, tolerance=1e-3):
     torch.testing.assert_close(ours, peer.detach().to(ours), rtol=tolerance, atol=tolerance * size)
 
 
-def once(call):
+def time_after_pause(call):
     time.sleep(PAUSE)
-    start = time.perf_counter()
-    return call(), time.perf_counter() - start
-
-
-@pytest.fixture(scope="module")
-def ratios():
-    return {}
+    return time_once(call)
 
 
 @pytest.fixture
-def race(benchmark, record):
-    """Times two calls, the slow ones once, and records the row. Gives the ratio."""
+def race(benchmark):
+    """Returns a function that gives our seconds and pytorch-ood's. Slow calls are timed once."""
 
-    def run(title, ours, peer, check):
-        answer, seconds = benchmark.pedantic(once, [ours])
+    def run(ours, peer, check):
+        answer, seconds = benchmark.pedantic(time_after_pause, [ours])
         if peer is None:
-            return record(GROUP, title, seconds, {"pytorch-ood": None})
-        expected, peer_seconds = once(peer)
+            return {OURS: seconds, "pytorch-ood": None}
+        expected, peer_seconds = time_after_pause(peer)
         check(answer, expected)
         if peer_seconds < 0.7:
-            seconds, peer_seconds = take_turns({"ours": ours, "peer": peer})[1].values()
-        record(GROUP, title, seconds, {"pytorch-ood": peer_seconds})
-        return peer_seconds / seconds
+            return take_turns({OURS: ours, "pytorch-ood": peer})[1]
+        return {OURS: seconds, "pytorch-ood": peer_seconds}
 
     return run
 
 
-def whole_job(race, name, case, title):
-    job(uf.detectors, name, problem.__wrapped__(4, 600, 8, 512))()  # loads what it needs
-    ours, peer = (library and job(library, name, case) for library in (uf.detectors, theirs))
-    return race(title, ours, peer, functools.partial(agree, tolerance=TOLERANCES.get(name, 1e-3)))
+def race_detector(race, name, case):
+    """Times both libraries on the case, after a tiny job that loads what our detector needs."""
+    job(uf.detectors, name, problem.__wrapped__(4, 600, 8, 512))()
+    ours, peer = (library and job(library, name, case) for library in (uf.detectors, pytorch_ood))
+    return race(ours, peer, functools.partial(agree, tolerance=TOLERANCES.get(name, 1e-3)))
+
+
+def record_reduced(record, name, title, seconds):
+    """Records a reduced job, together with our own time on the full one."""
+    full_seconds = time_after_pause(job(uf.detectors, name, problem()))[1]
+    values = {"Ours on the full job, s": round(full_seconds, 1)}
+    record(REDUCED, title, seconds=seconds, values=values)
 
 
 @pytest.mark.parametrize(
     "name", [*QUICK, *FITTED, pytest.param("OpenMax", marks=pytest.mark.large)]
 )
-def test_fitting_and_scoring(race, ratios, name):
-    ratios[name] = whole_job(race, name, problem(), name)
+def test_fitting_and_scoring(race, record, name):
+    record(FULL_SIZE, name, seconds=race_detector(race, name, problem()))
 
 
 @pytest.mark.parametrize(
@@ -126,20 +130,19 @@ def test_fitting_and_scoring(race, ratios, name):
         pytest.param("RMDPlusPlus", marks=pytest.mark.large),
     ],
 )
-def test_shared_covariance(race, ratios, note, name):
+def test_shared_covariance(race, record, name):
     """pytorch-ood multiplies every query by a 2,048 x 2,048 matrix for every class."""
     whole, plain = problem(), name.removesuffix("PlusPlus")
     case = SimpleNamespace(**vars(whole) | {"queries": whole.queries[::200]})
 
     def peer():
-        given = vars(case).copy()
+        inputs = vars(case).copy()
         if plain != name:
-            given.update(x=F.normalize(case.x), queries=F.normalize(case.queries))
-        return job(theirs, plain, SimpleNamespace(**given))()
+            inputs.update(x=F.normalize(case.x), queries=F.normalize(case.queries))
+        return job(pytorch_ood, plain, SimpleNamespace(**inputs))()
 
-    ours = job(uf.detectors, name, case)
-    ratios[name] = race(f"{name}, scoring only 50 rows", ours, theirs and peer, agree)
-    note(f"{name} with all 10,000 rows scored: {once(job(uf.detectors, name, whole))[1]:.1f} s.")
+    seconds = race(job(uf.detectors, name, case), pytorch_ood and peer, agree)
+    record_reduced(record, name, f"{name}, scoring only 50 rows", seconds)
 
 
 @pytest.mark.parametrize(
@@ -149,14 +152,6 @@ def test_shared_covariance(race, ratios, note, name):
         ("GMM", (10, 100, 1000), "GMM, only 10 classes of 10 rows, scoring 1,000"),
     ],
 )
-def test_at_a_smaller_shape(race, ratios, note, name, shape, title):
+def test_at_a_smaller_shape(race, record, name, shape, title):
     """pytorch-ood's OpenMax takes a minute at the whole shape, and its GMM over 200 GB."""
-    ratios.setdefault(name, whole_job(race, name, problem.__wrapped__(*shape), title))
-    note(f"{name} at the whole shape: {once(job(uf.detectors, name, problem()))[1]:.1f} s.")
-
-
-def test_the_geometric_mean(benchmark, ratios, note):
-    if not ratios or theirs is None:
-        pytest.skip("needs the ratios above")
-    mean = benchmark.pedantic(statistics.geometric_mean, [list(ratios.values())])
-    note(f"The geometric mean over these {len(ratios)} detectors is {mean:.1f}x.")
+    record_reduced(record, name, title, race_detector(race, name, problem.__wrapped__(*shape)))

@@ -1,4 +1,4 @@
-"""K-means on TF-IDF of real text: the installed SciPy's source files, in passages of 30 lines."""
+"""Times K-means on the TF-IDF of real text: SciPy's source files, in passages of 30 lines."""
 
 from pathlib import Path
 
@@ -10,7 +10,8 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 
 import ucl_fast as uf
 
-GROUP, WORDS = "K-means on sparse rows, cpu", "[a-z]{2,}"
+GROUP = "K-means on sparse rows"
+WORDS = "[a-z]{2,}"
 
 
 @pytest.fixture(scope="module")
@@ -25,16 +26,14 @@ def tfidf(passages):
     return TfidfVectorizer(token_pattern=WORDS).fit_transform(passages)
 
 
-def shape(x, k):
-    return f"{x.shape[0]:,} x {x.shape[1]:,}, {x.nnz / x.shape[0]:.0f} words a row, k = {k}"
-
-
-def start_of(x, k):
-    """Means of a few rows. Single rows would tie, for each row that shares no word with them."""
+def initial_centroids(x, k):
+    """Returns means of a few rows. Single rows would tie for any row that shares no word."""
     return np.vstack([np.asarray(x[i::k][:50].mean(0)) for i in range(k)])
 
 
-def fits(compare, x, case, share, k, **options):
+def compare_fits(compare, x, case, share, k, **options):
+    """Times a fit beside both of scikit-learn's algorithms. Inertias may differ by `share`."""
+
     def fit(cls, **more):
         return lambda: cls(k, **options, **more).fit(x).inertia_
 
@@ -45,7 +44,7 @@ def fits(compare, x, case, share, k, **options):
         "scikit-learn": fit(sklearn.cluster.KMeans),
         "scikit-learn, Elkan": fit(sklearn.cluster.KMeans, algorithm="elkan"),
     }
-    compare(GROUP, f"{shape(x, k)}, {case}", fit(uf.KMeans), peers, agree)
+    compare(GROUP, f"k = {k}, {case}", fit(uf.KMeans), peers, agree)
 
 
 @pytest.mark.parametrize(
@@ -54,29 +53,40 @@ def fits(compare, x, case, share, k, **options):
 )
 def test_from_one_start(compare, tfidf, k, iterations, dtype):
     x, case = tfidf.astype(dtype, copy=False), f"{iterations} iterations, {dtype}"
-    fits(compare, x, case, 1e-4, k, init=start_of(x, k), max_iter=iterations, tol=0)
+    compare_fits(
+        compare, x, case, 1e-4, k, init=initial_centroids(x, k), max_iter=iterations, tol=0
+    )
 
 
 @pytest.mark.parametrize("k", [8, 20])
 def test_whole_fit(compare, tfidf, k):
     """Each library draws its own seeds, so the iterations differ too."""
-    fits(compare, tfidf, "k-means++, 3 restarts", 2e-2, k, n_init=3, random_state=0)
+    compare_fits(compare, tfidf, "k-means++, 3 restarts", 2e-2, k, n_init=3, random_state=0)
 
 
 def test_hashed_words(compare, passages):
     x = HashingVectorizer(token_pattern=WORDS, n_features=1 << 18).transform(passages)
-    fits(compare, x, "10 iterations", 1e-4, 20, init=start_of(x, 20), max_iter=10, tol=0)
+    compare_fits(
+        compare,
+        x,
+        "10 iterations, 262,144 hashed words",
+        1e-4,
+        20,
+        init=initial_centroids(x, 20),
+        max_iter=10,
+        tol=0,
+    )
 
 
 @pytest.mark.parametrize("method", ["predict", "transform"])
 def test_fitted(compare, tfidf, method):
     ours, theirs = (
-        getattr(cls(20, init=start_of(tfidf, 20), max_iter=1).fit(tfidf), method)
+        getattr(cls(20, init=initial_centroids(tfidf, 20), max_iter=1).fit(tfidf), method)
         for cls in (uf.KMeans, sklearn.cluster.KMeans)
     )
     compare(
         GROUP,
-        f"{shape(tfidf, 20)}, {method}",
+        f"k = 20, {method}",
         lambda: ours(tfidf),
         {"scikit-learn": lambda: theirs(tfidf)},
         np.testing.assert_allclose,

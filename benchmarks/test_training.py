@@ -1,4 +1,4 @@
-"""Incremental steps of `distill`: student, teacher, augmentation, loss and optimiser."""
+"""Times the training steps of `distill`, with teacher, augmentation, loss and optimiser."""
 
 import copy
 import os
@@ -20,15 +20,17 @@ from ucl_fast.training.allocator import warm_heap
 from ucl_fast.training.schedule import Training
 from ucl_fast.training.trainer import Trainer
 
-RATE = 1e-5  # so small that both loops' losses stay comparable
+RATE = 1e-5  # The rate is so small that both loops' losses stay comparable.
 
 
 @pytest.fixture
 def heap():
-    """The warm heap is a part of our loop, and a plain one does not have it."""
+    """Overrides the warm heap, which is a part of our loop and which a plain loop lacks."""
 
 
-class PerImage(Dataset):
+class PerImageDataset(Dataset):
+    """Augments one image at a time through PIL, as a usual training script does."""
+
     def __init__(self, images, labels, encoder):
         self.images, self.labels = images, labels
         self.transform = transforms.Compose(
@@ -50,6 +52,7 @@ class PerImage(Dataset):
 
 
 def plain_loop(old, new, images, labels, device):
+    """Returns a function that trains one epoch in plain PyTorch, and gives its mean loss."""
     teacher, student = (
         copy.deepcopy(nn.Sequential(network.encoder.backbone, network.head)).to(
             memory_format=torch.contiguous_format
@@ -59,9 +62,10 @@ def plain_loop(old, new, images, labels, device):
     teacher.eval(), student.train()
     optimiser = torch.optim.SGD(student.parameters(), RATE, momentum=0.9, weight_decay=5e-4)
     workers = {"num_workers": 4, "persistent_workers": True} if device == "cuda" else {}
-    loader = DataLoader(PerImage(images, labels, old.encoder), 128, shuffle=True, **workers)
+    loader = DataLoader(PerImageDataset(images, labels, old.encoder), 128, shuffle=True, **workers)
 
-    @mock.patch.dict(os.environ, UCL_FAST_BACKEND="torch")  # torch's own layers, not our kernels
+    # The plain loop runs on torch's own layers, and not on our kernels.
+    @mock.patch.dict(os.environ, UCL_FAST_BACKEND="torch")
     def epoch():
         total = 0
         for x, targets in loader:
@@ -69,8 +73,10 @@ def plain_loop(old, new, images, labels, device):
             with torch.no_grad():
                 soft = (teacher(x) / 2).softmax(1)
             logits = student(x)
-            kept = F.kl_div((logits[:, :10] / 2).log_softmax(1), soft, reduction="batchmean")
-            loss = (kept + F.cross_entropy(logits, targets)) / 2
+            distillation = F.kl_div(
+                (logits[:, :10] / 2).log_softmax(1), soft, reduction="batchmean"
+            )
+            loss = (distillation + F.cross_entropy(logits, targets)) / 2
             optimiser.zero_grad()
             loss.backward()
             optimiser.step()
@@ -91,7 +97,17 @@ def test_incremental_steps(compare, device):
     plain = plain_loop(learner.model, student, images.numpy(), labels, device)
 
     on_gpu = device == "cuda"
-    training = Training(1, 1, 128, RATE, 0.9, 5e-4, "step", on_gpu, on_gpu)
+    training = Training(
+        epochs=1,
+        first_epochs=1,
+        batch_size=128,
+        lr=RATE,
+        momentum=0.9,
+        weight_decay=5e-4,
+        schedule="step",
+        mixed_precision=on_gpu,
+        cuda_graph=on_gpu,
+    )
     trainer = Trainer(
         student,
         learner.model.as_teacher(on_gpu),
@@ -109,27 +125,25 @@ def test_incremental_steps(compare, device):
     def agree(mine, theirs):
         assert mine == pytest.approx(theirs, rel=0.05)
 
-    compare(
-        f"Training, {device}", f"{steps} steps of 128 images", ours, {"a plain loop": plain}, agree
-    )
+    compare("Training", f"{steps} steps of 128 images", ours, {"a plain loop": plain}, agree)
 
 
 @pytest.mark.large
-def test_refine_beside_lucir(benchmark, note, device):
-    """The median step of the first task and of a later one, in six turns."""
+def test_refine_beside_lucir(benchmark, record, device):
+    """Compares the median step of the first task and of a later one, over six turns."""
     images = torch.randint(256, (2, 256, 32, 32, 3), dtype=torch.uint8)
 
-    def steps(method):
-        learner, stamps = (
-            uf.Learner(method=method, epochs=4, memory=0, holdout=0, device=device),
-            [],
-        )
+    def step_seconds(method):
+        learner = uf.Learner(method=method, epochs=4, memory=0, holdout=0, device=device)
+        stamps = []
         for task, x in enumerate(images):
             labels = torch.arange(256) % 2 + 2 * task
             learner.learn(x, labels, progress=lambda *_: stamps.append(time.perf_counter()))
         return np.diff(np.reshape(stamps, (2, -1)))
 
-    turns = benchmark.pedantic(lambda: [*map(steps, ["refine", "lucir"] * 6)])
-    ours, theirs = (np.median(np.hstack(turns[start::2]), axis=1) for start in (0, 1))
-    first, later = ours / theirs
-    note(f"A step of refine over one of lucir, {device}: {first:.2f} at first, {later:.2f} later.")
+    turns = benchmark.pedantic(lambda: [*map(step_seconds, ["refine", "lucir"] * 6)])
+    refine, lucir = (np.median(np.hstack(turns[start::2]), axis=1) for start in (0, 1))
+    for task, ratio in zip(["The first task", "A later task"], refine / lucir, strict=True):
+        record(
+            "A step of refine beside one of lucir", task, values={"refine / lucir": round(ratio, 2)}
+        )

@@ -1,18 +1,20 @@
-"""One way of timing, for us and for every peer."""
+"""Times calls in one way, for us and for every peer."""
 
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
-PAUSE = 0.2  # thread pools spin for up to 0.2 s after their last job
-BUDGET = 0.12  # seconds of timed calls in a turn
+PAUSE = 0.2  # Thread pools spin for up to this many seconds after their last job.
+BUDGET = 0.12  # A turn times its call for about this many seconds.
 TURNS = 3
+SLOW = 2  # If a call takes more seconds than this, there is only one turn.
 
 
-def waited(call: Callable[[], object]) -> Callable[[], object]:
-    """The call, with a wait for the GPU if it is in use."""
+def synchronised(call: Callable[[], object]) -> Callable[[], object]:
+    """Makes the call wait until the GPU has finished, if a GPU is in use."""
     if not torch.cuda.is_initialized():
         return call
 
@@ -25,7 +27,7 @@ def waited(call: Callable[[], object]) -> Callable[[], object]:
 
 
 def warm_up(call: Callable[[], object]) -> tuple[object, int]:
-    """The call's answer, and how many rounds fill the budget: 1 to 2,000."""
+    """Returns the call's answer, and how many rounds of it fill `BUDGET`, from 1 to 2,000."""
     time.sleep(PAUSE)
     start, calls = time.perf_counter(), 0
     while (spent := time.perf_counter() - start) < BUDGET / 2:
@@ -34,7 +36,14 @@ def warm_up(call: Callable[[], object]) -> tuple[object, int]:
     return answer, max(1, min(2000, int(BUDGET * calls / spent)))
 
 
-def timed(call: Callable[[], object], rounds: int) -> list[float]:
+def time_once(call: Callable[..., object], *arguments: object) -> tuple[Any, float]:
+    """Returns the answer and the seconds of a single call, with no warm-up."""
+    start = time.perf_counter()
+    answer = call(*arguments)
+    return answer, time.perf_counter() - start
+
+
+def time_rounds(call: Callable[[], object], rounds: int) -> list[float]:
     seconds = []
     for _ in range(rounds):
         start = time.perf_counter()
@@ -43,15 +52,16 @@ def timed(call: Callable[[], object], rounds: int) -> list[float]:
     return seconds
 
 
-def times(call: Callable[[], object]) -> list[float]:
-    call = waited(call)
-    return timed(call, max(3, warm_up(call)[1]))
+def sample_times(call: Callable[[], object]) -> list[float]:
+    """Warms the call up, and returns the seconds of at least three rounds of it."""
+    call = synchronised(call)
+    return time_rounds(call, max(3, warm_up(call)[1]))
 
 
 def take_turns(
     calls: dict[str, Callable[[], object]],
 ) -> tuple[dict[str, object], dict[str, float]]:
-    """Each call's answer and median time.
+    """Returns each call's answer and its median time.
 
     A machine's speed drifts, so the calls take several turns, each after a pause and a warm-up.
     """
@@ -59,13 +69,13 @@ def take_turns(
     slowest = 0.0
     for turn in range(TURNS):
         for name, call in calls.items():
-            if turn == 0 or seconds[name][0] < BUDGET:  # a long call is its own warm-up
-                answers[name], rounds = warm_up(waited(call))
+            if turn == 0 or seconds[name][0] < BUDGET:  # A long call needs one warm-up only.
+                answers[name], rounds = warm_up(synchronised(call))
             else:
                 time.sleep(PAUSE)
                 rounds = 1
-            seconds[name].append(statistics.median(timed(waited(call), rounds)))
+            seconds[name].append(statistics.median(time_rounds(synchronised(call), rounds)))
             slowest = max(slowest, seconds[name][-1])
-        if slowest > 2:
+        if slowest > SLOW:
             break
     return answers, {name: statistics.median(values) for name, values in seconds.items()}
