@@ -66,13 +66,15 @@ def _value_column(cases: list[Case], name: str) -> list[str]:
     def cell(value: float | str) -> str:
         if isinstance(value, str):
             return value
+        if value == 0 and style == ".0e":
+            return "0"
         return format(value, style if isinstance(value, float) else ",")
 
     return [cell(value) for value in values]
 
 
 def case_table(cases: list[Case]) -> str:
-    """Formats the cases of one group as a table, with a row for each."""
+    """Formats the cases of one group as a table, with a row for each and no empty column."""
     columns = {"Case": [case.name for case in cases]}
     times = _keys(case.seconds for case in cases)
     if OURS in times:
@@ -80,6 +82,7 @@ def case_table(cases: list[Case]) -> str:
     else:
         columns |= {name: _time_column(cases, name) for name in times}
     columns |= {name: _value_column(cases, name) for name in _keys(case.values for case in cases)}
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
     return markdown(list(columns), map(list, zip(*columns.values(), strict=True)))
 
 
