@@ -14,7 +14,7 @@ from figure_file import Case
 
 NUMBER = r"(\d+(?:\.\d+)?)"
 HEADER = re.compile(r"([\d,]+) images.*Chromium (\S+)", re.DOTALL)
-ACTION = re.compile(rf"^(.+): {NUMBER} s$", re.MULTILINE)
+ACTION = re.compile(rf"^(.+): {NUMBER} s(?:; {NUMBER} s with .*)?$", re.MULTILINE)
 SCROLL = re.compile(
     rf"^(.+): median frame {NUMBER} ms, 95th percentile {NUMBER}; median script {NUMBER};",
     re.MULTILINE,
@@ -35,10 +35,12 @@ def parse(output: str) -> list[Case]:
         "values": {"Images": int(header[1].replace(",", ""))},
         "versions": {"Chromium": header[2]},
     }
-    cases = [
-        Case(group="The review page: actions", name=name, seconds={"Time": float(time)}, **shared)
-        for name, time in actions
-    ]
+    cases = []
+    for name, time, with_images in actions:
+        seconds = {"Time": float(time)}
+        if with_images:
+            seconds["With the tiles' images"] = float(with_images)
+        cases.append(Case(group="The review page: actions", name=name, seconds=seconds, **shared))
     for name, *milliseconds in scrolls:
         times = [round(float(time) / 1e3, 6) for time in milliseconds]
         seconds = dict(zip(SCROLL_COLUMNS, times, strict=True))

@@ -22,6 +22,7 @@ def test_recorded_on_cuda(record):
 """
 REVIEW_PAGE_OUTPUT = """Group 1 · 49,986 images, a group that you made. Chromium 156.0.1
 Open: 0.68 s
+Undo: 0.25 s; 0.40 s with the tiles' images
 Scroll through all: median frame 16.7 ms, 95th percentile 33.4; median script 3.1; 55 tiles
 """
 
@@ -91,9 +92,10 @@ def test_a_benchmark_stores_its_figures_when_asked(figure_file, tmp_path):
 
 def test_the_review_pages_output_becomes_cases(figure_file):
     parse = importlib.import_module("record_review_page").parse
-    opening, scrolling = parse(REVIEW_PAGE_OUTPUT)
+    opening, undoing, scrolling = parse(REVIEW_PAGE_OUTPUT)
     assert (opening.name, opening.seconds) == ("Open", {"Time": 0.68})
     assert (opening.values, opening.versions) == ({"Images": 49_986}, {"Chromium": "156.0.1"})
+    assert list(undoing.seconds.values()) == [0.25, 0.4]
     assert list(scrolling.seconds.values()) == [0.0167, 0.0334, 0.0031]
     with pytest.raises(ValueError, match="not the output"):
         parse("")
