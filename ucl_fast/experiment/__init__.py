@@ -1,1 +1,1 @@
-"""The evaluation protocol. No other code sees the true labels of later tasks."""
+"""Runs the paper's evaluation protocol. No other code sees the true labels of later tasks."""

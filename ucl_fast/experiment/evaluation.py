@@ -1,4 +1,4 @@
-"""New detectors on the steps that a run has finished."""
+"""Scores other detectors on the steps that a run has finished, without training again."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +13,9 @@ from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import (
     Detectors,
     average_steps,
+    compute_ood_metrics,
     describe_detectors,
     name_detectors,
-    ood_by_detector,
 )
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
@@ -24,16 +24,18 @@ from ucl_fast.learner.access import settings_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.detectors import prepared, reads_outputs
 from ucl_fast.learner.settings import restored
-from ucl_fast.store.files import sealed
+from ucl_fast.store.checksums import sealed
 from ucl_fast.training.context import check_device, training_context
 
 
 class _ScoredStep(NamedTuple):
-    figures: dict[str, Any]
-    """The step's entry in the results."""
+    """A step that has novel images, ready for detectors to be scored on."""
+
+    entry: dict[str, Any]
+    """This is the step's entry in the results, which `evaluate` updates in place."""
     is_novel: Tensor
     score: Callable[[str], Tensor]
-    """Maps a detector's name to its scores."""
+    """This returns the scores of the detector with a given name."""
 
 
 def evaluate(
@@ -51,70 +53,88 @@ def evaluate(
     images, with the learner's own labels.
 
     Args:
-        run_folder: What `run` wrote, or one of the shipped reference runs.
+        run_folder: What `run` wrote, finished or not, or one of the shipped reference runs.
         detectors: Names or objects, in a list or a dict. The default is every named detector that
             applies; the results' "left_out" then gives the reason for each of the others.
         data: The run's data, with its rows in any order. Each step's model is then restored, and
-            any detector can be scored. Without it, detectors get the stored logits or features, and
-            one that needs the images, as ODIN does, can be given only by a name that the run had.
+            any detector can be scored. Without it, detectors get the stored logits or features,
+            which is faster; one that needs the images, as ODIN does, can then be given only by a
+            name that the run had. Runs from release 0.1 kept no models, and take no data.
         device: Where the restored models run. The default is CUDA where there is a GPU.
         progress: Called with the steps done and the steps in all.
-        own: With `data`, the `backbone`, `method` or `augment` that was an object of your own.
+        **own: With `data`, the `backbone`, `method` or `augment` that was an object of your own.
 
     Returns:
         The run's results, with these detectors in place of its own. With `data`, the accuracies
         too are those that the restored models give.
 
     Raises:
-        ValueError: If `data` is not the run's, or a detector that was asked for does not apply.
+        FileNotFoundError: If the folder holds no run, or lacks one of its files.
+        ValueError: If a file is damaged, `data` is not the run's, an object of your own is missing,
+            or a detector that was asked for does not apply.
+        TypeError: If `detectors` is no list or dict, or a keyword is unknown.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import ucl_fast as uf
+        >>> y = np.arange(80) % 4
+        >>> x = np.eye(4)[y] + np.random.default_rng(0).normal(0, 0.05, (80, 4))
+        >>> data = {"x_train": x[:60], "y_train": y[:60], "x_test": x[60:], "y_test": y[60:]}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = uf.run(uf.Learner(backbone=None), data, step_size=2, out=folder)
+        ...     results = uf.evaluate(folder, ["knn"])
+        >>> round(results["average"]["ood"]["knn"]["auroc"], 2)
+        1.0
     """
     folder = RunFolder(run_folder)
     results = folder.read_results()
-    given = list(NAMED_DETECTORS) if detectors is None else detectors
+    asked = list(NAMED_DETECTORS) if detectors is None else detectors
     if data is None and (device is not None or own):
         raise ValueError(f"{next(iter(own), 'device')} is for the run's models; give data too")
     if data is None:
-        named = name_detectors(given)
-        steps = _stored_steps(folder, results, named, given)
+        named = name_detectors(asked)
+        steps = _stored_steps(folder, results, named, asked)
     else:
-        named = name_detectors(given, check_device(device))
-        models = StepModels(run_folder, load_dataset(data))
+        named = name_detectors(asked, check_device(device))
+        models = StepModels(folder, results, load_dataset(data))
         steps = _restored_steps(models, results, named, device, own)
     left_out: dict[str, str] = {}
     scored = []
     for step in steps:
-        step.figures["ood"] = {}
-        step.figures.pop("left_out", None)
+        step.entry["ood"] = {}
+        step.entry.pop("left_out", None)
         for name in [name for name in named if name not in left_out]:
             try:
-                step.figures["ood"] |= ood_by_detector({name: step.score(name)}, step.is_novel)
+                step.entry["ood"] |= compute_ood_metrics({name: step.score(name)}, step.is_novel)
             except ValueError as error:
                 if detectors is not None:
                     raise
                 left_out[name] = str(error)
-        scored.append(step.figures)
+        scored.append(step.entry)
         if progress:
             progress(len(scored), min(len(results["steps"]), results["config"]["tasks"] - 1))
     kept = {name: detector for name, detector in named.items() if name not in left_out}
-    for figures in scored:
-        figures["ood"] = {name: figures["ood"][name] for name in kept}
+    for entry in scored:
+        entry["ood"] = {name: entry["ood"][name] for name in kept}
     results["config"]["detectors"] = describe_detectors(kept)
     results["average"] = average_steps(results["steps"])
     return sealed(results | {"left_out": left_out} if detectors is None else results)
 
 
 def _stored_steps(
-    folder: RunFolder, results: dict[str, Any], named: dict[str, Any], given: Detectors
+    folder: RunFolder, results: dict[str, Any], named: dict[str, Any], asked: Detectors
 ) -> Iterator[_ScoredStep]:
     """Yields the steps that have novel images, scored on the logits and features in the folder."""
-    described, theirs = describe_detectors(named), results["config"]["detectors"]
+    descriptions, run_descriptions = describe_detectors(named), results["config"]["detectors"]
 
     def scorer(record: StepRecord, left_out: dict[str, str]) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
             if reads_outputs(named[name], None):
                 return prepared(named[name], record.knowledge, refit=True)(record.outputs)
-            by_name = isinstance(given[name], str) if isinstance(given, Mapping) else name in given
-            if not by_name or described[name] != theirs.get(name):
+            # The run's own scores will do only if this is certainly the same detector.
+            by_name = isinstance(asked[name], str) if isinstance(asked, Mapping) else name in asked
+            if not by_name or descriptions[name] != run_descriptions.get(name):
                 raise ValueError(
                     f"{name} needs the model and the images; give evaluate the run's data too, as "
                     "data= or --data"
@@ -125,10 +145,10 @@ def _stored_steps(
 
         return score
 
-    for index, figures in enumerate(results["steps"]):
-        if figures["ood"] is not None:
-            record = folder.read_step(index)
-            yield _ScoredStep(figures, record.is_novel, scorer(record, figures.get("left_out", {})))
+    for index, entry in enumerate(results["steps"]):
+        if entry["ood"] is not None:
+            record = folder.read_step(index, results)
+            yield _ScoredStep(entry, record.is_novel, scorer(record, entry.get("left_out", {})))
 
 
 def _restored_steps(
@@ -138,11 +158,11 @@ def _restored_steps(
     device: str | torch.device | None,
     own: dict[str, Any],
 ) -> Iterator[_ScoredStep]:
-    """Renews each step's accuracies from its model, and yields those that have novel images."""
+    """Updates each step's accuracies from its model, and yields the steps with novel images."""
     if unknown := own.keys() - {"backbone", "method", "augment"}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
-    unused = {"clusterer": None, "detector": None, "cuda_graph": False}
-    learner = Learner(**restored(models.stored_settings | unused, own), device=device)
+    not_needed = {"clusterer": None, "detector": None, "cuda_graph": False}
+    learner = Learner(**restored(models.stored_settings | not_needed, own), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
@@ -151,10 +171,10 @@ def _restored_steps(
 
         return score
 
-    for index, figures in enumerate(results["steps"]):
+    for index, entry in enumerate(results["steps"]):
         with training_context(0, learner.device):
-            state = models.state(index, settings_of(learner), learner.device)
-            test = StepTest(state, models.dataset, models.plan, index)
-        figures |= test.accuracies(results["steps"][:index])
+            state = models.read_state(index, settings_of(learner), learner.device)
+            test = StepTest(state, models.dataset, models.task_classes, index)
+        entry |= test.accuracies(results["steps"][:index])
         if test.is_novel.any():
-            yield _ScoredStep(figures, test.is_novel, scorer(test))
+            yield _ScoredStep(entry, test.is_novel, scorer(test))

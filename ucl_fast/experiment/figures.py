@@ -1,4 +1,4 @@
-"""The report's plots. They use no pyplot, whose state is global."""
+"""Draws the reports' plots. They do not use pyplot, whose state is global."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -16,7 +16,8 @@ from ucl_fast.experiment.run_folder import StepRecord
 Runs: TypeAlias = Mapping[str, dict[str, Any]]
 
 
-def _panels(count: int, width: float = 3.7) -> tuple[Figure, list[Axes]]:
+def _make_panels(count: int, width: float = 3.7) -> tuple[Figure, list[Axes]]:
+    """Returns a figure with this many axes, three to a row."""
     columns = min(count, 3)
     rows = -(-count // columns)
     figure = Figure(figsize=(width * columns, 3.1 * rows), layout="constrained")
@@ -26,40 +27,40 @@ def _panels(count: int, width: float = 3.7) -> tuple[Figure, list[Axes]]:
     return figure, panels
 
 
-def _text(label: str) -> str:
-    """Matplotlib reads dollars as mathematics, and hides a label that starts with an underscore."""
+def _escape(label: str) -> str:
+    """Escapes a label, since Matplotlib reads dollars as maths and hides one that starts with _."""
     return " " * label.startswith("_") + label.replace("$", r"\$")
 
 
-def _line(axes: Axes, results: dict[str, Any], values: list[float | None], label: str) -> None:
+def _plot_line(axes: Axes, results: dict[str, Any], values: list[float | None], label: str) -> None:
+    """Plots one value for each step against the number of classes learned."""
     classes = [step["classes"] for step in results["steps"]]
-    axes.plot(classes, np.array(values, dtype=float), marker="o", label=_text(label))
+    axes.plot(classes, np.array(values, dtype=float), marker="o", label=_escape(label))
     axes.set_xlabel("Classes learned")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
 
 
-def by_step(runs: Runs) -> Figure:
-    """Accuracy, pseudo labels and AUROC: of each detector, or of one for each of several runs."""
-    figure, (accuracy, pseudo, auroc) = _panels(3)
+def plot_by_step(runs: Runs) -> Figure:
+    """Plots the accuracy, the pseudo labels' accuracy and the AUROC at each step.
+
+    A single run shows every detector. Several runs show one detector each, the same if they can.
+    """
+    figure, (accuracy, pseudo, auroc) = _make_panels(3)
     detectors = [list(results["average"]["ood"] or ()) for results in runs.values()]
     shared = [name for name in detectors[0] if all(name in others for others in detectors)]
     if len(runs) > 1:
         shared = ["task_confidence"] if "task_confidence" in shared else shared[:1]
-    for (run, results), own in zip(runs.items(), detectors, strict=True):
+    for (run, results), run_detectors in zip(runs.items(), detectors, strict=True):
         steps = results["steps"]
-        _line(accuracy, results, [step["accuracy"] for step in steps], run)
-        _line(pseudo, results, [step["pseudo_label_accuracy"] for step in steps], run)
-        for name in shared or own[:1]:
+        _plot_line(accuracy, results, [step["accuracy"] for step in steps], run)
+        _plot_line(pseudo, results, [step["pseudo_label_accuracy"] for step in steps], run)
+        for name in shared or run_detectors[:1]:
             values = [step["ood"] and step["ood"][name]["auroc"] for step in steps]
-            _line(
-                auroc,
-                results,
-                values,
-                name if len(runs) == 1 else run if shared else f"{run}: {name}",
-            )
+            run_label = run if shared else f"{run}: {name}"
+            _plot_line(auroc, results, values, name if len(runs) == 1 else run_label)
     accuracy.set(title="Accuracy, after matching", ylim=(0, 1.03))
     pseudo.set(title="Pseudo labels right", ylim=(0, 1.03))
-    subject = f"{_text(shared[0])} AUROC" if len(runs) > 1 and shared else "AUROC"
+    subject = f"{_escape(shared[0])} AUROC" if len(runs) > 1 and shared else "AUROC"
     auroc.set(title=subject, ylabel="With the next task as novel")
     auroc.axhline(0.5, color="grey", linestyle=":", label="chance")
     auroc.legend(fontsize=8, framealpha=0.7)
@@ -68,9 +69,9 @@ def by_step(runs: Runs) -> Figure:
     return figure
 
 
-def with_intervals(results: dict[str, Any], intervals: Mapping[str, Intervals]) -> Figure:
-    """Task confidence, or else the first detector, at each step and on average."""
-    figure, (axes,) = _panels(1, width=6)
+def plot_intervals(results: dict[str, Any], intervals: Mapping[str, Intervals]) -> Figure:
+    """Plots the AUROC of task confidence, or else of the first detector, with its intervals."""
+    figure, (axes,) = _make_panels(1, width=6)
     average, scored = results["average"]["ood"], [s["ood"] for s in results["steps"] if s["ood"]]
     name = "task_confidence" if "task_confidence" in average else next(iter(average))
     tasks, (steps, mean) = np.arange(1, len(scored) + 1), intervals[name]
@@ -78,49 +79,50 @@ def with_intervals(results: dict[str, Any], intervals: Mapping[str, Intervals]) 
     axes.vlines(tasks, *steps.T)
     axes.axhline(average[name]["auroc"], linewidth=1, label="their average")
     axes.axhspan(*mean, alpha=0.15, linewidth=0)
-    if name == "task_confidence" and (cited := published_auroc(results["config"])):
-        axes.axhline(cited, color="C1", linestyle="--", label="published average,\nCIFAR-100")
-    axes.set(title=f"{_text(name)}, with 95% intervals", xlabel="After task", ylabel="AUROC")
+    if name == "task_confidence" and (published := published_auroc(results["config"])):
+        axes.axhline(published, color="C1", linestyle="--", label="published average,\nCIFAR-100")
+    axes.set(title=f"{_escape(name)}, with 95% intervals", xlabel="After task", ylabel="AUROC")
     axes.set_xlim(0.5, len(tasks) + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(10, integer=True, min_n_ticks=1))
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     return figure
 
 
-def histograms(record: StepRecord) -> Figure:
-    """The outer 2% at each end are counted in the outer bins."""
-    figure, panels = _panels(len(record.scores))
+def plot_histograms(record: StepRecord) -> Figure:
+    """Plots each detector's known and novel scores. The outer bins take the outer 2% too."""
+    figure, panels = _make_panels(len(record.scores))
     is_novel = record.is_novel.numpy()
     for axes, (name, scores) in zip(panels, record.scores.items(), strict=True):
         values = scores.double().numpy()
         low, high = np.quantile(values, [0.02, 0.98], method="nearest").clip(-1e300, 1e300)
         edges = np.linspace(low, max(high, low + 1e-12 * max(1, abs(low))), 31).tolist()
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        if low < 30 * high < 0:  # task confidence spans orders of magnitude
+        if low < 30 * high < 0:  # Task confidence spans orders of magnitude.
             edges = np.geomspace(low, high, 31).tolist()
             axes.set_xscale("symlog", linthresh=-high)
         for label, rows in (("known", ~is_novel), ("novel", is_novel)):
             share = np.full(rows.sum(), 1 / rows.sum())
             axes.hist(values[rows].clip(low, high), edges, weights=share, alpha=0.55, label=label)
-        axes.set(title=_text(name), xlabel="Outlier score", ylabel="Share of images")
+        axes.set(title=_escape(name), xlabel="Outlier score", ylabel="Share of images")
     handles = panels[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper center", ncols=2, frameon=False)
     return figure
 
 
-def roc_curves(record: StepRecord) -> Figure:
-    figure, (axes,) = _panels(1, width=5)
+def plot_roc_curves(record: StepRecord) -> Figure:
+    """Plots each detector's ROC curve at one step."""
+    figure, (axes,) = _make_panels(1, width=5)
     for name, scores in record.scores.items():
         ranks = scores.unique(return_inverse=True)[1]
-        axes.plot(*roc_curve(record.is_novel, ranks)[:2], label=_text(name))
+        axes.plot(*roc_curve(record.is_novel, ranks)[:2], label=_escape(name))
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     axes.set(xlabel="Known images rejected", ylabel="Novel images caught", aspect="equal")
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     return figure
 
 
-def cluster_sheet(record: StepRecord) -> Figure:
-    """A column of exemplars for each class of the task."""
+def plot_exemplars(record: StepRecord) -> Figure:
+    """Shows a column of exemplars for each class of the task."""
     samples = record.samples.numpy()
     samples = samples[:, :, :3] if samples.shape[2] >= 3 else samples[:, :, :1].repeat(3, axis=2)
     framed = np.pad(samples, [(0, 0)] * 3 + [(1, 1)] * 2, constant_values=255)
@@ -135,7 +137,7 @@ def cluster_sheet(record: StepRecord) -> Figure:
 
 
 def ranking(rows: Sequence[Any]) -> Figure:
-    """A line for each ranked detector. Small dots are the turns in which classes were held out."""
+    """Plots a row for each ranked detector. A small dot is one turn of holding classes out."""
     figure = Figure(figsize=(9, 1.1 + 0.22 * len(rows)), layout="constrained")
     auroc, fpr95, seconds = panels = figure.subplots(1, 3, sharey=True, width_ratios=[4, 3, 3])
     places = np.arange(len(rows))
@@ -150,7 +152,7 @@ def ranking(rows: Sequence[Any]) -> Figure:
     if runs_model.any():
         label = "with the model's own time"
         seconds.plot(times[runs_model], places[runs_model], "s", color="C1", label=label)
-    auroc.set_yticks(places, [_text(row.name) for row in rows], fontsize=9)
+    auroc.set_yticks(places, [_escape(row.name) for row in rows], fontsize=9)
     auroc.set(title="AUROC: higher is better", ylim=(len(rows) - 0.4, -0.6))
     fpr95.set(title="FPR95: lower is better")
     seconds.set(title="ms for 1,000 rows", xscale="log")

@@ -1,4 +1,4 @@
-"""How much of a run's AUROC is the luck of its test images."""
+"""Bootstrap intervals, which show how much a run's AUROC depends on its test images."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,17 +12,23 @@ RESAMPLES = 1000
 
 
 class Intervals(NamedTuple):
-    """Percentile bootstrap intervals at 95%, as (low, high), for one detector."""
+    """One detector's 95% percentile bootstrap intervals, each as (low, high)."""
 
     steps: np.ndarray
+    """This has one interval for each step."""
     average: np.ndarray
+    """This is the interval of the mean over the steps."""
 
 
 def auroc_intervals(records: Iterable[StepRecord]) -> dict[str, Intervals]:
-    """Steps share test images. A resample draws the same ones for all, as the average needs."""
+    """Returns each detector's intervals. They leave out the effect of the seed and class order.
+
+    Steps share test images, so a resample draws the same ones in every step. The average's interval
+    would otherwise be too narrow.
+    """
     resampled: dict[str, list[np.ndarray]] = {}
     for record in records:
-        counts, is_novel = _draws(record.labels.numpy()), record.is_novel.numpy()
+        counts, is_novel = _draw_counts(record.labels.numpy()), record.is_novel.numpy()
         for name, scores in record.scores.items():
             aurocs = weighted_aurocs(scores.double().numpy(), is_novel, counts)
             resampled.setdefault(name, []).append(aurocs)
@@ -33,8 +39,8 @@ def auroc_intervals(records: Iterable[StepRecord]) -> dict[str, Intervals]:
     }
 
 
-def _draws(labels: np.ndarray) -> np.ndarray:
-    """(RESAMPLES, rows): how often each row is drawn, within its class."""
+def _draw_counts(labels: np.ndarray) -> np.ndarray:
+    """Returns how often each resample draws each row within its class, as (RESAMPLES, rows)."""
     counts = np.empty((RESAMPLES, len(labels)), np.uint8)
     for label, size in zip(*np.unique(labels, return_counts=True), strict=True):
         chances = np.full(size, 1 / size)
@@ -45,14 +51,15 @@ def _draws(labels: np.ndarray) -> np.ndarray:
 
 
 def weighted_aurocs(scores: np.ndarray, is_novel: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each row of `counts`, the AUROC with each score repeated so often, from one sort."""
+    """Returns an AUROC for each row of `counts`, which says how often each score is repeated."""
     known = np.flatnonzero(~is_novel)
     known = known[scores[known].argsort()]
     below, up_to = (scores[known].searchsorted(scores[is_novel], s) for s in ("left", "right"))
-    parts = []
+    aurocs = []
     for block in row_blocks(*counts.shape):
         lower = np.pad(counts[block][:, known].cumsum(1, np.int64), [(0, 0), (1, 0)])
         novel = counts[block][:, is_novel]
+        # A novel score wins against each lower known one, and a tie counts as half a win.
         wins = (novel * (lower[:, below] + lower[:, up_to])).sum(1) / 2
-        parts.append(wins / lower[:, -1] / novel.sum(1))
-    return np.concatenate(parts)
+        aurocs.append(wins / lower[:, -1] / novel.sum(1))
+    return np.concatenate(aurocs)

@@ -1,8 +1,9 @@
-"""The paper's figures."""
+"""The results that the paper reports."""
 
 from typing import Any
 
-# Task confidence on CIFAR-100: AUROC, AUPR and FPR95, from the supplement of arXiv 2204.05462.
+# These are the AUROC, AUPR and FPR95 of task confidence on CIFAR-100, by method and step size, from
+# the supplement of arXiv 2204.05462.
 PUBLISHED = {
     ("distill", 5): (0.754, 0.959, 0.793),
     ("distill", 10): (0.736, 0.915, 0.824),
@@ -14,6 +15,6 @@ PUBLISHED = {
 
 
 def published_auroc(config: dict[str, Any]) -> float | None:
-    """For a run's method and step size, if the paper has them."""
-    cited = PUBLISHED.get((config["method"], config["step_size"]))
-    return cited[0] if cited else None
+    """Returns the paper's AUROC for a run's method and step size, or None if it has none."""
+    published = PUBLISHED.get((config["method"], config["step_size"]))
+    return published[0] if published else None

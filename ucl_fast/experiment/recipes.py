@@ -1,4 +1,4 @@
-"""The settings of a run, by name or from a TOML file."""
+"""Recipes, which are the settings of a run, chosen by name or read from a TOML file."""
 
 import dataclasses
 import difflib
@@ -13,7 +13,7 @@ from ucl_fast.learner.learner import Learner
 
 @dataclass(frozen=True)
 class Recipe:
-    """The fields mean what they do for `Learner`, `CropFlip` and `run`. These are the paper's."""
+    """The arguments of `Learner`, `CropFlip` and `run` for one run. Defaults are the paper's."""
 
     method: str = "distill"
     step_size: int = 10
@@ -38,19 +38,19 @@ class Recipe:
     true_labels: bool = False
 
     def changed(self, **settings: Any) -> "Recipe":
-        """A copy with those settings that are not None. `epochs` alone sets every task's."""
+        """Returns a copy with the settings that are not None. `epochs` alone sets every task's."""
         given = {key: value for key, value in settings.items() if value is not None}
         if "epochs" in given:
             given.setdefault("first_epochs", None)
         return dataclasses.replace(self, **given)
 
     def protocol(self) -> dict[str, Any]:
-        """The arguments for `run`."""
+        """Returns the keyword arguments for `run`."""
         keys = ("step_size", "first_task", "tasks", "order_seed", "true_labels")
         return {key: getattr(self, key) for key in keys}
 
     def learner(self, device: str | None = None, **more: Any) -> Learner:
-        """`more` are further arguments of `Learner`."""
+        """Returns a new learner. `more` adds arguments of `Learner`, or replaces the recipe's."""
         others = {*self.protocol(), "pad", "flip"}
         settings = {key: value for key, value in vars(self).items() if key not in others}
         settings["augment"] = CropFlip(self.pad, self.flip)
@@ -67,10 +67,17 @@ RECIPES = {
 
 
 def load_recipe(source: str, method: str | None = None) -> Recipe:
-    """A named recipe, or a TOML file whose keys change the recipe that its `base` names.
+    """Returns a named recipe, or reads a UTF-8 TOML file whose keys are fields of `Recipe`.
+
+    A file changes the recipe that its `base` names, which is "short" by default.
 
     Args:
-        method: In place of a named recipe's. A file's own `method` stands.
+        source: A key of `RECIPES`, or the file's path.
+        method: The method to use, unless the file names one.
+
+    Raises:
+        FileNotFoundError: If `source` is neither a name nor a file.
+        ValueError: If the file is invalid, or has an unknown key or a value of the wrong type.
     """
     if source in RECIPES:
         return RECIPES[source].changed(method=method)
@@ -90,14 +97,19 @@ def load_recipe(source: str, method: str | None = None) -> Recipe:
     base = settings.pop("base", "short")
     if base not in list(RECIPES):
         raise ValueError(f"{path}: base is {base!r}; expected one of {', '.join(RECIPES)}")
-    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Recipe)}
     for key, value in settings.items():
-        if key not in types:
-            nearest = difflib.get_close_matches(key.lower(), [*types, "base"], n=1, cutoff=0)[0]
-            raise ValueError(f"{path}: unknown key {key!r}; the nearest known one is {nearest!r}")
-        allowed = int | float if types[key] is float else types[key]
-        if not isinstance(value, allowed) or isinstance(value, bool) != (types[key] is bool):
-            words: Any = {str: "text", str | None: "text", bool: "true or false", float: "a number"}
-            expected = words.get(types[key], "a whole number")
-            raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")
+        _check_setting(path, key, value)
     return RECIPES[base].changed(method=method).changed(**settings)
+
+
+def _check_setting(path: Path, key: str, value: Any) -> None:
+    """Raises a ValueError unless `Recipe` has this field, and the value has its type."""
+    types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(Recipe)}
+    if key not in types:
+        nearest = difflib.get_close_matches(key.lower(), [*types, "base"], n=1, cutoff=0)[0]
+        raise ValueError(f"{path}: unknown key {key!r}; the nearest known one is {nearest!r}")
+    allowed = int | float if types[key] is float else types[key]
+    if not isinstance(value, allowed) or isinstance(value, bool) != (types[key] is bool):
+        words: Any = {str: "text", str | None: "text", bool: "true or false", float: "a number"}
+        expected = words.get(types[key], "a whole number")
+        raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")

@@ -1,4 +1,4 @@
-"""A page that needs no network, for one run or to compare several, with its PNG and CSV files."""
+"""Writes the report of one run, or one that compares several, as a page that needs no network."""
 
 import io
 import json
@@ -18,45 +18,47 @@ from ucl_fast.workspace.reports.pages import Section, data_uri, write_page
 from ucl_fast.workspace.reports.spreadsheets import write_csv
 
 
-class _Files:
-    """Saves each figure and table beside the page, and hands back what the page needs."""
+class _ReportFiles:
+    """Saves each figure as PNG and each table as CSV, and returns what the page shows of them."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         folder.mkdir(parents=True, exist_ok=True)
 
-    def image(self, name: str, caption: str, figure: Figure) -> tuple[str, str]:
+    def save_image(self, name: str, caption: str, figure: Figure) -> tuple[str, str]:
+        """Writes NAME.png, and returns the caption with the image as a data URI."""
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=100)
         (self.folder / f"{name}.png").write_bytes(png.getvalue())
         return caption, data_uri("png", png.getvalue())
 
-    def table(self, name: str, rows: list[list[str]]) -> list[list[str]]:
+    def save_table(self, name: str, rows: list[list[str]]) -> list[list[str]]:
+        """Writes NAME.csv, and returns the rows."""
         write_csv(self.folder / f"{name}.csv", rows)
         return rows
 
 
 def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
-    """Writes out/report.html, and its figures and tables in out/report/."""
+    """Writes out/report.html, with its figures and tables in out/report/, and returns its path."""
     runs = [RunFolder(folder) for folder in dict.fromkeys(folders)]
     names = [run.path.resolve().name for run in runs]
     if len(set(names)) < len(names):
         names = [str(run.path) for run in runs]
-    read = [run.read_results() for run in runs]
-    names = [*map(tables.marked, names, read)]
-    results = dict(zip(names, read, strict=True))
+    run_results = [run.read_results() for run in runs]
+    names = [*map(tables.mark_true_labels, names, run_results)]
+    results = dict(zip(names, run_results, strict=True))
     out = out.expanduser()
-    files = _Files(out / "report")
-    overview = files.image("by-step", "", figures.by_step(results))
-    summary = files.table("summary", tables.summary_table(results))
-    bounds = [name for name, run in results.items() if run["config"].get(TRUE_LABELS)]
-    alert = f"{', '.join(bounds)}: {tables.UPPER_BOUND}" if bounds else ""
+    files = _ReportFiles(out / "report")
+    overview = files.save_image("by-step", "", figures.plot_by_step(results))
+    summary = files.save_table("summary", tables.summary_table(results))
+    upper_bounds = [name for name, run in results.items() if run["config"].get(TRUE_LABELS)]
+    alert = f"{', '.join(upper_bounds)}: {tables.UPPER_BOUND}" if upper_bounds else ""
     sections = [Section("Overview", images=[overview], rows=summary, alert=alert)]
     if len(runs) == 1:
-        sections += _details(runs[0], results[names[0]], files)
+        sections += _single_run_sections(runs[0], results[names[0]], files)
     else:
-        aurocs = files.table("auroc", tables.auroc_table(results))
-        differences = files.table("differences", tables.difference_table(results))
+        aurocs = files.save_table("auroc", tables.auroc_table(results))
+        differences = files.save_table("differences", tables.difference_table(results))
         sections += [
             Section("Average AUROC", rows=aurocs),
             Section("Settings that differ", rows=differences),
@@ -73,59 +75,65 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     return out / "report.html"
 
 
-def _with_intervals(
-    run: RunFolder, results: dict[str, Any], scored: list[int], files: _Files
+def _interval_section(
+    run: RunFolder, results: dict[str, Any], scored: list[int], files: _ReportFiles
 ) -> Section:
-    intervals = auroc_intervals(map(run.read_step, scored))
+    """Returns the section with the AUROC of the steps in `scored`, and their intervals."""
+    intervals = auroc_intervals(run.read_step(index, results) for index in scored)
     note = (
         f"In brackets, the 95% interval over {RESAMPLES:,} resamples of each class's test images. "
         "It leaves out what another seed or class order would change. "
     )
-    if cited := published_auroc(results["config"]):
+    if published := published_auroc(results["config"]):
         n_steps = 100 // results["config"]["step_size"] - 1
         note += (
-            f"The paper's {cited:.3f} is task confidence on CIFAR-100 with this method and step "
-            f"size, at 120 epochs a task, averaged over {n_steps} steps. "
+            f"The paper's {published:.3f} is task confidence on CIFAR-100 with this method and "
+            f"step size, at 120 epochs a task, averaged over {n_steps} steps. "
             f"This run has {len(scored)}."
         )
     else:
         note += "The paper has no figure for this method and step size."
-    image = files.image("intervals", "", figures.with_intervals(results, intervals))
-    rows = files.table("intervals", tables.interval_table(results, intervals))
+    image = files.save_image("intervals", "", figures.plot_intervals(results, intervals))
+    rows = files.save_table("intervals", tables.interval_table(results, intervals))
     return Section("AUROC at each step", note, [image], rows)
 
 
-def _details(run: RunFolder, results: dict[str, Any], files: _Files) -> list[Section]:
-    sections = [Section("After each task", rows=files.table("steps", tables.step_table(results)))]
+def _single_run_sections(
+    run: RunFolder, results: dict[str, Any], files: _ReportFiles
+) -> list[Section]:
+    """Returns the sections that only the report of a single run has."""
+    sections = [
+        Section("After each task", rows=files.save_table("steps", tables.step_table(results)))
+    ]
     scored = [index for index, step in enumerate(results["steps"]) if step["ood"]]
     if results["average"]["ood"]:
-        sections.append(_with_intervals(run, results, scored, files))
-        record = run.read_step(scored[-1])
-        # In the run's order, so that a detector has one colour in all plots.
+        sections.append(_interval_section(run, results, scored, files))
+        record = run.read_step(scored[-1], results)
+        # The scores are put in the run's order, so that a detector has one colour in all plots.
         names = (name for name in results["config"]["detectors"] if name in record.scores)
         ordered = {name: record.scores[name] for name in names}
         record = replace(record, scores=ordered)
         when = f"after task {scored[-1] + 1}"
         images = [
-            files.image("roc", f"ROC curves {when}", figures.roc_curves(record)),
-            files.image(
+            files.save_image("roc", f"ROC curves {when}", figures.plot_roc_curves(record)),
+            files.save_image(
                 "scores",
                 f"Scores {when}; the outer bins hold the outer 2%",
-                figures.histograms(record),
+                figures.plot_histograms(record),
             ),
         ]
         note = "Known: the test images of all tasks so far. Novel: those of the next task."
-        rows = files.table("detectors", tables.detector_table(results))
+        rows = files.save_table("detectors", tables.detector_table(results))
         sections.append(Section("Detectors, averaged over the steps", note, images, rows))
-    if reasons := tables.left_out(results):
+    if reasons := tables.explain_left_out(results):
         sections.append(Section("Detectors that were left out", " ".join(reasons)))
-    later = ((index + 1, run.read_step(index)) for index in range(1, len(results["steps"])))
+    later = ((i + 1, run.read_step(i, results)) for i in range(1, len(results["steps"])))
     sheets = [
-        files.image(f"clusters-{task:02}", f"Task {task}", figures.cluster_sheet(record))
+        files.save_image(f"clusters-{task:02}", f"Task {task}", figures.plot_exemplars(record))
         for task, record in later
         if record.samples.ndim == 5
     ]
     if sheets:
         sections.append(Section("Clusters", "Each column: a cluster's first exemplars.", sheets))
-    seconds = files.table("seconds", tables.time_table(results))
+    seconds = files.save_table("seconds", tables.time_table(results))
     return [*sections, Section("Where the time went, in seconds", rows=seconds)]

@@ -1,4 +1,4 @@
-"""The paper's table: two methods at three step sizes."""
+"""Reproduces the paper's table, which has two methods at three step sizes."""
 
 import itertools
 import statistics
@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.data.datasets import DataSource, load_dataset
-from ucl_fast.experiment import run as protocol
+from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.published import PUBLISHED
 from ucl_fast.experiment.recipes import Recipe
-from ucl_fast.experiment.tables import number
+from ucl_fast.experiment.run import run
+from ucl_fast.experiment.tables import format_number
 
 
 def reproduce(
@@ -26,34 +27,36 @@ def reproduce(
 ) -> list[list[str]]:
     """Runs the cells that `out` does not hold finished, and returns the table as rows of text.
 
-    `watch` is entered around each cell, with its name, and gives its progress function.
+    A cell is one run of `recipe` with one method, step size and seed. `watch` is called with each
+    cell's name, and returns a context manager that gives the cell's progress function.
     """
     dataset = load_dataset(data)
     cells = {
         (method, step, seed): recipe.changed(method=method, step_size=step, seed=seed)
         for method, step, seed in itertools.product(methods, step_sizes, seeds)
     }
-    for cell in cells.values():  # so that a mistake in the last cell does not wait for the first
+    # Every cell is checked first, so that a mistake in the last one shows before hours of training.
+    for cell in cells.values():
         cell.learner(device)
         split = cell.step_size, cell.first_task, cell.tasks, cell.order_seed
-        if len(protocol.split_classes(len(dataset.class_names), *split)) < 2:
+        if len(split_classes(len(dataset.class_names), *split)) < 2:
             raise ValueError("tasks is 1; the table needs a second task to detect")
 
-    figures: dict[tuple[str, int], list[list[float]]] = {}
+    by_row: dict[tuple[str, int], list[list[float]]] = {}
     for (method, step, seed), cell in cells.items():
         folder = out / f"{method}-step{step}-seed{seed}{'-true-labels' * recipe.true_labels}"
         with watch(folder.name) as progress:
-            results = protocol.run(
+            results = run(
                 cell.learner(device), dataset, **cell.protocol(), out=folder, progress=progress
             )
         metrics = results["average"]["ood"]["task_confidence"]
-        found = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]
-        figures.setdefault((method, step), []).append(found)
+        of_this_seed = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]
+        by_row.setdefault((method, step), []).append(of_this_seed)
 
     rows = [["Method", "Step", "Seeds", "Ours" + ", true labels" * recipe.true_labels, "Published"]]
-    for (method, step), runs in figures.items():
+    for (method, step), runs in by_row.items():
         means = map(statistics.fmean, zip(*runs, strict=True))
-        cited = PUBLISHED.get((method, step), ())
-        shown = (" / ".join(map(number, values)) for values in (means, cited))
+        published = PUBLISHED.get((method, step), ())
+        shown = (" / ".join(map(format_number, values)) for values in (means, published))
         rows.append([method, str(step), str(len(runs)), *shown])
     return rows

@@ -1,11 +1,11 @@
-"""He and Zhu's protocol: learn task after task, and before each, try to detect it."""
+"""Runs He and Zhu's protocol: learn task after task, and before each one try to detect it."""
 
 import dataclasses
 import functools
 import importlib.metadata
 import os
 import platform
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,20 @@ import torch
 
 from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
-from ucl_fast.experiment.checkpoint import OWN_OBJECTS, Checkpoint, stored_config
+from ucl_fast.experiment.checkpoint import Checkpoint
 from ucl_fast.experiment.class_order import split_classes
+from ucl_fast.experiment.own_objects import OwnObjects
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
     Detectors,
     average_steps,
+    compute_ood_metrics,
     describe_detectors,
     name_detectors,
-    ood_by_detector,
 )
-from ucl_fast.experiment.run_folder import FORMAT, TRUE_LABELS, RunFolder, StepRecord
+from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
-from ucl_fast.experiment.step_models import StepModels, step_model
+from ucl_fast.experiment.step_models import StepModels, pack_step_model
 from ucl_fast.learner.access import (
     catalogue_of,
     learn_protocol_task,
@@ -38,11 +39,13 @@ from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.state.refit import quota_of
 from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
-from ucl_fast.store.files import sealed
-from ucl_fast.store.identity import fingerprint
+from ucl_fast.store.checksums import sealed
+from ucl_fast.store.documents import FORMATS
+from ucl_fast.store.fingerprints import name_of
 from ucl_fast.training.context import Clock, training_context
 
-_RESTORED = "restored_from"  # in a step that was not trained here: the checksum of its model
+_RESTORED = "restored_from"
+"""In a step that was not trained here, this key holds the checksum of the model that it took."""
 
 
 def run(
@@ -59,151 +62,192 @@ def run(
     start_from: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
 ) -> dict[str, Any]:
-    """Takes a new learner through the tasks, and returns what results.json holds.
+    """Takes a new learner through a data set's classes task by task, and tests it after each.
 
     By default only the first task's labels reach the learner. After each task but the last, the
     known images are the test images of all tasks so far, and the novel ones those of the next task.
 
+    With `out`, the run saves its state after each task, and within a task about once a minute, at
+    the end of an epoch. The same call then goes on from there, or returns a finished run's results.
+    On the same machine and thread count it ends with the same bits as a run that was left alone.
+    It must have the same data, settings and number of ranks, and objects of your own must have the
+    same code, attributes and closures.
+
     Args:
+        learner: A learner that has not learned yet. It has learned every task afterwards.
         data: "digits", "cifar100", an .npz file, or a mapping of x_train, y_train, x_test, y_test.
-        step_size: Classes in each task. The last may have fewer.
-        first_task: Classes in the first task, if not `step_size`.
-        tasks: Stop after this many tasks.
-        order_seed: Fixes the order of the classes.
-        true_labels: Learn every task from its true labels, as an upper bound on what pseudo labels
-            can reach. The results and the report are marked so.
+        step_size: The number of classes in each task. The last may have fewer.
+        first_task: The number of classes in the first task, if not `step_size`.
+        tasks: The number of tasks after which to stop. The default is all.
+        order_seed: The seed of the order of the classes.
+        true_labels: Whether to learn every task from its true labels, as an upper bound on what
+            pseudo labels can reach. The results and the report are marked so.
         detectors: Names or objects, in a list or a dict. The default is the paper's, and the
-            learner's own.
+            learner's own. One that does not suit a step is left out of it, with the reason.
         out: A folder for results.json, report.html, each step's model, logits and features, and
-            the learner. If it holds this very run, the run goes on from where it had come.
-        start_from: Another run's folder. The first tasks that both runs learn in the same way are
-            restored from its models, and not trained again.
+            the final learner.
+        start_from: The folder of a run with the same data, in any order, and the same settings for
+            learning. Its models replace training up to the first task that has other classes or
+            another kind of labels. Each such step is tested again.
         progress: Called with the task's number, the steps done in it, and its steps in all.
+
+    Returns:
+        What results.json holds: the "config", the accuracies and detector metrics of each of the
+        "steps", and their "average". docs/reference/formats.md lists every key.
+
+    Raises:
+        ValueError: If the learner has learned already, the classes cannot be divided so, a detector
+            is unknown, a file is damaged, or `start_from` shares no task with this run.
+        TypeError: If an argument has the wrong type.
+        FileExistsError: If `out` holds another run or a saved learner.
+        BlockingIOError: If another process is writing to `out`.
+
+    Examples:
+        >>> import numpy as np
+        >>> import ucl_fast as uf
+        >>> y = np.arange(80) % 4
+        >>> x = np.eye(4)[y] + np.random.default_rng(0).normal(0, 0.05, (80, 4))
+        >>> data = {"x_train": x[:60], "y_train": y[:60], "x_test": x[60:], "y_test": y[60:]}
+        >>> results = uf.run(uf.Learner(backbone=None), data, step_size=2, detectors=["knn"])
+        >>> [(step["classes"], step["accuracy"]) for step in results["steps"]]
+        [(2, 1.0), (4, 1.0)]
     """
     if learner.task_sizes:
         raise ValueError("learner has learned already; the protocol needs a new one")
     if not isinstance(true_labels, bool):
         raise TypeError(f"true_labels is {true_labels!r}; expected True or False")
     settings, ranks = settings_of(learner), ranks_of(learner)
-    started = None if out is None else ranks.on_first(lambda: stored_config(RunFolder(out)))
     named = name_detectors(
-        _default_detectors(learner, started) if detectors is None else detectors, learner.device
+        _default_detectors(settings.detector) if detectors is None else detectors, learner.device
     )
-    given = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
-    own = [
-        *settings.own_parts().values(),
-        *(d for d in given if not isinstance(d, str)),
-    ]
+    own_objects = OwnObjects.collect(settings, detectors)
     dataset = load_dataset(data)
-    plan = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
-    quota_of(settings, len(catalogue_of(learner).learned) + sum(map(len, plan)))  # or it raises
+    task_classes = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
+    # This raises now, and not at the last task, if the memory is too small for all the classes.
+    quota_of(settings, len(catalogue_of(learner).learned) + sum(map(len, task_classes)))
     config = {
         "data": dataset.name,
         "data_checksum": dataset.checksum(),
         "step_size": int(step_size),
-        "first_task": len(plan[0]),
-        "tasks": len(plan),
+        "first_task": len(task_classes[0]),
+        "tasks": len(task_classes),
         "order_seed": int(order_seed),
         **({TRUE_LABELS: True} if true_labels else {}),
-        "classes": [[dataset.class_names[c] for c in task] for task in plan],
+        "classes": [[dataset.class_names[c] for c in task] for task in task_classes],
         **learner.config,
-        **settings.own_checksums(),
+        **own_objects.config_entries(),
         "device": learner.device.type,
         "ranks": ranks.size,
         "detectors": describe_detectors(named),
-        **({OWN_OBJECTS: fingerprint(own)} if own else {}),
     }
     header = {
-        "format": FORMAT,
+        "format": FORMATS["results"],
         "config": config,
-        "backends": _backends(learner.device),
-        "machine": _machine(learner),
+        "backends": _describe_backends(learner.device),
+        "machine": _describe_machine(learner),
     }
 
-    def results(steps: list[dict[str, Any]]) -> dict[str, Any]:
+    def make_results(steps: list[dict[str, Any]]) -> dict[str, Any]:
         return sealed(header | {"steps": steps, "average": average_steps(steps)})
 
-    start = None if start_from is None else StepModels(start_from, dataset)
-    shared = start.shared_with(config, plan) if start else []
-    next_step = _Steps(learner, dataset, plan, true_labels, named, progress, start, shared).take
+    start, shared = None, []
+    if start_from is not None:
+        start_folder = RunFolder(start_from)
+        start = StepModels(start_folder, start_folder.read_results(), dataset)
+        shared = start.find_shared(config, own_objects, task_classes)
+    runner = _StepRunner(
+        learner=learner,
+        dataset=dataset,
+        task_classes=task_classes,
+        true_labels=true_labels,
+        detectors=named,
+        progress=progress,
+        start=start,
+        shared=shared,
+    )
     if out is None:
         steps: list[dict[str, Any]] = []
-        for _ in plan:
-            steps.append(next_step(steps, None)[0])
-        return results(steps)
-    with Checkpoint(RunFolder(out), learner, header).opened() as checkpoint:
-        if checkpoint.finished:
-            return checkpoint.finished
-        while len(checkpoint.steps) < len(plan):
-            step, record = next_step(checkpoint.steps, checkpoint)
-            checkpoint.add_step(step, record, step_model(learner, dataset))
-            checkpoint.write_results(results(checkpoint.steps))
-        checkpoint.finish(results(checkpoint.steps))
-        return results(checkpoint.steps)
+        for _ in task_classes:
+            steps.append(runner.run_next(steps, None)[0])
+        return make_results(steps)
+    with Checkpoint(RunFolder(out), learner, header, own_objects).open() as checkpoint:
+        if checkpoint.finished_results:
+            return checkpoint.finished_results
+        while len(checkpoint.steps) < len(task_classes):
+            step, record = runner.run_next(checkpoint.steps, checkpoint)
+            checkpoint.add_step(step, record, pack_step_model(learner, dataset))
+            checkpoint.write_results(make_results(checkpoint.steps))
+        checkpoint.finish(make_results(checkpoint.steps))
+        return make_results(checkpoint.steps)
 
 
-def _default_detectors(learner: Learner, started: dict[str, Any] | None) -> dict[str, Any]:
-    """The paper's, and the learner's own. A folder that was started without that goes on so."""
-    own, default = settings_of(learner).detector, {name: name for name in PAPER_DETECTORS}
-    if isinstance(own, str):
-        return default | {own: own}
-    if started and OWN_OBJECTS not in started:
-        return default
-    name = getattr(own, "__name__", type(own).__name__)
-    return default | {name + " (own)" * (name in default): own}
+def _default_detectors(learners_detector: Any) -> dict[str, Any]:
+    """Returns the paper's detectors and the learner's own, by their keys in the results."""
+    name = learners_detector
+    if not isinstance(learners_detector, str):
+        name = name_of(learners_detector)
+        name += " (own)" if name in PAPER_DETECTORS else ""
+    return {paper: paper for paper in PAPER_DETECTORS} | {name: learners_detector}
 
 
 @dataclasses.dataclass
-class _Steps:
+class _StepRunner:
     """Takes a learner through the tasks of one run, a step at a time."""
 
     learner: Learner
     dataset: Dataset
-    plan: list[np.ndarray]
+    task_classes: list[np.ndarray]
     true_labels: bool
     detectors: dict[str, Any]
     progress: Callable[[int, int, int], None] | None
     start: StepModels | None
+    """These are the models of the run that `start_from` names."""
     shared: list[str]
-    """The checksums of the models in `start` that stand in for training."""
+    """These are the checksums of the models in `start` that replace training."""
 
-    def take(
+    def run_next(
         self, earlier: list[dict[str, Any]], checkpoint: Checkpoint | None
     ) -> tuple[dict[str, Any], StepRecord]:
-        """Learns or restores the next task, tests it, and returns its figures and its arrays."""
+        """Learns or restores the next task, tests it, and returns its entry and its arrays."""
         index, learner = len(earlier), self.learner
-        # A kept model follows from the kept ones before it, and not from ones trained here.
+        # A stored model can follow only the stored ones before it, and none that was trained here.
         follows = [step.get(_RESTORED) for step in earlier] == self.shared[:index]
-        is_kept = index < len(self.shared) and follows
-        learning = self._restore(index) if is_kept else self._learn(index, checkpoint)
+        is_shared = index < len(self.shared) and follows
+        learning = self._restore(index) if is_shared else self._learn(index, checkpoint)
         clock = Clock(learner.device)
         with clock("evaluation"), training_context(0, learner.device):
             test = StepTest(
-                snapshot_of(learner).state, self.dataset, self.plan, index, ranks_of(learner)
+                snapshot_of(learner).state,
+                self.dataset,
+                self.task_classes,
+                index,
+                ranks_of(learner),
             )
             record = test.record(self.detectors)
         return {
             **test.accuracies(earlier),
-            "ood": ood_by_detector(record.scores, record.is_novel),
+            "ood": compute_ood_metrics(record.scores, record.is_novel),
             **learning,
             "seconds": learning["seconds"] | clock.seconds,
         }, record
 
     def _restore(self, index: int) -> dict[str, Any]:
+        """Gives the learner the other run's model, and returns that run's training figures."""
         assert self.start is not None
         learner, step = self.learner, self.start.steps[index]
         with training_context(0, learner.device):
-            state = self.start.state(index, settings_of(learner), learner.device)
-            restore_state(learner, state, self.start.method_state(index))
+            state = self.start.read_state(index, settings_of(learner), learner.device)
+            restore_state(learner, state, self.start.read_method_state(index))
         figures = {key: step[key] for key in ("pseudo_label_accuracy", "loss", "seconds")}
         return figures | {_RESTORED: self.shared[index]}
 
     def _learn(self, index: int, checkpoint: Checkpoint | None) -> dict[str, Any]:
-        rows = np.isin(self.dataset.y_train, self.plan[index])
+        """Trains the learner on a task, and returns the figures of that training."""
+        rows = np.isin(self.dataset.y_train, self.task_classes[index])
         source, truth = ArraySource(self.dataset.x_train[rows]), self.dataset.y_train[rows]
         report = functools.partial(self.progress, index + 1) if self.progress else None
         is_labelled = self.true_labels or index == 0
-        labels, n_classes = (truth, None) if is_labelled else (None, len(self.plan[index]))
+        labels, n_classes = (truth, None) if is_labelled else (None, len(self.task_classes[index]))
         learned = learn_protocol_task(
             self.learner,
             source,
@@ -219,12 +263,14 @@ class _Steps:
         return {"pseudo_label_accuracy": accuracy, "loss": learned.losses, "seconds": seconds}
 
 
-def _backends(device: torch.device) -> dict[str, str]:
+def _describe_backends(device: torch.device) -> dict[str, str]:
+    """Returns the backend that each operation uses on this device."""
     operations = ("assign", "kmeans", "herd", "scores", "task_confidence")
     return {op: backends.choose_backend(None, device, has_triton=op != "herd") for op in operations}
 
 
-def _machine(learner: Learner) -> dict[str, Any]:
+def _describe_machine(learner: Learner) -> dict[str, Any]:
+    """Returns the versions and the hardware that can change the last bits of a result."""
     on_gpu = learner.device.type == "cuda"
     return {
         "ucl_fast": importlib.metadata.version("ucl-fast"),

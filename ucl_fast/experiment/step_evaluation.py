@@ -1,4 +1,4 @@
-"""The protocol's test after a task: known against novel images, and accuracy on the known."""
+"""Tests a learner after a task: known against novel images, and accuracy on the known ones."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.metrics import forgetting, matched_hits
 from ucl_fast.training.ranks import ALONE, Ranks
 
-_SAMPLES = 8
+_SAMPLES_PER_CLASS = 8  # The report shows this many exemplars of each class.
 
 
 class StepTest:
@@ -28,19 +28,20 @@ class StepTest:
         self,
         state: State,
         dataset: Dataset,
-        plan: Sequence[np.ndarray],
+        task_classes: Sequence[np.ndarray],
         step: int,
         ranks: Ranks = ALONE,
     ) -> None:
-        self.state, self.ranks, self.learned_tasks = state, ranks, plan[: step + 1]
-        rows = np.isin(dataset.y_test, np.concatenate(plan[: step + 2]))
+        self.state, self.ranks, self.learned_tasks = state, ranks, task_classes[: step + 1]
+        rows = np.isin(dataset.y_test, np.concatenate(task_classes[: step + 2]))
         labels = dataset.y_test[rows]
-        parts = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
-        self.images = Rows(torch.cat([part.values for part in parts]), parts[0].are_features)
+        batches = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
+        self.images = Rows(torch.cat([batch.values for batch in batches]), batches[0].are_features)
         self.labels = torch.from_numpy(labels)
         self.is_novel = torch.from_numpy(~np.isin(labels, np.concatenate(self.learned_tasks)))
         self.outputs = state.model.outputs(self.images, ranks)
         self.left_out: dict[str, str] = {}
+        """This has the reason for each detector that `record` found unsuitable."""
 
     def score(self, detector: Any) -> Tensor:
         """Returns each image's outlier score. A detector that needs fitting is fitted anew."""
@@ -70,7 +71,7 @@ class StepTest:
         for name, detector in detectors.items() if self.is_novel.any() else ():
             try:
                 scores[name] = self.score(detector)
-            except UnsuitableError as error:  # which is no reason to lose the training
+            except UnsuitableError as error:  # That is no reason to lose the training.
                 self.left_out[name] = str(error)
         return StepRecord(
             outputs=self.outputs,
@@ -83,13 +84,13 @@ class StepTest:
 
 
 def _first_exemplars(state: State) -> Tensor:
-    """Returns a few exemplars of each class of the latest task, filled up with black."""
+    """Returns a few exemplars of each class of the latest task, padded with black images."""
     images, labels = state.memory.images, state.memory.labels
     if state.keeps_features or not len(images):
         return torch.empty(0, dtype=torch.uint8)
     classes = state.catalogue.learned[-state.model.head.task_sizes[-1] :]
-    samples = torch.zeros(len(classes), _SAMPLES, *images.shape[1:], dtype=torch.uint8)
+    samples = torch.zeros(len(classes), _SAMPLES_PER_CLASS, *images.shape[1:], dtype=torch.uint8)
     for row, label in zip(samples, classes, strict=True):
-        first = images[labels == label][:_SAMPLES]
+        first = images[labels == label][:_SAMPLES_PER_CLASS]
         row[: len(first)] = (to_float(first) * 255).round()
     return samples

@@ -1,6 +1,5 @@
-"""The model that a run keeps after each task, to score detectors on or to go on from."""
+"""Stores and restores each step's model, to score detectors on or to start another run from."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,82 +9,109 @@ from torch import Tensor
 
 from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset
-from ucl_fast.experiment.checkpoint import OWN_OBJECTS
 from ucl_fast.experiment.class_order import split_classes
+from ucl_fast.experiment.migrations import upgrade_config
+from ucl_fast.experiment.own_objects import OWN_OBJECTS, OwnObjects, component_key
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, TRUE_LABELS, RunFolder
 from ucl_fast.learner.access import method_state_of, settings_of, snapshot_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.persistence.without_images import with_images, without_images
+from ucl_fast.learner.persistence.without_images import restore_with_images, strip_images
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.state import State
-from ucl_fast.store.files import differences, section
-from ucl_fast.store.parts import as_bytes, from_bytes
+from ucl_fast.store.documents import differences
+from ucl_fast.store.tensors import add_prefix, as_bytes, from_bytes, section
 
-# These say where a run's data lay, how it is divided and how it is tested, not how it learns.
-_NOT_OF_LEARNING = {
+# These keys of a config say where the data lay, how it is divided and how the run is tested. They
+# do not change how a given task is learned.
+_NOT_ABOUT_LEARNING = {
     *("data", "data_checksum", "device", "ranks"),
     *("step_size", "first_task", "tasks", "order_seed", "classes", TRUE_LABELS),
-    *("detector", "detector_checksum", "detectors"),
+    *("detector", component_key("detector"), "detectors"),
 }
-_OWN_PARTS = {f"{part}_checksum" for part in ("backbone", "method", "clusterer", "augment")}
+_LEARNING_COMPONENTS = {"backbone", "method", "clusterer", "augment"}
 
 
-def step_model(learner: Learner, dataset: Dataset) -> dict[str, Tensor]:
+def pack_step_model(learner: Learner, dataset: Dataset) -> dict[str, Tensor]:
     """Returns the tensors of a step's model file. A frozen backbone is only in the first step's."""
-    state, method = snapshot_of(learner).state, method_state_of(learner)
-    tensors = without_images(state) | {f"method.{name}": t for name, t in method.items()}
+    state = snapshot_of(learner).state
+    tensors = strip_images(state) | add_prefix(method_state_of(learner), "method")
     if state.keeps_features and state.catalogue.n_tasks > 1:
         tensors = {name: t for name, t in tensors.items() if not name.startswith("encoder.")}
-    run = {"settings": settings_of(learner).stored(), "data": dataset.unordered_checksum}
+    run = {"settings": settings_of(learner).to_json(), "data": dataset.unordered_checksum}
     return tensors | {"run": as_bytes(run)}
 
 
 class StepModels:
-    """Restores the models of a run folder, given its data set with the rows in any order."""
+    """Restores the models of a run folder. Steps count from 0.
 
-    def __init__(self, path: str | os.PathLike[str], dataset: Dataset) -> None:
-        self.folder, self.dataset = RunFolder(path), dataset
-        results = self.folder.read_results()
+    Args:
+        folder: The run's folder.
+        results: What its results.json holds.
+        dataset: The run's data, with its rows in any order.
+
+    Raises:
+        ValueError: If the folder keeps no models, or ran on other data.
+    """
+
+    def __init__(self, folder: RunFolder, results: dict[str, Any], dataset: Dataset) -> None:
+        self.folder, self.dataset, self._results = folder, dataset, results
         self.config, self.steps = results["config"], results["steps"]
-        self._first = self.folder.read_model(0)
-        run = from_bytes(self._first["run"])
+        first = folder.read_model(0, results)
+        self._first_encoder = add_prefix(section(first, "encoder"), "encoder")
+        self._last_read = 0, first
+        run = from_bytes(first["run"])
         self.stored_settings: dict[str, Any] = run["settings"]
         if run["data"] != dataset.unordered_checksum:
             raise ValueError(
-                f"{self.folder.path} ran on {self.config['data']}, and {dataset.name} holds other "
+                f"{folder.path} ran on {self.config['data']}, and {dataset.name} holds other "
                 "images or labels; expected the same ones, of the same type, in any order"
             )
-        keys = "step_size", "first_task", "tasks", "order_seed"
-        self.plan = split_classes(len(dataset.class_names), *(self.config[key] for key in keys))
+        division = (self.config[key] for key in ("step_size", "first_task", "tasks", "order_seed"))
+        self.task_classes = split_classes(len(dataset.class_names), *division)
 
-    def state(self, step: int, settings: Settings, device: torch.device) -> State:
-        """Returns the learner's state after this step, counted from 0."""
-        encoder = {f"encoder.{name}": t for name, t in section(self._first, "encoder").items()}
-        tensors = encoder | self.folder.read_model(step)
-        rows = np.isin(self.dataset.y_train, np.concatenate(self.plan[: step + 1]))
-        return with_images(tensors, ArraySource(self.dataset.x_train[rows]), settings, device)
+    def read_state(self, step: int, settings: Settings, device: torch.device) -> State:
+        """Returns the learner's state after this step."""
+        tensors = self._first_encoder | self._read_model(step)
+        rows = np.isin(self.dataset.y_train, np.concatenate(self.task_classes[: step + 1]))
+        images = ArraySource(self.dataset.x_train[rows])
+        return restore_with_images(tensors, images, settings, device)
 
-    def method_state(self, step: int) -> dict[str, Tensor]:
-        """Returns what the method had kept after this step, for `MethodState.restore`."""
-        return section(self.folder.read_model(step), "method")
+    def read_method_state(self, step: int) -> dict[str, Tensor]:
+        """Returns the method's state after this step, for `MethodState.restore`."""
+        return section(self._read_model(step), "method")
 
-    def shared_with(self, config: Mapping[str, Any], plan: list[np.ndarray]) -> list[str]:
+    def _read_model(self, step: int) -> dict[str, Tensor]:
+        """Returns a model file's tensors. The last file is cached, since steps come in order."""
+        if self._last_read[0] != step:
+            self._last_read = step, self.folder.read_model(step, self._results)
+        return self._last_read[1]
+
+    def find_shared(
+        self, config: Mapping[str, Any], own_objects: OwnObjects, task_classes: list[np.ndarray]
+    ) -> list[str]:
         """Returns the checksums of the first models that another run would train in the same way.
 
+        Args:
+            config: The other run's config.
+            own_objects: The user's own objects in that run.
+            task_classes: The classes of each of its tasks.
+
         Raises:
-            ValueError: If there is none.
+            ValueError: If there is no such model.
         """
-        # With no part of the user's own in the learner, the fingerprint is of detectors alone.
-        ignored = _NOT_OF_LEARNING | (set() if _OWN_PARTS & config.keys() else {OWN_OBJECTS})
+        ignored = _NOT_ABOUT_LEARNING
+        if not _LEARNING_COMPONENTS & own_objects.components.keys():
+            ignored = ignored | {OWN_OBJECTS}  # That fingerprint is then of detectors alone.
         ours, theirs = (
             {key: value for key, value in each.items() if key not in ignored}
-            for each in (config, self.config)
+            for each in (config, upgrade_config(self.config, config, own_objects))
         )
         if other := differences(ours, theirs):
             raise ValueError(f"start_from, {self.folder.path}, holds a run with another {other}")
+        # The first task always has its true labels, so it is shared even if the later ones differ.
         same_labels = config.get(TRUE_LABELS) == self.config.get(TRUE_LABELS)
         shared: list[str] = []
-        for step, wanted, learned in zip(self.steps, plan, self.plan, strict=False):
+        for step, wanted, learned in zip(self.steps, task_classes, self.task_classes, strict=False):
             if {*wanted} != {*learned} or (shared and not same_labels):
                 break
             shared.append(step[MODEL_CHECKSUM])

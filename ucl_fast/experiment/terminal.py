@@ -1,4 +1,4 @@
-"""Progress bars and tables for the terminal."""
+"""Shows progress bars and tables in the terminal."""
 
 import contextlib
 import functools
@@ -11,14 +11,17 @@ from rich.progress import MofNCompleteColumn, Progress, TaskID, TimeElapsedColum
 from rich.table import Column, Table
 
 from ucl_fast.experiment.run_folder import TRUE_LABELS
-from ucl_fast.experiment.tables import UPPER_BOUND, detector_table, left_out, step_table
+from ucl_fast.experiment.tables import UPPER_BOUND, detector_table, explain_left_out, step_table
 
 
 @contextlib.contextmanager
 def training_bars(
     heading: str = "", label: str = "Task {}", unit: str = "step "
 ) -> Iterator[Callable[[int, int, int], None]]:
-    """A bar for each task. In a log file, a line at each quarter of a task."""
+    """Yields a progress function for `run`, which draws a bar for each task.
+
+    If stderr is no terminal, it prints a line at each quarter of a task.
+    """
     console = Console(stderr=True)
     if heading:
         console.print(heading, markup=False, highlight=False)
@@ -47,12 +50,13 @@ def training_bars(
 
 @contextlib.contextmanager
 def bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that draws one bar, given the work done and the work in all."""
     with training_bars(label=label, unit="") as advance:
         yield functools.partial(advance, 0)
 
 
 def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
-    """The first row is the header. Cells are text, never markup."""
+    """Prints a table whose first row is the header. Cells are never read as markup."""
     first, *others = rows[0]
     columns = [Column(first, overflow="fold"), *(Column(name, justify="right") for name in others)]
     table = Table(*columns, title=title, title_justify="left", box=box.SIMPLE_HEAD)
@@ -62,10 +66,11 @@ def show_table(title: str, rows: Sequence[Sequence[str]]) -> None:
 
 
 def show_results(results: dict[str, Any]) -> None:
+    """Prints a run's tables, and why any detector was left out."""
     show_table("After each task", step_table(results))
     if results["average"]["ood"]:
         show_table("Known against the next task, averaged", detector_table(results))
-    for sentence in left_out(results):
+    for sentence in explain_left_out(results):
         print(sentence)
     if results["config"].get(TRUE_LABELS):
         print(UPPER_BOUND)

@@ -1,160 +1,94 @@
-"""A folder of files that never change, and one JSON file that says which of them count.
+"""Parts: groups of tensors that never change, and that are named by a hash of their content.
 
-A save adds the files that are new and then replaces the JSON, so it costs what changed, and a kill
-leaves the old state or the new one. A part that is read is held in memory, so nothing that happens
-to its file later can harm the reader.
+A part that was read is held in memory, so nothing that later happens to its file harms the reader.
 """
 
 import functools
 import hashlib
-import json
-import re
-import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from ucl_fast.store.files import unpack, write_whole
+from ucl_fast.store.tensors import bytes_by_row
 
-ROWS = "rows"  # a tensor of this name is checked row by row, as its rows are read
-_CHECKS = "checks"
-_FOLDER = "parts"
-_NAME = re.compile("[0-9a-f]{32}")
-_CLOCK_STEP = 2_000_000_000  # in nanoseconds: the coarsest that a file system keeps its times in
-
-Stamps: TypeAlias = dict[str, tuple[int, ...] | None]
-"""By a part's name, its file's inode, size and times when that was known to hold the part."""
-
-
-def bytes_by_row(values: Tensor) -> np.ndarray:
-    """uint8 (n, the bytes of one row), on the CPU."""
-    flat = values.detach().cpu().contiguous().view(-1).view(torch.uint8)
-    return flat.numpy().reshape(len(values), len(flat) // max(1, len(values)))
-
-
-def as_bytes(value: Any) -> Tensor:
-    """JSON values as a tensor."""
-    return torch.frombuffer(bytearray(zlib.compress(json.dumps(value).encode())), dtype=torch.uint8)
-
-
-def from_bytes(tensor: Tensor) -> Any:
-    return json.loads(zlib.decompress(tensor.numpy().tobytes()))
-
-
-def _row_checks(values: Tensor) -> Tensor:
-    return torch.from_numpy(
-        np.fromiter(map(zlib.crc32, bytes_by_row(values)), np.uint32).view(np.int32)
-    )
+ROWS = "rows"
+"""A tensor of this name is checked row by row as its rows are used, so that loading stays fast."""
+_ROW_CHECKSUMS = "checks"
 
 
 class Part:
-    """Tensors on the CPU that nothing changes, named by a hash of what they hold."""
+    """An unchanging group of tensors on the CPU, named by a hash of its content.
+
+    Args:
+        tensors: Contiguous tensors, which nobody may change afterwards.
+        path: The file that they were read from. They are checked against its name on first use.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor], path: Path | None = None) -> None:
         self._tensors, self._path = dict(tensors), path
 
     @classmethod
     def copied(cls, tensors: Mapping[str, Tensor]) -> "Part":
+        """Returns a part with copies of tensors that may still change."""
         dense = torch.contiguous_format
         return cls({k: t.detach().cpu().clone(memory_format=dense) for k, t in tensors.items()})
 
-    @classmethod
-    def read(cls, folder: Path, name: str, stamps: Stamps) -> "Part":
-        """Reads a part of this folder, and notes its file in `stamps`."""
-        if not _NAME.fullmatch(str(name)):
-            raise ValueError(f"{folder} is damaged: {name!r} names no part")
-        stamps[name] = _stamp_of(path := _path_of(folder, name))
-        return cls(unpack(path, None), path)
-
     @functools.cached_property
     def name(self) -> str:
-        if ROWS in self._tensors and _CHECKS not in self._tensors:
-            self._tensors = self._tensors | {_CHECKS: _row_checks(self._tensors[ROWS])}
-        return self._path.stem if self._path else self._digest()
+        """The name is a hash of the tensors, in which the rows count through their checksums."""
+        if ROWS in self._tensors and _ROW_CHECKSUMS not in self._tensors:
+            self._tensors = self._tensors | {_ROW_CHECKSUMS: _row_checksums(self._tensors[ROWS])}
+        return self._path.stem if self._path else self._hash_content()
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """All but the rows, which `rows` gives."""
-        if self._path and self._digest() != self.name:
-            raise self._damaged()
-        return {key: t for key, t in self._tensors.items() if key not in (ROWS, _CHECKS)}
+        """These are all the tensors but the rows, which `rows` returns."""
+        if self._path and self._hash_content() != self.name:
+            raise self._damage_error()
+        return {key: t for key, t in self._tensors.items() if key not in (ROWS, _ROW_CHECKSUMS)}
 
     def contents(self) -> dict[str, Tensor]:
-        """All, to be stored elsewhere."""
-        return self.tensors | {k: t for k, t in self._tensors.items() if k in (ROWS, _CHECKS)}
+        """Returns all the tensors, with the rows and their checksums, to be stored elsewhere."""
+        rows = {key: t for key, t in self._tensors.items() if key in (ROWS, _ROW_CHECKSUMS)}
+        return self.tensors | rows
 
     def rows(self, index: np.ndarray, out: Tensor | None = None) -> Tensor:
-        """Returns a copy of these rows. One that came from a file is checked at its first use."""
+        """Returns a copy of these rows. A row that came from a file is checked on first use."""
         values = torch.index_select(self._tensors[ROWS], 0, torch.from_numpy(index), out=out)
-        if self._path and (is_new := self._unchecked[index]).any():
-            checks = _row_checks(values if is_new.all() else values[torch.from_numpy(is_new)])
-            if (checks.numpy() != self._tensors[_CHECKS].numpy()[index[is_new]]).any():
-                raise self._damaged()
-            self._unchecked[index] = False
+        if self._path and (is_unchecked := self._unchecked_rows[index]).any():
+            unchecked = values if is_unchecked.all() else values[torch.from_numpy(is_unchecked)]
+            expected = self._tensors[_ROW_CHECKSUMS].numpy()[index[is_unchecked]]
+            if (_row_checksums(unchecked).numpy() != expected).any():
+                raise self._damage_error()
+            self._unchecked_rows[index] = False
         return values
 
+    def serialise(self) -> bytes:
+        """Returns the content of the part's file. Read `name` first, which adds the checksums."""
+        return safetensors.torch.save(self._tensors)
+
     @functools.cached_property
-    def _unchecked(self) -> np.ndarray:
+    def _unchecked_rows(self) -> np.ndarray:
         return np.ones(len(self._tensors[ROWS]), bool)
 
-    def _digest(self) -> str:
-        found = hashlib.sha256()
+    def _hash_content(self) -> str:
+        sha256 = hashlib.sha256()
         for key, tensor in sorted(self._tensors.items()):
-            found.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
+            sha256.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
             if key != ROWS:
-                found.update(bytes_by_row(tensor[None]).ravel().data)
-        return found.hexdigest()[:32]
+                sha256.update(bytes_by_row(tensor[None]).ravel().data)
+        return sha256.hexdigest()[:32]
 
-    def _damaged(self) -> ValueError:
+    def _damage_error(self) -> ValueError:
         return ValueError(f"{self._path} was altered or is damaged: its checksum is wrong")
 
-    def write(self, listing: Path, stamps: Stamps) -> None:
-        """Makes sure that it lies whole beside the JSON file that will list it.
 
-        A new file gets that one's permissions. A file that has not changed since `stamps` noted it
-        is not read again.
-        """
-        path = _path_of(listing.parent, self.name)
-        stamp = _stamp_of(path)
-        if stamp is not None and stamp == stamps.get(self.name):
-            return
-        content = safetensors.torch.save(self._tensors)
-        if path.is_file() and path.read_bytes() == content:
-            stamps[self.name] = stamp
-        else:
-            write_whole(path, content, like=listing)
-
-
-def _stamp_of(path: Path) -> tuple[int, ...] | None:
-    """Returns None for no file, and for one so new that a change might leave its times alone."""
-    try:
-        stat = path.stat()
-    except FileNotFoundError:
-        return None
-    if time.time_ns() - stat.st_ctime_ns < _CLOCK_STEP:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-
-
-def _path_of(folder: Path, name: str) -> Path:
-    return folder / _FOLDER / f"{name}.safetensors"
-
-
-def commit(path: Path, values: Mapping[str, Any], parts: Iterable[Part], stamps: Stamps) -> None:
-    """Writes the parts and then the JSON, and deletes other parts. The caller holds the lock."""
-    (folder := path.parent / _FOLDER).mkdir(exist_ok=True)
-    named = {part.name: part for part in parts}
-    for part in named.values():
-        part.write(path, stamps)
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in values.items())
-    write_whole(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
-    ours = re.compile(rf"\.?({_NAME.pattern})\.safetensors(\.partial)?")
-    for file in folder.iterdir():
-        if (found := ours.fullmatch(file.name)) and (found[2] or found[1] not in named):
-            file.unlink(missing_ok=True)
+def _row_checksums(values: Tensor) -> Tensor:
+    """Returns the CRC-32 of each row, as int32."""
+    checksums = np.fromiter(map(zlib.crc32, bytes_by_row(values)), np.uint32)
+    return torch.from_numpy(checksums.view(np.int32))

@@ -1,4 +1,4 @@
-"""Paths of images as they are stored: from the folder that holds the file which lists them."""
+"""Converts the paths of images to and from their stored form, which is relative to a folder."""
 
 import functools
 import os
@@ -7,29 +7,29 @@ from pathlib import Path
 
 
 def from_folder(paths: Iterable[str | None], folder: Path) -> list[str | None]:
-    """Returns whole paths as relative ones, so that they move with the folder.
+    """Returns absolute paths as paths relative to the folder, so that they move with it.
 
-    One that shares only the root with the folder stays whole, since they do not move together.
+    A path that shares only the root with the folder stays absolute: the two do not move together.
     """
-    real = folder.resolve()
+    real_folder = folder.resolve()
 
     @functools.cache
-    def route(directory: str) -> str:
+    def relative_directory(directory: str) -> str:
         # A link above the folder is followed, and a link that lies beside the folder is not.
-        for above in (Path(directory), *Path(directory).parents)[:-1]:
-            if real.is_relative_to(above.resolve()):
-                up = os.path.relpath(above.resolve(), real)
-                return Path(up, Path(directory).relative_to(above)).as_posix() + "/"
+        for ancestor in (Path(directory), *Path(directory).parents)[:-1]:
+            if real_folder.is_relative_to(ancestor.resolve()):
+                up = os.path.relpath(ancestor.resolve(), real_folder)
+                return Path(up, Path(directory).relative_to(ancestor)).as_posix() + "/"
         return directory.rstrip("/") + "/"
 
-    def relative(path: str) -> str:
+    def relative_path(path: str) -> str:
         directory, name = os.path.split(path)
-        return route(directory).removeprefix("./") + name
+        return relative_directory(directory).removeprefix("./") + name
 
-    return [path and relative(path) for path in paths]
+    return [path and relative_path(path) for path in paths]
 
 
 def whole(paths: Iterable[str | None], folder: Path) -> list[str | None]:
-    """Returns the whole paths of what `from_folder` gave. A path that is whole stays as it is."""
-    real = str(folder.resolve())
-    return [path and os.path.normpath(os.path.join(real, path)) for path in paths]  # noqa: PTH118
+    """Returns paths that are relative to the folder as absolute ones. An absolute one stays."""
+    start = str(folder.resolve())
+    return [path and os.path.normpath(os.path.join(start, path)) for path in paths]  # noqa: PTH118

@@ -1,4 +1,4 @@
-"""What a method keeps from task to task, as tensors that can be saved and gone back to."""
+"""Captures what a method keeps from task to task, as tensors that can be saved and restored."""
 
 import copy
 from collections import Counter, OrderedDict
@@ -10,28 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.store.files import section
-from ucl_fast.store.identity import fingerprint
-from ucl_fast.store.parts import as_bytes, from_bytes
+from ucl_fast.store.fingerprints import fingerprint_attributes
+from ucl_fast.store.tensors import add_prefix, as_bytes, from_bytes, section
 from ucl_fast.training.methods import Method
 from ucl_fast.training.trainer import CheckpointSink
 
-_LAYOUT, _UNSAVED = "layout", "unsaved"
-_BLANK = "blank"
+# A captured state that is not empty has one of these three tensors.
+_LAYOUT = "layout"  # This is the state_dict as JSON, in which keys stand for its tensors.
+_UNSAVED = "unsaved"  # This is the fingerprint of a changed method that has no state_dict.
+_BLANK = "blank"  # This marks an untrained method whose state_dict cannot be called yet.
+
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set}
 _MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
-
-
-def attributes_of(method: Method) -> str:
-    """Returns a fingerprint of the method's attributes, and of the containers in its class."""
-    shared = [
-        value
-        for kind in type(method).__mro__
-        for name, value in vars(kind).items()
-        if isinstance(value, list | dict | set | Tensor) and not name.startswith("__")
-    ]
-    slots = [getattr(method, name, None) for name in getattr(method, "__slots__", ())]
-    return fingerprint([sorted(vars(method).items()), slots, shared], pickled=True)
 
 
 class MethodState:
@@ -43,97 +33,104 @@ class MethodState:
 
     def __init__(self, method: Method, device: torch.device) -> None:
         self._method, self._device = method, device
-        self._is_saved = type(method).state_dict is not Method.state_dict
-        self._first_attributes = attributes_of(method)
-        self._first_names = {*vars(method)}
-        self._lost: str | None = None
-        self._first = self.capture()
+        self._has_state_dict = type(method).state_dict is not Method.state_dict
+        self._initial_fingerprint = fingerprint_attributes(method)
+        self._initial_names = {*vars(method)}
+        self._unrestored: str | None = None
+        """This is the fingerprint of the attributes that `restore` could not bring back."""
+        self._initial_state = self.capture()
 
     def capture(self) -> dict[str, Tensor]:
         """Returns a copy of the state on the CPU. It is empty if the method keeps nothing."""
-        if not self._is_saved:
-            now = self._lost or attributes_of(self._method)
-            return {} if now == self._first_attributes else {_UNSAVED: as_bytes(now)}
+        if not self._has_state_dict:
+            current = self._unrestored or fingerprint_attributes(self._method)
+            return {} if current == self._initial_fingerprint else {_UNSAVED: as_bytes(current)}
         try:
             state = self._method.state_dict()
-        except AttributeError:  # it may read an attribute that only training sets
-            if attributes_of(self._method) != self._first_attributes:
+        except AttributeError:  # It may read an attribute that only training sets.
+            if fingerprint_attributes(self._method) != self._initial_fingerprint:
                 raise
             return {_BLANK: torch.empty(0)}
         tensors: dict[str, Tensor] = {}
-        return {_LAYOUT: as_bytes(self._layout_of(state, tensors)), **tensors}
+        return {_LAYOUT: as_bytes(self._encode(state, tensors)), **tensors}
 
     @torch.inference_mode(False)
     def restore(self, captured: Mapping[str, Tensor]) -> None:
         """Gives the method the state that `capture` returned."""
         if _LAYOUT in captured:
-            if not self._is_saved:
+            if not self._has_state_dict:
                 raise ValueError(
                     f"the method had a state_dict when it was saved, and {self._name} has none"
                 )
-            self._method.load_state_dict(self._value_of(from_bytes(captured[_LAYOUT]), captured))
+            self._method.load_state_dict(self._decode(from_bytes(captured[_LAYOUT]), captured))
         elif _BLANK in captured:
-            for name in vars(self._method).keys() - self._first_names:
+            for name in vars(self._method).keys() - self._initial_names:
                 del vars(self._method)[name]
-        elif not self._is_saved or _UNSAVED in captured:
-            then = from_bytes(captured[_UNSAVED]) if captured else self._first_attributes
-            self._lost = None if then == attributes_of(self._method) else then
+        elif not self._has_state_dict or _UNSAVED in captured:
+            wanted = from_bytes(captured[_UNSAVED]) if captured else self._initial_fingerprint
+            self._unrestored = None if wanted == fingerprint_attributes(self._method) else wanted
 
     def check(self) -> None:
-        """Raises a ValueError if the method lacks attributes that it had at this point."""
-        if self._lost not in (None, attributes_of(self._method)):
-            raise self._unsaved("so training on from here would give other results")
-        self._lost = None
+        """Raises a ValueError if the last `restore` could not bring back the attributes."""
+        if self._unrestored not in (None, fingerprint_attributes(self._method)):
+            raise self._unsaved_error("so training on from here would give other results")
+        self._unrestored = None
 
     def untrained(self) -> Method:
-        """Returns the method as it was given, for a new learner to start with."""
-        if not self._is_saved:
+        """Returns the method as it was given, for a new learner to start with.
+
+        Raises:
+            ValueError: If the method has changed, and has no `state_dict` to undo that with.
+        """
+        if not self._has_state_dict:
             if self.capture():
-                raise self._unsaved("so it cannot start anew; give a new one as method")
+                raise self._unsaved_error("so it cannot start anew; give a new one as method")
             return self._method
-        twin = MethodState(copy.deepcopy(self._method), self._device)
-        twin.restore(self._first)
-        return twin._method
+        duplicate = MethodState(copy.deepcopy(self._method), self._device)
+        duplicate.restore(self._initial_state)
+        return duplicate._method
 
     @property
     def _name(self) -> str:
         return type(self._method).__name__
 
-    def _unsaved(self, consequence: str) -> ValueError:
+    def _unsaved_error(self, consequence: str) -> ValueError:
         return ValueError(
             f"the method {self._name} changed its attributes and saves none, {consequence}. Give "
             "it state_dict and load_state_dict, which may leave out what training does not read"
         )
 
-    def _layout_of(self, value: Any, tensors: dict[str, Tensor]) -> Any:
-        """Returns the value as JSON, in which each tensor is its key in `tensors`."""
+    def _encode(self, value: Any, tensors: dict[str, Tensor]) -> Any:
+        """Returns the value as JSON. Each tensor moves to `tensors`, and leaves its key."""
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, bool | int | float | str | None):
             return value
         if isinstance(value, Tensor | np.ndarray):
-            is_array = isinstance(value, np.ndarray)
-            tensor = value.detach() if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-            kind = "array" if is_array else "tensor" if tensor.device == self._device else "host"
+            if isinstance(value, np.ndarray):
+                tensor, kind = torch.from_numpy(value.copy()), "array"
+            else:  # A "tensor" returns to the learner's device, and a "host" stays on the CPU.
+                tensor, kind = value.detach(), "tensor" if value.device == self._device else "host"
             key = str(len(tensors))
             tensors[key] = tensor.cpu().clone(memory_format=torch.contiguous_format)
             is_channels_last = tensor.ndim == 4 and not tensor.is_contiguous()
             return [kind, key, is_channels_last]
         if (kind := type(value).__name__) in _MAPPINGS:
-            return [kind, *(self._layout_of(pair, tensors) for pair in value.items())]
+            return [kind, *(self._encode(pair, tensors) for pair in value.items())]
         if kind in _CONTAINERS:
-            return [kind, *(self._layout_of(item, tensors) for item in value)]
+            return [kind, *(self._encode(item, tensors) for item in value)]
         raise TypeError(
             f"the state_dict of {self._name} holds a {kind}; expected tensors, arrays, numbers "
             "and text, in plain lists and dicts. For a module, give its state_dict()"
         )
 
-    def _value_of(self, layout: Any, tensors: Mapping[str, Tensor]) -> Any:
+    def _decode(self, layout: Any, tensors: Mapping[str, Tensor]) -> Any:
+        """Returns the value that `_encode` described."""
         if not isinstance(layout, list):
             return layout
         kind, *items = layout
         if kind in (*_MAPPINGS, *_CONTAINERS):
-            values = (self._value_of(item, tensors) for item in items)
+            values = (self._decode(item, tensors) for item in items)
             return _MAPPINGS[kind](dict(values)) if kind in _MAPPINGS else _CONTAINERS[kind](values)
         key, is_channels_last = items
         order = torch.channels_last if is_channels_last else torch.contiguous_format
@@ -145,20 +142,23 @@ class MethodState:
 
 @dataclass(frozen=True)
 class WithMethodState:
-    """Adds the method's state to what a keeper holds of a task between its epochs."""
+    """A checkpoint sink that adds the method's state to the training state of another."""
 
-    keeper: CheckpointSink
+    sink: CheckpointSink
     method_state: MethodState
 
     def recall(self) -> dict[str, Tensor]:
-        kept = self.keeper.recall()
-        if captured := section(kept, "method"):
+        """Returns the saved training state, and restores the method's state from it."""
+        saved = self.sink.recall()
+        if captured := section(saved, "method"):
             self.method_state.restore(captured)
             self.method_state.check()
-        return kept
+        return saved
 
     def offer(self, state: Callable[[], dict[str, Tensor]]) -> None:
-        def with_method() -> dict[str, Tensor]:
-            return state() | {f"method.{k}": t for k, t in self.method_state.capture().items()}
+        """Offers the training state, with the method's, to the other sink."""
 
-        self.keeper.offer(with_method)
+        def with_method() -> dict[str, Tensor]:
+            return state() | add_prefix(self.method_state.capture(), "method")
+
+        self.sink.offer(with_method)

@@ -1,1 +1,1 @@
-"""Saving and loading learners and discoveries, and upgrading older formats."""
+"""Saves and loads learners and discoveries, and upgrades those of earlier formats."""

@@ -1,9 +1,8 @@
-"""A learner in a folder. docs/reference/formats.md describes the files."""
+"""Saves a learner to a folder and reads it back. docs/reference/formats.md lists the files."""
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ucl_fast.learner.engine import Engine, Seen
-from ucl_fast.learner.persistence import migrations as migration
+from ucl_fast.learner.persistence import migrations
 from ucl_fast.learner.persistence.discovery_storage import erase_from_discovery
 from ucl_fast.learner.persistence.versions import (
     Version,
+    describe_state,
+    list_part_names,
+    serialise_blocks,
     state_of,
-    stored_blocks,
-    values_of,
     version_of,
 )
 from ucl_fast.learner.state.blocks import Block
@@ -26,175 +26,152 @@ from ucl_fast.learner.state.history import Change, Past, Timeline
 from ucl_fast.learner.state.ledger import Ledger
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
-from ucl_fast.store.files import Bundle, check_seal, differences, locked, read_json, sealed, section
-from ucl_fast.store.parts import Part, Stamps, commit
-
-FORMAT = 4
-_FIRST_WITH_PARTS = 3
-
-
-def flatten(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Returns the state and the method's for one file of tensors, as in a checkpoint."""
-    version = version_of(engine.state, engine.captured_method())
-    blocks = stored_blocks([version], None)
-    values, parts = version.described(blocks), (*version.parts.values(), *blocks.values())
-    return values, {f"{part.name}.{k}": t for part in parts for k, t in part.contents().items()}
+from ucl_fast.store.documents import differences, trusting
+from ucl_fast.store.lock import locked
+from ucl_fast.store.parts import Part
+from ucl_fast.store.store import Stamps, Store
+from ucl_fast.store.tensors import add_prefix
 
 
-def unflatten(engine: Engine, values: Mapping[str, Any], held: Mapping[str, Tensor]) -> None:
-    """Gives the engine what `flatten` returned, or returned in an earlier format."""
-    settings, device = engine.settings, engine.device
-    if "parts" not in values:
-        return engine.start_from(Snapshot(migration.old_state(settings, values, held, device)), {})
-    parts = {name: Part(section(held, name)) for name in _part_names(values)}
-    version = Version.of(values, parts, {name: Block(parts[name]) for name in values["blocks"]})
-    engine.start_from(Snapshot(state_of(settings, version, device)), version.method)
-
-
-def _part_names(described: Mapping[str, Any]) -> list[str]:
-    return [*described["parts"].values(), *described["blocks"]]
-
-
-@contextlib.contextmanager
-def trusting(path: Path) -> Iterator[None]:
-    """For values whose checksum is right, and which some other program may still have written."""
-    try:
-        yield
-    except (KeyError, IndexError, AttributeError, AssertionError) as error:
-        raise ValueError(f"{path} is damaged: {error!r}") from None
-
-
-def learner_bundle(folder: Path) -> Bundle:
-    bundle = Bundle(folder, "learner")
-    if not bundle.exists():
-        raise FileNotFoundError(f"{folder} holds no saved learner: it has no {bundle.path.name}")
-    return bundle
-
-
-def _read_values(path: Path) -> dict[str, Any]:
-    values = read_json(path, FORMAT)
-    check_seal(values, path)
-    return values
+def learner_bundle(folder: Path) -> Store:
+    """Returns the store of the folder's learner, or raises a FileNotFoundError if it has none."""
+    store = Store(folder, "learner")
+    if not store.exists():
+        raise FileNotFoundError(f"{folder} holds no saved learner: it has no {store.path.name}")
+    return store
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
-    """What a folder held at one moment. A later save does not disturb it."""
+    """The learner that a folder held at one moment. A later save does not disturb it."""
 
     path: Path
-    values: dict[str, Any]
-    parts: dict[str, Part]
-    tensors: dict[str, Tensor]
-    """Of a format before 3."""
+    """This is the folder's learner.json."""
+    stored: migrations.StoredLearner
     stamps: Stamps
 
     @staticmethod
     def read(folder: Path) -> "Saved":
-        bundle = learner_bundle(folder)
-        while True:
-            values, stamps = _read_values(bundle.path), Stamps()
-            try:
-                if values["format"] < _FIRST_WITH_PARTS:
-                    values, tensors = bundle.read()
-                    return Saved(bundle.path, values, {}, tensors, stamps)
-                with trusting(bundle.path):
-                    described = [values, *(change["before"] for change in values["history"])]
-                    names = {name for each in described for name in _part_names(each)}
-                parts = {name: Part.read(folder, name, stamps) for name in names}
-                return Saved(bundle.path, values, parts, {}, stamps)
-            except (FileNotFoundError, ValueError):
-                if _read_values(bundle.path) == values:  # or else a writer came in between
-                    raise
+        """Reads the folder's learner, and upgrades it if it has an earlier format."""
+        store = learner_bundle(folder)
+        contents = store.read(_list_parts_with_history)
+        with trusting(store.path):
+            return Saved(store.path, migrations.upgrade_learner(contents), contents.stamps)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return self.stored.values
 
     def restore(self, engine: Engine) -> None:
+        """Replaces the engine's state, history and method state with the saved ones."""
+        values, parts, folder = self.values, self.stored.parts, self.path.parent
+        paths_start = folder if self.stored.has_relative_paths else None
         with trusting(self.path):
-            if self.tensors:
-                unflatten(engine, self.values, self.tensors)
-            else:
-                engine.start_from(*self._snapshot(engine))
-        engine.seen[self.path.parent.resolve()] = Seen((self.values["checksum"],), self.stamps)
-
-    def _snapshot(self, engine: Engine) -> tuple[Snapshot, dict[str, Tensor]]:
-        values = migration.with_history_of_today(self.values)
-        folder = None if values["format"] == 3 else self.path.parent  # whose paths are whole
-        blocks = {name: Block(part, folder) for name, part in self.parts.items()}
-        history = tuple(
-            Past(
-                Change(past["what"], past["time"], past["id"]),
-                Version.of(past["before"], self.parts, blocks),
-                tuple(past["remembered"]),
+            blocks = {name: Block(part, paths_start) for name, part in parts.items()}
+            history = tuple(
+                Past(
+                    _read_change(entry),
+                    Version.from_json(entry["before"], parts, blocks),
+                    tuple(entry["remembered"]),
+                )
+                for entry in values["history"]
             )
-            for past in values["history"]
-        )
-        version = Version.of(values, self.parts, blocks)
-        if folder is None:
-            history = migration.with_removed_rows(history, version)
-        state = state_of(engine.settings, version, engine.device)
-        snapshot = Snapshot(
-            state, history, tuple(values["remembered"]), n_changes=values["changes"]
-        )
-        return snapshot, version.method
+            version = Version.from_json(values, parts, blocks)
+            state = state_of(engine.settings, version, engine.device)
+            remembered = tuple(values["remembered"])
+            snapshot = Snapshot(state, history, remembered, n_changes=values["changes"])
+            engine.start_from(snapshot, version.method)
+        engine.seen[folder.resolve()] = Seen((values["checksum"],), self.stamps)
+
+
+def _list_parts_with_history(values: Mapping[str, Any]) -> list[str]:
+    versions = [values, *(entry["before"] for entry in values["history"])]
+    return [name for version in versions for name in list_part_names(version)]
+
+
+def _read_change(entry: Mapping[str, Any]) -> Change:
+    return Change(entry["what"], entry["time"], entry["id"])
 
 
 def read_timeline(folder: Path) -> Timeline:
-    """Returns the changes of a saved learner, without loading it."""
-    values = migration.with_history_of_today(_read_values(learner_bundle(folder).path))
-    changes = [Change(past["what"], past["time"], past["id"]) for past in values["history"]]
-    return Timeline(changes, values["changes"])
+    """Returns the changes of a saved learner, without reading its tensors."""
+    values = migrations.upgrade_history(learner_bundle(folder).read_values())
+    return Timeline([*map(_read_change, values["history"])], values["changes"])
 
 
 def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
     """Writes the learner, and erases the rows that neither it nor its history holds any more.
 
-    The caller holds the engine's turn.
+    The caller holds the engine's lock.
+
+    Raises:
+        FileExistsError: If the folder holds a learner that would be lost, unless `overwrite`.
+        ValueError: If the folder's learner is damaged, unless `overwrite`.
+        BlockingIOError: If another writer holds the folder.
     """
-    now, bundle = engine.now, Bundle(folder, "learner")
-    version = version_of(now.begun, engine.captured_method())
-    versions = [version, *(past.version for past in now.history)]
+    snapshot, store = engine.now, Store(folder, "learner")
+    current = version_of(snapshot.begun, engine.captured_method())
+    versions = [current, *(past.version for past in snapshot.history)]
     with locked(folder):
         seen = engine.seen.get(folder.resolve())
-        try:
-            held = _read_values(bundle.path) if bundle.exists() and not overwrite else None
-        except ValueError as error:
-            raise ValueError(f"{error}; to replace it, pass overwrite=True") from None
-        if held:
-            _check_replaceable(folder, held, engine, seen)
-        blocks = stored_blocks(versions, folder)
+        replaced = () if overwrite or not store.exists() else (_check_replaceable(store, engine),)
+        blocks = serialise_blocks(versions, folder)
         history = [
             vars(past.change)
-            | {"remembered": past.remembered, "before": past.version.described(blocks)}
-            for past in now.history
+            | {"remembered": past.remembered, "before": past.version.to_json(blocks)}
+            for past in snapshot.history
         ]
-        values: dict[str, Any] = {"format": FORMAT, "settings": engine.settings.stored()}
-        values |= version.described(blocks) | {"remembered": now.remembered}
-        values = sealed(values | {"changes": now.n_changes, "history": history})
+        document = store.make_document(
+            {
+                "settings": engine.settings.to_json(),
+                **current.to_json(blocks),
+                "remembered": snapshot.remembered,
+                "changes": snapshot.n_changes,
+                "history": history,
+            }
+        )
         stamps, n_erased = (dict(seen.stamps), seen.n_erased) if seen else ({}, 0)
-        # Noted first, since a write that fails may have landed.
-        checksums = (values["checksum"], *([held["checksum"]] if held else []))
-        engine.seen[folder.resolve()] = Seen(checksums, stamps, n_erased)
-        if erased := now.erased[n_erased:]:
-            kept = [block.tensors["keys"].numpy() for block in blocks.values()]
-            keys = np.setdiff1d(np.concatenate(erased), np.concatenate([erased[0][:0], *kept]))
-            erase_from_discovery(folder, keys)
-            if len(keys):
-                (folder / "evaluation.html").unlink(missing_ok=True)  # which may show them
-        parts = [part for each in versions for part in each.parts.values()]
-        commit(bundle.path, values, [*parts, *blocks.values()], stamps)
-        engine.seen[folder.resolve()] = Seen(checksums[:1], stamps, len(now.erased))
-        bundle.remove_tensors(but=None)
+        # A write that fails may or may not have landed, so both checksums count until it is done.
+        engine.seen[folder.resolve()] = Seen((document["checksum"], *replaced), stamps, n_erased)
+        _erase_from_other_files(folder, snapshot.erased[n_erased:], blocks.values())
+        parts = [part for version in versions for part in version.parts.values()]
+        store.write_parts(document, [*parts, *blocks.values()], stamps)
+        engine.seen[folder.resolve()] = Seen((document["checksum"],), stamps, len(snapshot.erased))
 
 
-def _check_replaceable(
-    folder: Path, held: Mapping[str, Any], engine: Engine, seen: Seen | None
+def _erase_from_other_files(
+    folder: Path, erased: Sequence[np.ndarray], blocks: Iterable[Part]
 ) -> None:
-    """Raises a FileExistsError if a save would lose what the folder holds."""
-    known = [seen] if seen else engine.seen.values()  # a folder may have been moved or copied
-    if any(held["checksum"] in each.checksums for each in known):
+    """Erases the rows with these ids from the files beside the learner, unless a block has them."""
+    if not erased:
         return
-    waived = {} if held["format"] >= _FIRST_WITH_PARTS else {"detector": None}  # a new default
-    other = differences(engine.settings.stored() | waived, held["settings"] | waived)
-    if not other and not seen and _has_learned_the_same(Saved.read(folder), engine.begun):
-        return
+    kept = [np.empty(0, np.int64), *(block.tensors["keys"].numpy() for block in blocks)]
+    keys = np.setdiff1d(np.concatenate(erased), np.concatenate(kept))
+    erase_from_discovery(folder, keys)
+    if len(keys):
+        (folder / "evaluation.html").unlink(missing_ok=True)  # It may show their images.
+
+
+def _check_replaceable(store: Store, engine: Engine) -> str:
+    """Returns the checksum of the folder's learner, or raises if a save would lose something.
+
+    A learner may replace what it last read or wrote. A script that is run again may also replace
+    its own result, which has the same settings, classes, rows and head.
+    """
+    folder = store.folder
+    try:
+        theirs = store.read_values()
+    except ValueError as error:
+        raise ValueError(f"{error}; to replace it, pass overwrite=True") from None
+    checksum: str = theirs["checksum"]
+    seen = engine.seen.get(folder.resolve())
+    # A folder that is new to the learner may be a moved or copied one that it has seen.
+    known = [seen] if seen else engine.seen.values()
+    if any(checksum in each.checksums for each in known):
+        return checksum
+    other = differences(engine.settings.to_json(), theirs["settings"])
+    if not other and not seen and _has_learned_the_same(Saved.read(folder).stored, engine.begun):
+        return checksum
     what = f"another {other}" if other else "other classes or weights, or another history"
     if seen:
         raise FileExistsError(
@@ -207,21 +184,47 @@ def _check_replaceable(
     )
 
 
-def _has_learned_the_same(saved: Saved, state: State) -> bool:
-    """Returns whether the script that saved there has been run again, in any version."""
-    values = saved.values
-    if values["catalogue"] != json.loads(json.dumps(values_of(state)["catalogue"])):
+def _has_learned_the_same(stored: migrations.StoredLearner, state: State) -> bool:
+    """Returns whether both have the same classes and rows, and a head that is nearly the same."""
+    if stored.values["catalogue"] != json.loads(json.dumps(describe_state(state)["catalogue"])):
         return False
-    if saved.tensors:
-        head = section(saved.tensors, "model.head")
-    else:
-        head, blocks = saved.parts[values["parts"]["head"]].tensors, values["blocks"]
-        marks = saved.parts[values["parts"]["marks"]]
-        ledger = Ledger.from_parts([Block(saved.parts[name]) for name in blocks], marks)
+    version = _current_version(stored)
+    if stored.has_all_rows:
+        ledger = Ledger.from_parts(version.blocks, version.parts["marks"])
         keys, labels = ledger.keys[ledger.alive], ledger.labels[ledger.alive]
-        is_same = len(keys) == state.ledger.alive.sum() and (state.ledger.find(keys) >= 0).all()
-        if not is_same or (state.ledger.labels_of(keys) != labels).any():
+        if len(keys) != state.ledger.alive.sum() or (state.ledger.find(keys) < 0).any():
             return False
-    ours = state.model.head.state_dict()
-    pairs = [(head.get(name), t.cpu()) for name, t in ours.items() if name.startswith("blocks")]
-    return all(a is not None and a.shape == b.shape and torch.allclose(a, b) for a, b in pairs)
+        if (state.ledger.labels_of(keys) != labels).any():
+            return False
+    their_head = version.parts["head"].tensors
+    return all(
+        name in their_head
+        and their_head[name].shape == weights.shape
+        and torch.allclose(their_head[name], weights.cpu())
+        for name, weights in state.model.head.state_dict().items()
+        if name.startswith("blocks")
+    )
+
+
+def _current_version(stored: migrations.StoredLearner) -> Version:
+    """Returns the version without the history. Its blocks' paths are taken as they are stored."""
+    blocks = {name: Block(stored.parts[name]) for name in stored.values["blocks"]}
+    return Version.from_json(stored.values, stored.parts, blocks)
+
+
+def flatten(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns the learner's state and its method's for a checkpoint, which has one tensor file."""
+    version = version_of(engine.state, engine.captured_method())
+    blocks = serialise_blocks([version], None)
+    values = version.to_json(blocks)
+    tensors: dict[str, Tensor] = {}
+    for part in (*version.parts.values(), *blocks.values()):
+        tensors |= add_prefix(part.contents(), part.name)
+    return values, tensors
+
+
+def unflatten(engine: Engine, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    """Replaces the engine's state with the one in a checkpoint of any format."""
+    version = _current_version(migrations.upgrade_checkpoint(values, tensors))
+    state = state_of(engine.settings, version, engine.device)
+    engine.start_from(Snapshot(state), version.method)

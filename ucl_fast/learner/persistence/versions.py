@@ -1,4 +1,4 @@
-"""A state as JSON values and parts: what a save writes, and what `undo` goes back to."""
+"""Converts a learner's state to and from a version, which is what `save` and `undo` keep."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from ucl_fast.data.images.resize import Framing
 from ucl_fast.learner.backbones import make_network
 from ucl_fast.learner.edits.relabel import NO_PLACES
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state import refit as upkeep
+from ucl_fast.learner.state import refit
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.ledger import GONE, Ledger, roles_in
@@ -22,53 +22,68 @@ from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Encoder, Network, load_weights
 from ucl_fast.store.parts import Part
 
-_METRIC = ("scatter", "whitening")
-_CATALOGUE = dataclasses.fields(Catalogue)
+_METRIC_TENSORS = ("scatter", "whitening")  # A prototype head measures distances with these.
 
 
 @dataclass(frozen=True)
 class Version:
-    """docs/reference/formats.md lists the values and the parts."""
+    """A state as JSON values and unchanging tensors. docs/reference/formats.md lists them."""
 
     values: dict[str, Any]
     parts: dict[str, Part]
+    """This maps each role, such as "head" or "encoder", to its tensors."""
     blocks: tuple[Block, ...]
+    """These hold the ledger's rows."""
 
     @property
     def method(self) -> dict[str, Tensor]:
-        """What `MethodState.capture` gave."""
+        """This is the method's state, as `MethodState.capture` returned it."""
         return self.parts["method"].tensors if "method" in self.parts else {}
 
-    def described(self, stored: Mapping[Block, Part]) -> dict[str, Any]:
-        parts = {role: part.name for role, part in self.parts.items()}
-        return self.values | {"parts": parts, "blocks": [stored[b].name for b in self.blocks]}
+    def to_json(self, block_parts: Mapping[Block, Part]) -> dict[str, Any]:
+        """Returns the values with the names of the parts, given what `serialise_blocks` made."""
+        return self.values | {
+            "parts": {role: part.name for role, part in self.parts.items()},
+            "blocks": [block_parts[block].name for block in self.blocks],
+        }
 
     @staticmethod
-    def of(
-        described: Mapping[str, Any], parts: Mapping[str, Part], blocks: Mapping[str, Block]
+    def from_json(
+        document: Mapping[str, Any], parts: Mapping[str, Part], blocks: Mapping[str, Block]
     ) -> "Version":
+        """Returns the version that `to_json` described, given the parts and blocks by name."""
         return Version(
-            {key: value for key, value in described.items() if key not in ("parts", "blocks")},
-            {role: parts[name] for role, name in described["parts"].items()},
-            tuple(blocks[name] for name in described["blocks"]),
+            {key: value for key, value in document.items() if key not in ("parts", "blocks")},
+            {role: parts[name] for role, name in document["parts"].items()},
+            tuple(blocks[name] for name in document["blocks"]),
         )
 
 
-def stored_blocks(versions: Iterable[Version], folder: Path | None) -> dict[Block, Part]:
-    """Returns each block as it is written, without the rows that none of the versions holds."""
+def list_part_names(document: Mapping[str, Any]) -> list[str]:
+    """Returns the names of the parts and blocks that a version's JSON refers to."""
+    return [*document["parts"].values(), *document["blocks"]]
+
+
+def serialise_blocks(versions: Iterable[Version], folder: Path | None) -> dict[Block, Part]:
+    """Returns each block as it is written, with zeros for the rows that no version holds.
+
+    The paths of images start from `folder`, or are absolute if that is None.
+    """
     needed: dict[Block, np.ndarray] = {}
     for version in versions:
-        alive, start = roles_in(version.parts["marks"]) != GONE, 0
+        is_alive, start = roles_in(version.parts["marks"]) != GONE, 0
         for block in version.blocks:
-            needed[block] = alive[start : (start := start + len(block))] | needed.get(block, False)
+            needed[block] = is_alive[start : start + len(block)] | needed.get(block, False)
+            start += len(block)
     return {block: block.stored(folder, rows) for block, rows in needed.items()}
 
 
-def values_of(state: State) -> dict[str, Any]:
-    """Returns all of a state that is not a tensor, as JSON values."""
+def describe_state(state: State) -> dict[str, Any]:
+    """Returns everything in a state that is not a tensor, as JSON values."""
+    catalogue_fields = dataclasses.fields(Catalogue)
     return {
         "framing": state.framing and dataclasses.asdict(state.framing),
-        "catalogue": {f.name: getattr(state.catalogue, f.name) for f in _CATALOGUE},
+        "catalogue": {f.name: getattr(state.catalogue, f.name) for f in catalogue_fields},
         "task_sizes": state.model.head.task_sizes,
         "frozen": [name for name, p in state.model.head.named_parameters() if not p.requires_grad],
         "revision": state.model.encoder.revision,
@@ -79,79 +94,100 @@ def values_of(state: State) -> dict[str, Any]:
 
 
 def version_of(state: State, method: Mapping[str, Tensor], *, is_past: bool = False) -> Version:
-    """A past one leaves out the backbone, and the metric if the ledger gives that again."""
+    """Returns a version of the state, which later changes to the model leave alone.
+
+    Args:
+        state: The learner's state.
+        method: The method's state, as `MethodState.capture` returned it.
+        is_past: Whether it is for the history. It then leaves out the backbone, and also the
+            head's metric if that can be fitted again from the ledger.
+    """
     model, reference = state.model, state.reference
     head = dict(model.head.state_dict())
-    metric = {name: head.pop(name) for name in _METRIC if name in head}
+    metric = {name: head.pop(name) for name in _METRIC_TENSORS if name in head}
     parts = {"head": Part.copied(head), "marks": state.ledger.marks()}
     if method:
         parts["method"] = Part(method)
     if metric and not (is_past and state.is_whole):
-        parts["metric"] = _shared(metric)
+        parts["metric"] = _share_part(metric)
     if not is_past:
         parts["encoder"] = encoder_part(state)
     if not state.keeps_features:
         keys = torch.from_numpy(reference.keys)
-        parts["reference"] = _shared(
+        parts["reference"] = _share_part(
             {"features": reference.features, "ids": reference.ids, "keys": keys}
         )
-    return Version(values_of(state), parts, state.ledger.blocks)
+    return Version(describe_state(state), parts, state.ledger.blocks)
 
 
 def encoder_part(state: State) -> Part:
+    """Returns a copy of the backbone's weights."""
     return Part.copied(state.model.encoder.state_dict())
 
 
-def _shared(tensors: Mapping[str, Tensor]) -> Part:
-    """For tensors that are replaced and never changed."""
+def _share_part(tensors: Mapping[str, Tensor]) -> Part:
+    """Returns a part that shares memory with tensors that are never changed in place."""
     return Part({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
 def blank_version(state: State, method: Mapping[str, Tensor]) -> Version:
-    """As before this learner's first task."""
+    """Returns the version of a learner like this one that has not learned yet."""
     values = {"catalogue": dataclasses.asdict(Catalogue()), "task_sizes": [], "accepted": ""}
     parts = {"head": Part({}), "marks": Ledger().marks()}
     if method:
         parts["method"] = Part(method)
-    return Version(values_of(state) | values | {"is_whole": True}, parts, ())
+    return Version(describe_state(state) | values | {"is_whole": True}, parts, ())
 
 
 def framing_of(values: Mapping[str, Any]) -> Framing | None:
-    return values["framing"] and Framing(**{k: _frozen(v) for k, v in values["framing"].items()})
+    """Returns how a version's images are resized, or None for a learner of embeddings."""
+    return values["framing"] and Framing(**_with_tuples(values["framing"]))
 
 
-def catalogue_of(values: Mapping[str, Any]) -> Catalogue:
-    return Catalogue(**{key: _frozen(value) for key, value in values["catalogue"].items()})
+def read_catalogue(values: Mapping[str, Any]) -> Catalogue:
+    """Returns a version's classes."""
+    return Catalogue(**_with_tuples(values["catalogue"]))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+def _with_tuples(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the fields with their lists, at any depth, as the tuples that JSON lost."""
+
+    def convert(value: Any) -> Any:
+        return tuple(map(convert, value)) if isinstance(value, list | tuple) else value
+
+    return {name: convert(value) for name, value in fields.items()}
 
 
-def network_of(
+def build_network(
     settings: Settings,
     values: Mapping[str, Any],
     encoder: Mapping[str, Tensor] | Encoder,
     head: Mapping[str, Tensor],
-    like: Tensor,
+    device: torch.device,
 ) -> Network:
-    """On the device of `like`, which is as wide as the features."""
+    """Returns a version's network, given its head's weights and an encoder or that one's weights.
+
+    Raises:
+        ValueError: If the weights do not fit the backbone.
+    """
     try:
         if isinstance(encoder, Encoder):
-            model = Network(encoder, settings.method.make_head().to(like.device))
+            model = Network(encoder, settings.method.make_head().to(device))
         else:
             model = make_network(settings, framing_of(values), 0, download=False)[0]
             model.encoder.mean, model.encoder.std = encoder["mean"].clone(), encoder["std"].clone()
-            load_weights(model.to(like.device).encoder, encoder)
+            load_weights(model.to(device).encoder, encoder)
             model.encoder.revision = values.get("revision")
-        model.head.make_room(values["task_sizes"], like)
+        model.head.make_room(values["task_sizes"], torch.empty(0, values["width"], device=device))
         if head:
-            own = {name: t for name, t in model.head.state_dict().items() if name in _METRIC}
-            load_weights(model.head, own | dict(head))
-        if head and "frozen" in values:  # earlier formats leave it to the head
+            # A past version may lack the metric, and then keeps the new head's until it is fitted.
+            metric = {k: t for k, t in model.head.state_dict().items() if k in _METRIC_TENSORS}
+            load_weights(model.head, metric | dict(head))
+        if head and "frozen" in values:  # Without that key, the head decides what trains.
             for name, parameter in model.head.named_parameters():
                 parameter.requires_grad_(name not in values["frozen"])
     except RuntimeError as error:
+        # The first five words of torch's message only say that loading failed.
         reason = " ".join(str(error).split()[5:])[:300]
         raise ValueError(f"the saved weights do not fit the backbone: {reason}") from None
     return model.eval()
@@ -161,18 +197,20 @@ def network_of(
 def state_of(
     settings: Settings, version: Version, device: torch.device, encoder: Encoder | None = None
 ) -> State:
-    """`encoder` serves if the version has none."""
+    """Returns the state that a version holds. `encoder` is used if the version has no backbone."""
     values, parts = version.values, {role: part.tensors for role, part in version.parts.items()}
-    like = torch.empty(0, values["width"], device=device)
-    head, weights = parts["head"] | parts.get("metric", {}), parts.get("encoder") or encoder
-    assert weights is not None
-    model, catalogue = network_of(settings, values, weights, head, like), catalogue_of(values)
+    head, backbone = parts["head"] | parts.get("metric", {}), parts.get("encoder") or encoder
+    assert backbone is not None
+    model, catalogue = (
+        build_network(settings, values, backbone, head, device),
+        read_catalogue(values),
+    )
     ledger, reference = Ledger.from_parts(version.blocks, version.parts["marks"]), None
     if catalogue.learned and values["is_whole"] and "metric" not in parts:
-        upkeep.refit(model, catalogue, ledger, NO_PLACES)
-    if held := parts.get("reference"):
-        features, ids = (held[name].to(device, copy=True) for name in ("features", "ids"))
-        reference = Reference(features, ids, held["keys"].numpy())
+        refit.refit(model, catalogue, ledger, NO_PLACES)
+    if stored := parts.get("reference"):
+        features, ids = (stored[name].to(device, copy=True) for name in ("features", "ids"))
+        reference = Reference(features, ids, stored["keys"].numpy())
     state = State.of(
         settings, model, framing_of(values), catalogue, ledger, reference, values["is_whole"]
     )

@@ -1,4 +1,4 @@
-"""A learner's state with ids in place of its images. With the images, it can be restored.
+"""Stores a learner's state with ids in place of its images, and restores it given the images.
 
 An id is a hash of an image's pixels, so the images may come back in any order.
 """
@@ -15,13 +15,10 @@ from ucl_fast.learner.persistence import versions
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.ledger import Index, Keyed, Ledger, file_array, keys_of
 from ucl_fast.learner.state.state import Reference, State, read_rows
-from ucl_fast.store.files import section
-from ucl_fast.store.parts import as_bytes, from_bytes
-
-_COLUMNS = "labels", "batches", "roles", "ranks"
+from ucl_fast.store.tensors import as_bytes, from_bytes, section
 
 
-def without_images(state: State) -> dict[str, Tensor]:
+def strip_images(state: State) -> dict[str, Tensor]:
     """Returns the weights, and the ids and labels of the rows that later tasks and detectors use.
 
     Those are the rows that the learner stores and, where the backbone trains, the rows that
@@ -30,10 +27,13 @@ def without_images(state: State) -> dict[str, Tensor]:
     ledger = state.ledger
     stored = np.flatnonzero(ledger.alive & ledger.has_values)
     tensors = {
-        "values": as_bytes(versions.values_of(state)),
+        "values": as_bytes(versions.describe_state(state)),
         **state.model.state_dict(),
         "stored.images": torch.from_numpy(ledger.keys[stored]),
-        **{f"stored.{name}": torch.from_numpy(getattr(ledger, name)[stored]) for name in _COLUMNS},
+        "stored.labels": torch.from_numpy(ledger.labels[stored]),
+        "stored.batches": torch.from_numpy(ledger.batches[stored]),
+        "stored.roles": torch.from_numpy(ledger.roles[stored]),
+        "stored.ranks": torch.from_numpy(ledger.ranks[stored]),
     }
     if not state.keeps_features:
         tensors["reference.images"] = torch.from_numpy(state.reference.keys)
@@ -42,35 +42,39 @@ def without_images(state: State) -> dict[str, Tensor]:
 
 
 @torch.inference_mode(False)
-def with_images(
+def restore_with_images(
     tensors: Mapping[str, Tensor], source: Source, settings: Settings, device: torch.device
 ) -> State:
-    """Restores the state that `without_images` described, from a source that has its images."""
+    """Returns the state that `strip_images` described, from a source that has its images.
+
+    Raises:
+        ValueError: If the source lacks some of them.
+    """
     values = from_bytes(tensors["values"])
     framing = versions.framing_of(values)
-    like = torch.empty(0, values["width"], device=device)
     encoder, head = section(tensors, "encoder"), section(tensors, "head")
-    model = versions.network_of(settings, values, encoder, head, like)
+    model = versions.build_network(settings, values, encoder, head, device)
     inputs = torch.cat([rows.values.cpu() for rows in read_rows(source, framing, None)])
     find = Index(keys_of(inputs))
 
-    def rows_with(keys: np.ndarray) -> Rows:
+    def find_rows(keys: np.ndarray) -> Rows:
         places = find(keys)
         if missing := int((places < 0).sum()):
             raise ValueError(f"the data lacks {missing} of the images that the learner was given")
         return Rows(inputs[torch.from_numpy(places)], are_features=framing is None)
 
     keys = tensors["stored.images"].numpy()
-    rows, reference = rows_with(keys), None
+    rows, reference = find_rows(keys), None
     if settings.keeps_features:
         rows = Rows(model.encoder.features_of(rows), are_features=True)
     else:
-        fitted = tensors["reference.images"].numpy()
+        reference_keys = tensors["reference.images"].numpy()
         labels = tensors["reference.labels"].to(device, torch.int64)
-        reference = Reference(model.encoder.features_of(rows_with(fitted)), labels, fitted)
+        features = model.encoder.features_of(find_rows(reference_keys))
+        reference = Reference(features, labels, reference_keys)
     ledger = Ledger().added(
         Keyed(rows, keys, file_array(None, len(keys))),
-        *(tensors[f"stored.{name}"].numpy() for name in _COLUMNS),
+        *(tensors[f"stored.{name}"].numpy() for name in ("labels", "batches", "roles", "ranks")),
     )
-    catalogue = versions.catalogue_of(values)
+    catalogue = versions.read_catalogue(values)
     return State.of(settings, model, framing, catalogue, ledger, reference, values["is_whole"])
