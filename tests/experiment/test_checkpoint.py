@@ -124,8 +124,12 @@ def torchrun(folder, *arguments):
     environment["PYTHONPATH"] = str(ROOT / "tests")
     done = subprocess.run(
         [*command, *loopback, "--local-addr", "127.0.0.1", *arguments],
-        cwd=folder, env=environment, capture_output=True, text=True, timeout=200,
-    )  # fmt: skip
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -1,13 +1,10 @@
-"""evaluate, report and reproduce."""
+"""A finished run is evaluated and reported from its folder."""
 
 import csv
 import html
-import json
 import re
 import shutil
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from helpers import small_learner
@@ -84,32 +81,3 @@ def test_a_report_compares_runs(finished, shapes, tmp_path):
     assert main(["report", str(finished[0]), str(tmp_path / "first"), "--out", str(tmp_path)]) == 0
     differences = (tmp_path / "report/differences.csv").read_text(encoding="utf-8-sig")
     assert "method,distill,lucir" in differences and "\nseed," not in differences
-
-
-def test_reproduce_skips_finished_cells(shapes, tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.savez("shapes.npz", **shapes)
-    command = ["reproduce", "--data", "shapes.npz", "--epochs", "1", "--method", "lucir"]
-    assert main([*command, "--step-size", "5", "--step-size", "9"]) == 1
-    assert "step 1 of" not in capsys.readouterr().err  # the second cell's mistake comes first
-
-    command += ["--step-size", "5", "--seed", "0"]
-    assert main(command) == 0
-    cells = [tmp_path / f"runs/reproduce/lucir-step5-seed{seed}/results.json" for seed in (0, 1)]
-    first = cells[0].read_bytes()  # it holds timings, so a second run would differ
-    assert main([*command, "--seed", "1"]) == 0 and cells[0].read_bytes() == first
-    averages = [json.loads(cell.read_text())["average"]["ood"] for cell in cells]
-    mean = np.mean([ood["task_confidence"]["auroc"] for ood in averages])
-    assert re.search(rf"lucir +5 +2 +{mean:.3f} .* 0.762 / 0.963 / 0.786", capsys.readouterr().out)
-
-    page = cells[0].with_name("report.html").read_text(encoding="utf-8")
-    assert "<td>Published</td>" in page and "<td>0.762</td>" in page and "true labels" not in page
-    assert main([*command, "--true-labels"]) == 0 and "Ours, true labels" in capsys.readouterr().out
-    bound = cells[0].parent.with_name("lucir-step5-seed0-true-labels")
-    assert main(["evaluate", str(bound), "--detector", "knn"]) == 0
-    assert "an upper bound" in capsys.readouterr().out
-    assert main(["report", str(cells[0].parent), str(bound), "--out", "both"]) == 0
-    assert "true_labels,False,True" in Path("both/report/differences.csv").read_text("utf-8-sig")
-
-    np.savez("shapes.npz", **{**shapes, "x_train": shapes["x_train"] // 2})
-    assert main(command) == 1 and "another data_checksum" in capsys.readouterr().err

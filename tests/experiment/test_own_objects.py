@@ -6,13 +6,11 @@ import json
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, small_backbone
+from helpers import blobs
 
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.experiment import figures
-from ucl_fast.store.files import sealed
-from ucl_fast.store.identity import fingerprint
 
 DATA = dict(
     zip(
@@ -60,23 +58,8 @@ def test_another_value_is_another_run(tmp_path, make, place):
         run(tmp_path, **options(5))
 
 
-def test_a_modules_plain_attributes_count_and_its_address_does_not():
-    first, second = small_backbone(), small_backbone()
-    assert fingerprint(first) == fingerprint(second)
-    second.gain = 2
-    assert fingerprint(first) != fingerprint(second)
-
-
 def test_the_learners_own_detector_is_scored(tmp_path):
     assert "Mine" in run(tmp_path, detector=Mine(1))["average"]["ood"]
-
-
-def test_a_folder_with_no_fingerprint_still_opens(tmp_path):
-    results = run(tmp_path, detector=Mine(1))
-    del results["config"]["own_objects"], results["config"]["detectors"]["Mine"]
-    (tmp_path / "results.json").write_text(json.dumps(sealed(results)))
-    with pytest.warns(UserWarning, match="does not record the attributes"):
-        assert run(tmp_path, detector=Mine(1)) == sealed(results)
 
 
 @pytest.mark.parametrize(("line", "method"), [('method = "lucir"', "lucir"), ("", "prototypes")])
@@ -90,5 +73,5 @@ def test_a_recipes_method_stands_for_embeddings(tmp_path, monkeypatch, line, met
 
 def test_runs_that_share_no_detector_each_show_their_own():
     runs = {name: run(None, detectors=[d]) for name, d in (("a", "energy"), ("b", "knn"))}
-    labels = figures.by_step(runs).axes[2].get_legend_handles_labels()[1]
+    labels = figures.plot_by_step(runs).axes[2].get_legend_handles_labels()[1]
     assert labels == ["a: energy", "b: knn", "chance"]

@@ -1,3 +1,5 @@
+"""A run follows the paper's protocol, and keeps to its own folder."""
+
 import json
 
 import numpy as np

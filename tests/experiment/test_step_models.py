@@ -143,7 +143,7 @@ def test_nor_from_one_whose_own_method_had_other_attributes(shapes, tmp_path):
             return self.weight * step.features.square().mean()
 
     run(small_learner(epochs=1, method=Weighted(1)), shapes, tasks=1, out=tmp_path)
-    with pytest.raises(ValueError, match="another own_objects"):
+    with pytest.raises(ValueError, match="another method_checksum"):
         run(small_learner(epochs=1, method=Weighted(2)), shapes, tasks=1, start_from=tmp_path)
 
 

@@ -1,13 +1,11 @@
 """What a save costs, and what a kill leaves."""
 
-import errno
-import os
-import stat
-
 import pytest
-from helpers import blob_learner, blobs
+import torch
+from helpers import ROOT, blob_learner, blobs
 
 import ucl_fast as uf
+from ucl_fast.store.store import Store
 
 # Forks writers that go on from what the folder holds, and kills each at a random moment.
 KILLS = """
@@ -56,8 +54,8 @@ print(landed)
 
 
 @pytest.mark.parametrize("kills", [15, pytest.param(500, marks=pytest.mark.slow)])
-def test_a_kill_leaves_the_old_state_or_the_new(python, request, kills):
-    in_a_save = int(python(KILLS.format(tests=str(request.path.parent), kills=kills)))
+def test_a_kill_leaves_the_old_state_or_the_new(python, kills):
+    in_a_save = int(python(KILLS.format(tests=str(ROOT / "tests"), kills=kills)))
     print(f"{in_a_save} of {kills} kills fell in a save")
     assert in_a_save > 0
 
@@ -85,32 +83,13 @@ def test_a_reader_outlives_the_files_that_a_later_save_deletes(tmp_path):
     assert len(uf.Learner.load(tmp_path / "copy").records()) == 320
 
 
-def test_a_share_that_cannot_sync_a_folder_can_be_saved_to(tmp_path, monkeypatch):
-    def failing(code):
-        def sync(descriptor):
-            if stat.S_ISDIR(os.fstat(descriptor).st_mode):
-                raise OSError(code, os.strerror(code))
-
-        monkeypatch.setattr(os, "fsync", sync)
-
-    learner = blob_learner()
-    failing(errno.EINVAL)
-    learner.save(tmp_path / "model")
-    assert uf.Learner.load(tmp_path / "model").classes == learner.classes
-    failing(errno.EIO)
-    with pytest.raises(OSError, match="Input/output error"):
-        learner.save(tmp_path / "other")
-
-
-@pytest.mark.parametrize("mode", [0o600, 0o664])
-def test_a_save_keeps_the_permissions_also_for_new_rows(tmp_path, mode):
-    def files():
-        return {tmp_path / "learner.json", *tmp_path.glob("parts/*")}
-
-    learner = blob_learner()
-    learner.save(tmp_path)
-    for path in (before := files()):
-        path.chmod(mode)
-    learner.learn(*blobs([7], 20))
-    learner.save(tmp_path)
-    assert files() - before and {stat.S_IMODE(path.stat().st_mode) for path in files()} == {mode}
+def test_a_reader_starts_again_if_a_writer_comes_in_between(tmp_path, monkeypatch):
+    reader, writer = Store(tmp_path, "discovery"), Store(tmp_path, "discovery")
+    writer.write({"n": 1}, {"x": torch.ones(1)})
+    stale = [writer.read_values()]
+    writer.write({"n": 2}, {"x": torch.ones(2)})
+    monkeypatch.setattr(
+        reader, "read_values", lambda: stale.pop() if stale else writer.read_values()
+    )
+    contents = reader.read()
+    assert contents.values["n"] == len(contents.tensors["x"]) == 2

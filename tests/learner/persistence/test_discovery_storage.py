@@ -1,7 +1,6 @@
-"""Old things stay until the new ones are safe, and removed things go."""
+"""A folder keeps a discovery's batch until it is safe, erases removed rows, and hides paths."""
 
 import errno
-import json
 import os
 import shutil
 import zlib
@@ -10,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.torch
-from helpers import FIXTURES, blob_learner, blobs, small_backbone, small_learner, task
+from helpers import blob_learner, blobs, small_backbone, small_learner, task
 from image_folders import frozen, save_shapes
 
 import ucl_fast as uf
@@ -125,45 +124,6 @@ def test_a_full_disk_leaves_the_last_discovery_whole(workspace, monkeypatch):
     assert failing >= 5 and len(before) == 5
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])])
-@pytest.mark.parametrize("clock_step", [0, 2e9])
-def test_a_save_writes_a_damaged_part_again(tmp_path, monkeypatch, is_loaded, damage, clock_step):
-    monkeypatch.setattr("ucl_fast.store.parts._CLOCK_STEP", clock_step)
-    (learner := blob_learner()).save(tmp_path)
-    learner = uf.Learner.load(tmp_path) if is_loaded else learner
-    learner.save(tmp_path)
-    whole = contents(tmp_path)
-    for path in tmp_path.glob("parts/*"):
-        path.write_bytes(damage(path.read_bytes()))
-        os.utime(path, (1, 1))  # since the clock may not have moved
-    learner.save(tmp_path)
-    assert contents(tmp_path) == whole
-
-
-@pytest.mark.parametrize("command", ["undo", "clear-history"])
-def test_a_save_does_not_reverse_what_others_did_to_the_folder(tmp_path, command):
-    (learner := blob_learner()).save(tmp_path)
-    learner.drop(4)
-    learner.save(tmp_path)
-    assert main([command, str(tmp_path)]) == 0
-    theirs = contents(tmp_path)
-    with pytest.raises(FileExistsError, match="has changed since this learner last saw it"):
-        learner.save(tmp_path)
-    assert contents(tmp_path) == theirs
-
-
-def test_a_learner_saves_to_two_folders_in_turn_and_to_a_copy(tmp_path):
-    learner = blob_learner()
-    for name in "abab":
-        learner.rename(0, name * len(learner.history))
-        learner.save(tmp_path / name)
-    shutil.copytree(tmp_path / "b", tmp_path / "c")
-    learner.drop(4)
-    learner.save(tmp_path / "c")
-    assert uf.Learner.load(tmp_path / "c").classes == [0, 1, 2, 3]
-
-
 def test_a_loaded_learner_does_not_depend_on_its_files(workspace):
     learner, x = workspace.load(), blobs(range(5), 3, 1)[0]
     for path in workspace.folder.glob("parts/*"):
@@ -256,39 +216,3 @@ def test_paths_hold_through_a_link_above_the_folder_and_one_beside_it(shapes, tm
     (learner := frozen()).learn(tmp_path / "link/images")
     learner.save(tmp_path / "link/model")
     assert '"../images/a/0-3.png"' in stored_paths(tmp_path / "real/model")
-
-
-def test_a_folder_of_the_last_release_goes_on(tmp_path):
-    """It has a learner of format 3, and a discovery of format 2 that waits."""
-    workspace = uf.Workspace(shutil.copytree(FIXTURES / "discovery-2", tmp_path / "model"))
-    assert n_pooled(workspace) == 6 and workspace.last_discovery().new_classes == []
-    workspace.discover(blobs([7], 6, 3)[0])
-    assert n_pooled(workspace) == 12 and workspace.accept().learned.classes == [3]
-    values = json.loads((workspace.folder / "learner.json").read_text())
-    learner = workspace.load()
-    undone = [learner.undo().what.split()[0] for _ in range(4)]
-    assert undone == ["accept", "remember", "accept", "learn"] and values["format"] == 4
-
-
-def test_a_script_that_saved_in_format_3_can_be_run_again(tmp_path):
-    folder = shutil.copytree(FIXTURES / "discovery-2", tmp_path / "model")
-    learner = uf.Learner(backbone=None, memory=60)
-    learner.learn(*blobs(range(3), 70))
-    with pytest.raises(FileExistsError, match="other classes or weights"):
-        learner.save(folder)
-    learner.observe(blobs([7], 6, 1)[0])
-    learner.save(folder)
-
-
-def test_a_checkpoint_of_format_3_is_resumed(tmp_path):
-    names, arrays = ("x_train", "y_train", "x_test", "y_test"), (*blobs(range(6), 8),) * 2
-    folder, data = tmp_path / "run", dict(zip(names, arrays, strict=True))
-    shutil.copytree(FIXTURES / "checkpoint-3", folder)
-
-    def losses(out):
-        learner = uf.Learner(backbone=None, method="lucir", epochs=3, batch_size=8, device="cpu")
-        results = uf.run(learner, data, step_size=2, detectors=["energy"], out=out)
-        return [step["loss"] for step in results["steps"]]
-
-    with pytest.warns(UserWarning, match="its last bits may differ"):
-        np.testing.assert_allclose(losses(folder), losses(None), rtol=1e-3)

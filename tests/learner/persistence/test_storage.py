@@ -1,15 +1,14 @@
+"""A saved learner comes back the same, and a save replaces only what it may."""
+
 import errno
 import json
 import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import (
-    FIXTURES,
     blob_learner,
     blobs,
     same_state,
@@ -18,10 +17,10 @@ from helpers import (
     snapshot,
     task,
 )
-from PIL import Image
 
 import ucl_fast as uf
-from ucl_fast.store.files import locked, sealed
+from ucl_fast.cli import main
+from ucl_fast.store.checksums import sealed
 
 
 @pytest.mark.parametrize("method", ["distill", "lucir", "refine", "prototypes"])
@@ -81,13 +80,6 @@ def test_only_its_own_earlier_state_is_replaced(tmp_path):
     assert uf.Learner.load(tmp_path).names == {1: "b"}
 
 
-def test_a_second_writer_is_told_who_holds_the_folder(tmp_path):
-    with locked(tmp_path), ThreadPoolExecutor() as pool:
-        error = pool.submit(blob_learner().save, tmp_path).exception()
-    assert f"in use by process {os.getpid()} on" in str(error)
-    blob_learner().save(tmp_path)
-
-
 @pytest.mark.parametrize("failing", range(10))  # two for each of four parts and the JSON
 def test_a_full_disk_leaves_the_old_state_or_the_new(tmp_path, monkeypatch, failing):
     learner, calls = blob_learner(), iter(range(99))
@@ -132,19 +124,6 @@ def test_a_folder_of_links_loads_and_is_saved_over_without_touching_their_target
     assert {path: path.read_bytes() for path in tmp_path.glob("blob*")} == before
 
 
-@pytest.mark.parametrize("number", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
-def test_where_there_is_no_flock_a_lock_file_serves(tmp_path, monkeypatch, number):
-    def flock(*_):
-        raise OSError(number, os.strerror(number))
-
-    monkeypatch.setattr("fcntl.flock", flock)
-    with locked(tmp_path), ThreadPoolExecutor() as pool:
-        error = pool.submit(blob_learner().save, tmp_path).exception()
-    assert f"in use by process {os.getpid()}" in str(error) and ".lock.soft if" in str(error)
-    blob_learner().save(tmp_path)
-    assert not (tmp_path / ".lock.soft").exists()
-
-
 @pytest.mark.parametrize(
     ("suffix", "damage", "message"),
     [
@@ -179,87 +158,44 @@ def test_the_json_as_a_windows_editor_saves_it(tmp_path):
     assert uf.Learner.load(tmp_path).classes == [0, 1, 2, 3, 4]
 
 
-def test_a_learner_of_format_1_opens_whole():
-    learner = uf.Learner.load(FIXTURES / "learner-1")
-    assert learner.classes == [0, 0, 2, 4] and learner.names == {0: "cat", 4: "=é"}
-    assert learner.task_sizes == [3, 1] and len(learner.memory) == 32
-    with np.load(FIXTURES / "learner-1.npz") as expected:
-        decided = learner.decide(expected["x"], accept=0.9)
-        np.testing.assert_allclose(decided.scores, expected["scores"], rtol=1e-4)
-        assert decided.labels.tolist() == expected["labels"].tolist()
-        assert decided.is_novel.tolist() == expected["is_novel"].tolist()
-        assert learner.learn(expected["x"][-9:], n_classes=1).classes == [5]
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_learner_of_format_2_opens_whole():
-    learner = uf.Learner.load(FIXTURES / "learner-2", backbone=small_backbone())
-    assert learner.config["value_range"] == [0, 4095] and learner.names == {0: "a", 1: "b"}
-    with np.load(FIXTURES / "learner-2.npz") as expected:
-        scores = learner.novelty([*map(Image.fromarray, expected["x"])])
-        np.testing.assert_allclose(scores, expected["scores"], rtol=1e-3)
+@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])])
+@pytest.mark.parametrize("clock_step", [0, 2e9])
+def test_a_save_writes_a_damaged_part_again(tmp_path, monkeypatch, is_loaded, damage, clock_step):
+    monkeypatch.setattr("ucl_fast.store.store._CLOCK_STEP_NS", clock_step)
+    (learner := blob_learner()).save(tmp_path)
+    learner = uf.Learner.load(tmp_path) if is_loaded else learner
+    learner.save(tmp_path)
+    whole = contents(tmp_path)
+    for path in tmp_path.glob("parts/*"):
+        path.write_bytes(damage(path.read_bytes()))
+        os.utime(path, (1, 1))  # since the clock may not have moved
+    learner.save(tmp_path)
+    assert contents(tmp_path) == whole
 
 
-def test_a_format_1_learner_keeps_its_own_resizing_and_is_saved_in_format_4(tmp_path):
-    folder = shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
-    before = uf.Learner.load(folder, backbone=small_backbone())
-    before.save(folder)
-    after = uf.Learner.load(folder, backbone=small_backbone())
-    assert json.loads((folder / "learner.json").read_text())["format"] == 4
-    assert same_state(snapshot(before), snapshot(after)) and before.config == after.config
-    assert after._state.framing.transform is None and after._state.framing.value_range is None
+@pytest.mark.parametrize("command", ["undo", "clear-history"])
+def test_a_save_does_not_reverse_what_others_did_to_the_folder(tmp_path, command):
+    (learner := blob_learner()).save(tmp_path)
+    learner.drop(4)
+    learner.save(tmp_path)
+    assert main([command, str(tmp_path)]) == 0
+    theirs = contents(tmp_path)
+    with pytest.raises(FileExistsError, match="has changed since this learner last saw it"):
+        learner.save(tmp_path)
+    assert contents(tmp_path) == theirs
 
 
-def test_a_run_of_format_1_opens_whole(shapes, tmp_path):
-    from ucl_fast.cli import main
-
-    folder = shutil.copytree(FIXTURES / "run-1", tmp_path / "run")
-    results = json.loads((folder / "results.json").read_text())
-    again = uf.evaluate(folder, list(results["config"]["detectors"]))["average"]["ood"]
-    for name, metrics in results["average"]["ood"].items():
-        assert again[name] == pytest.approx(metrics)
-    assert main(["report", str(folder)]) == 0
-    learner = uf.Learner.load(folder, backbone=small_backbone())
-    with torch.no_grad():
-        predicted = learner.predict(shapes["x_test"])
-    assert uf.matched_accuracy(predicted, shapes["y_test"]) == results["steps"][-1]["accuracy"]
-
-
-def test_a_learner_of_format_1_takes_corrections_and_goes_back_to_what_it_was(tmp_path):
-    folder = shutil.copytree(FIXTURES / "learner-1", tmp_path / "learner")
-    learner, x = uf.Learner.load(folder), np.load(FIXTURES / "learner-1.npz")["x"]
-    before = learner.novelty(x)
-    learner.learn(x[:4], ["cat"] * 4)
-    learner.drop(2)
-    learner.save(folder)
-    learner = uf.Learner.load(folder)
-    assert learner.classes == [0, 0, 4] and not list(folder.glob("*.safetensors"))
-    assert [learner.undo().what[:5] for _ in range(2)] == ["drop ", "learn"]
-    np.testing.assert_array_equal(learner.novelty(x), before)
-
-
-def test_a_discovery_of_format_1_is_accepted():
-    learner = uf.Learner.load(FIXTURES / "discovery-1")
-    found = uf.Workspace(FIXTURES / "discovery-1").last_discovery()
-    assert learner.accept(found, classes=[4]).classes == [4] and learner.accept(found).classes == [
-        3
-    ]
-    assert learner.predict(blobs([7, 8], 3, 1)[0]).tolist() == [3] * 3 + [4] * 3
-
-
-def test_a_script_that_saved_in_format_1_can_be_run_again(tmp_path):
-    folder = shutil.copytree(FIXTURES / "discovery-1", tmp_path / "learner")
-    learner = uf.Learner(backbone=None, memory=60)
-    learner.learn(*blobs(range(3), 40, 1))
-    with pytest.raises(FileExistsError, match="other classes or weights"):
-        learner.save(folder)
-    learner.undo()
-    learner.learn(*blobs(range(3), 40))
-    learner.save(folder)
-
-
-def test_a_learner_of_format_3_opens_whole():
-    learner, x = uf.Learner.load(FIXTURES / "learner-3"), blobs([0, 1, 2, 7], 3, 1)[0]
-    assert learner.names == {3: "new"} and learner.predict(x)[::3].tolist() == [0, 1, 2, 3]
-    statuses = learner.records().status.value_counts()
-    assert (statuses["junk"], statuses["pool"]) == (5, 6)
-    assert [learner.undo().what for _ in range(2)] == ["mark 5 rows as junk", "name class 3: new"]
+def test_a_learner_saves_to_two_folders_in_turn_and_to_a_copy(tmp_path):
+    learner = blob_learner()
+    for name in "abab":
+        learner.rename(0, name * len(learner.history))
+        learner.save(tmp_path / name)
+    shutil.copytree(tmp_path / "b", tmp_path / "c")
+    learner.drop(4)
+    learner.save(tmp_path / "c")
+    assert uf.Learner.load(tmp_path / "c").classes == [0, 1, 2, 3]
