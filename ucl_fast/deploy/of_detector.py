@@ -11,7 +11,7 @@ from ucl_fast.deploy.checking import Case, Plan, ties
 from ucl_fast.deploy.graphs import Graph
 from ucl_fast.detectors.adascale import AdaSCALE
 from ucl_fast.detectors.core.calibration import Calibrated
-from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, logits_of
+from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, apply_head
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
 from ucl_fast.detectors.core.pooling import pooled
 from ucl_fast.detectors.odin import ODIN
@@ -59,7 +59,7 @@ def plan(guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Mode
             return z, with_nan(detector.predict_logits(z), z.isnan())
         takes_maps = isinstance(detector, FeatureMapsDetector)
         rows = z if takes_maps else pooled(z, getattr(detector, "channel_axis", None))
-        logits = None if last is None else logits_of(last, rows.clone())  # it may work in place
+        logits = None if last is None else apply_head(last, rows.clone())  # it may work in place
         return logits, with_nan(detector.predict_features(z), z.isnan())
 
     def labels_of(logits: Tensor | None, scores: Tensor) -> Tensor:

@@ -106,7 +106,7 @@ _ARITHMETIC = {
 }
 
 
-def _widened(func: Any, args: Any) -> Any:
+def _widen(func: Any, args: Any) -> Any:
     """The numbers that meet a float64 tensor, as tensors, if float32 cannot hold one of them."""
     if getattr(func, "__name__", "").strip("_") not in _ARITHMETIC or not args:
         return args
@@ -123,7 +123,7 @@ class PlainOperators(TorchFunctionMode):
         operator = getattr(func, "overloadpacket", func)
         library, _, name = getattr(operator, "_qualified_op_name", "").partition("::")
         if library != "ucl_fast":
-            return func(*_widened(func, args), **kwargs or {})
+            return func(*_widen(func, args), **kwargs or {})
         if name not in PLAIN:
             raise ValueError(f"the operator {name} has no form in plain torch")
         return PLAIN[name](*args, **kwargs or {})

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ucl_fast.data.arrays import Archive, label_vector
 from ucl_fast.data.open import labelled_batches, open_source
 from ucl_fast.data.rows import Progress, Rows
-from ucl_fast.detectors.core.hooks import TappedModel
+from ucl_fast.detectors.core.hooks import HookedModel
 from ucl_fast.detectors.core.linear import recovered_head
 from ucl_fast.detectors.core.models import Model, device_of
 from ucl_fast.learner.access import settings_of, snapshot_of
@@ -85,7 +85,7 @@ def of_model(
     seed: int, progress: Progress | None,
 ) -> Material:  # fmt: skip
     """`given` has known, and may have novel and train."""
-    tapped = None if model is None else TappedModel(model, head)
+    tapped = None if model is None else HookedModel(model, head)
     samples = {}
     for name, data in given.items():
         own = labels if name == "known" else None
@@ -127,7 +127,7 @@ def _is_binary(samples: Mapping[str, Sample]) -> bool:
     return samples["known"].logits.shape[1] == 1 and bool(largest == 1)
 
 
-def _run(model: TappedModel, data: Any, labels: Any, name: str) -> Sample:
+def _run(model: HookedModel, data: Any, labels: Any, name: str) -> Sample:
     if isinstance(data, tuple):
         raise TypeError(f"{name} is a tuple; give [(inputs, labels)], or a dataset or a loader")
     parts, seen, device = [], [], device_of(model.model)

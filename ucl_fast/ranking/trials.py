@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast import detectors
-from ucl_fast.detectors.core.hooks import TappedModel
+from ucl_fast.detectors.core.hooks import HookedModel
 from ucl_fast.detectors.core.linear import linear_layer
 from ucl_fast.detectors.core.models import Model, evaluating
 from ucl_fast.learner.novelty.detectors import Knowledge, lacks_head, prepared, reads_outputs
@@ -154,21 +154,21 @@ def _on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
 
     def score(sample: Sample) -> Tensor:
         assert sample.inputs is not None
-        with evaluating(model.model if isinstance(model, TappedModel) else model):
+        with evaluating(model.model if isinstance(model, HookedModel) else model):
             return torch.cat([torch.as_tensor(detector(x)).detach() for x in sample.inputs()])
 
     return score
 
 
 def _with_columns(model: Model, kept: Tensor | None) -> Model:
-    if kept is None or not isinstance(model, TappedModel):  # a learner's has lost them already
+    if kept is None or not isinstance(model, HookedModel):  # a learner's has lost them already
         return model
     return _Columns(model, kept)
 
 
 def _made(name: str, material: Material) -> Any:
     model, inputs = material.model, material.fit_inputs
-    if not isinstance(model, TappedModel) or inputs is None:
+    if not isinstance(model, HookedModel) or inputs is None:
         raise ValueError("it runs a model of your own, and is not one that a learner can use")
     if model.head is None:
         raise ValueError(

@@ -1,1 +1,1 @@
-"""Adapters that let pytorch-ood and OpenOOD use our detectors."""
+"""Lets pytorch-ood and OpenOOD use our detectors."""

@@ -23,41 +23,48 @@ def register(cls: type, base_name: str) -> None:
         base.register(cls)
 
 
-def not_fitted(detector: object) -> Exception:
+def not_fitted_error(detector: object) -> Exception:
+    """Returns the error for a detector that was asked for scores before fitting."""
     message = f"{type(detector).__name__} is not fitted; call fit or fit_features first"
-    return _error(NotFittedError, "RequiresFittingException", message)
+    return _make_error(NotFittedError, "RequiresFittingException", message)
 
 
-def no_model(detector: object) -> Exception:
+def no_model_error(detector: object) -> Exception:
+    """Returns the error for a detector that was given inputs and has no model."""
     message = f"{type(detector).__name__} has no model; give it one, or pass logits or features"
-    return _error(NoModelError, "ModelNotSetException", message)
+    return _make_error(NoModelError, "ModelNotSetException", message)
 
 
-def no_head(detector: object, what: str = "head") -> Exception:
-    message = f"{type(detector).__name__} has no {what}; give that, or set `head` to the last layer"
-    return _error(NoModelError, "ModelNotSetException", message)
+def no_head_error(detector: object, missing: str = "head") -> Exception:
+    """Returns the error for a detector that lacks its last layer, which it calls `missing`."""
+    message = (
+        f"{type(detector).__name__} has no {missing}; give that, or set `head` to the last layer"
+    )
+    return _make_error(NoModelError, "ModelNotSetException", message)
 
 
-def _error(ours: Any, their_name: str, message: str) -> Exception:
-    """An error that a handler written for pytorch-ood catches as well."""
+def _make_error(ours: Any, their_name: str, message: str) -> Exception:
+    """Returns an error of the class `ours` that a handler written for pytorch-ood also catches."""
     theirs = getattr(sys.modules.get(_API), their_name, None)
-    return (ours if theirs is None else _joined(ours, theirs))(message)
+    return (ours if theirs is None else _joint_error_class(ours, theirs))(message)
 
 
 @functools.cache
-def _joined(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+def _joint_error_class(ours: type[Exception], theirs: type[Exception]) -> type[Exception]:
+    """Returns a subclass of both errors, whose instances are pickled as ours."""
+
     def reduce(error: Exception) -> tuple[Any, ...]:
         return ours, error.args
 
     return type(ours.__name__, (ours, theirs), {"__reduce__": reduce, "__module__": __name__})
 
 
-def with_their_keyword(name: str, method: _Method) -> _Method:
+def accept_keyword_alias(name: str, method: _Method) -> _Method:
     """Lets a method's first argument also come under the name that pytorch-ood's class gives it."""
 
     @functools.wraps(method)
-    def either(self: Any, *arguments: Any, **options: Any) -> Any:
+    def with_either_name(self: Any, *arguments: Any, **options: Any) -> Any:
         first = (options.pop(name),) if name in options else ()
         return method(self, *first, *arguments, **options)
 
-    return cast(_Method, either)
+    return cast(_Method, with_either_name)

@@ -1,1 +1,1 @@
-"""The base classes, the registry and the helpers that all detectors share."""
+"""Holds the base classes, the registry and the helpers that detectors share."""

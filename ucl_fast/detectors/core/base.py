@@ -1,7 +1,6 @@
-"""What all detectors share. The methods are those of pytorch-ood's detectors."""
+"""Defines the base class of all detectors, whose methods are those of pytorch-ood's detectors."""
 
 import functools
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
@@ -9,98 +8,139 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from ucl_fast.data.arrays import label_codes, label_vector
 from ucl_fast.data.open import labelled_batches
 from ucl_fast.detectors.adapters import pytorch_ood
-from ucl_fast.detectors.core.logit_checks import Needs, are_plainly_logits, check_logits
+from ucl_fast.detectors.core.logit_checks import Needs, check_logits
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
-from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.devices import kept_on, moved, no_autocast
-from ucl_fast.ops.inputs import (
-    Array,
-    as_labels,
-    as_rows,
-    as_tensor,
-    check_finite,
-    like,
-    result_dtype,
-)
+from ucl_fast.ops.inputs import Array, as_tensor
+
+_FIT_METHODS = {"fit", "fit_logits", "fit_blocks", "fit_features"}
 
 
-def _noting_the_fit(fit: Callable[..., Any]) -> Callable[..., Any]:
-    """So that a subclass need not say that it is fitted, or which of its tensors that made."""
+def _all_or_nothing(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps a fit method, so that it either marks the detector as fitted or changes nothing."""
 
     @functools.wraps(fit)
-    def noted(self: "Detector", *arguments: Any, **options: Any) -> Any:
-        before = dict(vars(self))
-        result = fit(self, *arguments, **options)
-        if self.requires_fit and not type(self)._fitted:
-            made = (
-                k for k, v in vars(self).items() if isinstance(v, Tensor) and v is not before.get(k)
-            )
-            self._fitted, self._was_fitted = tuple(dict.fromkeys([*self._fitted, *made])), True
+    def guarded_fit(self: "Detector", *arguments: Any, **options: Any) -> Any:
+        backup = self.__dict__.copy()
+        try:
+            result = fit(self, *arguments, **options)
+        except BaseException:
+            self.__dict__ = backup
+            raise
+        if self._has_undeclared_state:
+            self._was_fitted = True
         return result
 
-    return noted
+    return guarded_fit
 
 
 class Detector(ABC):
-    """Gives outlier scores: higher means more novel.
+    """Gives each input a novelty score. A higher score means more novel.
 
-    Every detector also takes `dtype` and `backend`, which mean what they do for the operations.
+    To write a detector, subclass `LogitsDetector` or `FeaturesDetector`. Subclass this class only
+    for a detector that runs the model itself, as ODIN does.
+
+    A detector runs its model in evaluation mode, and leaves the model's modes, statistics and
+    gradients as they were. It works under `no_grad`, `inference_mode` and autocast. NumPy inputs
+    give NumPy scores, and a tensor gives a tensor.
+
+    A fit that raises or is interrupted leaves every attribute as it was, in a subclass too. For
+    that, a fit must assign new values and not change the old ones in place.
+
+    Args:
+        dtype: The dtype of the scores, as for the operations.
+        backend: The backend that runs the operations, or None for the default.
     """
 
     requires_fit: ClassVar[bool] = False
-    hyperparameter_space: dict[str, list[Any]] = {}  # noqa: RUF012 - a search sets its own
+    """This is True if the detector must be fitted before it can score."""
+    hyperparameter_space: dict[str, list[Any]] = {}  # noqa: RUF012
+    """These are the values that a search tries for each hyperparameter."""
     _pytorch_ood_base: ClassVar[str] = "Detector"
+    """The detector counts as an instance of the class of this name in `pytorch_ood.api`."""
     _model_attribute: ClassVar[str] = "model"
-    _fitted: tuple[str, ...] = ()  # the tensors that fitting sets; found out if not given
+    """The model is kept in the attribute of this name."""
+    _state_names: tuple[str, ...] = ()
+    """These attributes hold the fitted tensors. If none is listed, every tensor attribute does."""
     _was_fitted = False
+    """This records a finished fit, for a class that leaves `_state_names` empty."""
     _needs = Needs.NOTHING
+    """These bits say what the detector assumes of the logits."""
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """Wraps the subclass's fit methods, so that they need no bookkeeping of their own."""
         super().__init_subclass__(**options)
-        own = vars(cls)
-        for hook in ("score_rows", "fit_rows"):  # the first release had these with an underscore
-            if function := own.get(hook) or own.get(f"_{hook}"):
-                setattr(cls, hook, function)
-                setattr(cls, f"_{hook}", function)
-        for name in own.keys() & {"fit", "fit_logits", "fit_features"}:
-            setattr(cls, name, _noting_the_fit(own[name]))
+        for name in _FIT_METHODS.intersection(vars(cls)):
+            setattr(cls, name, _all_or_nothing(vars(cls)[name]))
 
     def __init__(self, *, dtype: Any = None, backend: Backend | None = None) -> None:
         self.dtype = dtype
         self.backend = backend
         self._device: torch.device | None = None
-        vars(self).update(dict.fromkeys(self._fitted))
+        for name in self._state_names:
+            setattr(self, name, None)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # isinstance reads this before it answers for an abstract class. So the answer is right
-        # whether pytorch-ood was imported before this detector was made, or after.
+        # `isinstance` reads this property before it checks an abstract class's registry. So
+        # registering here works even if pytorch-ood is imported after this detector was made.
         if not torch.compiler.is_compiling():
             pytorch_ood.register(type(self), self._pytorch_ood_base)
         return type(self)
 
     @abstractmethod
     def predict(self, x: Array) -> Array:
-        """Outlier scores of a batch of the model's inputs."""
+        """Runs the model on a batch and scores it. Calling the detector does the same.
+
+        Args:
+            x: A batch of the model's inputs.
+
+        Returns:
+            One score for each input. Higher means more novel.
+
+        Raises:
+            NoModelError: The detector has no model.
+            NotFittedError: The detector needs fitting and has not been fitted.
+            ValueError: The model's output has the wrong shape or does not suit this detector.
+        """
 
     def __call__(self, x: Array) -> Array:
         return self.predict(x)
 
     def fit(self, data_loader: Iterable[Any]) -> Self:
-        """Fits on batches of (inputs, labels), if this detector needs fitting."""
+        """Fits the detector on known data. A detector that needs no fitting ignores the data.
+
+        Args:
+            data_loader: Batches of (inputs, labels), or a labelled dataset, folder or file. Rows
+                with a label below 0 are left out.
+
+        Returns:
+            The detector itself.
+
+        Raises:
+            NoModelError: The detector has no model.
+            ValueError: There are no labelled rows of known classes, or their outputs are not
+                finite.
+        """
         return self
 
     @property
     def device(self) -> torch.device | None:
-        """The model's device, or else the one last given to `to`."""
+        """Returns the model's device, or else the one last given to `to`."""
         return device_of(getattr(self, self._model_attribute, None)) or self._device
 
     def to(self, device: str | torch.device) -> Self:
-        """Moves the model and what was fitted."""
+        """Moves the model and the fitted tensors, in place.
+
+        Args:
+            device: The device to move them to.
+
+        Returns:
+            The detector itself.
+        """
         self._device = torch.device(device)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
@@ -111,30 +151,66 @@ class Detector(ABC):
 
     @property
     def is_fitted(self) -> bool:
-        if not self._fitted:
+        """Tells whether the detector can score: it has been fitted, or needs no fitting."""
+        if not self._state_names:
             return self._was_fitted or not self.requires_fit
-        return all(getattr(self, name) is not None for name in self._fitted)
+        return all(getattr(self, name) is not None for name in self._state_names)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """What was fitted, without the model."""
-        return {name: getattr(self, name) for name in self._fitted} if self.is_fitted else {}
+        """Returns what fitting has computed, without the model.
+
+        Returns:
+            The fitted tensors by name, or an empty dict before fitting. For a subclass of your own
+            that needs fitting, these are all of its tensor attributes.
+        """
+        if not self.is_fitted:
+            return {}
+        if self._has_undeclared_state:
+            return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {name: getattr(self, name) for name in self._state_names}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> Self:
-        if self.requires_fit and not type(self)._fitted:
-            self._fitted = tuple(state)
-        if set(state) != set(self._fitted):
-            raise ValueError(
-                f"state has {sorted(state)}; {type(self).__name__} expects {sorted(self._fitted)}"
-            )
-        for name in state:
-            value = as_tensor(state[name], name)
+        """Restores a fit by copying its tensors to the detector's device.
+
+        Args:
+            state: What `state_dict` returned for a detector made with the same arguments.
+
+        Returns:
+            The detector itself.
+
+        Raises:
+            ValueError: The keys are not those of this detector's state.
+        """
+        expected = sorted(self._state_names)
+        if not self._has_undeclared_state and set(state) != set(expected):
+            raise ValueError(f"state has {sorted(state)}; {type(self).__name__} expects {expected}")
+        tensors = {name: as_tensor(value, name) for name, value in state.items()}
+        for name, value in tensors.items():
             setattr(self, name, kept_on(value, self.device or value.device).clone())
+        if self._has_undeclared_state and state:
+            self._was_fitted = True
         return self
 
     def get_hyperparameters(self) -> dict[str, Any]:
+        """Reads the hyperparameters that `hyperparameter_space` lists.
+
+        Returns:
+            The current value of each, by name.
+        """
         return {name: getattr(self, name) for name in self.hyperparameter_space}
 
     def set_hyperparameters(self, **kwargs: Any) -> Self:
+        """Sets hyperparameters. It does not fit the detector again.
+
+        Args:
+            **kwargs: New values, under names that `hyperparameter_space` lists.
+
+        Returns:
+            The detector itself.
+
+        Raises:
+            ValueError: A name is not in `hyperparameter_space`.
+        """
         if unknown := kwargs.keys() - self.hyperparameter_space.keys():
             raise ValueError(
                 f"{type(self).__name__} has no hyperparameter {', '.join(sorted(unknown))}; "
@@ -143,16 +219,22 @@ class Detector(ABC):
         vars(self).update(kwargs)
         return self
 
-    def _model(self) -> Model:
+    @property
+    def _has_undeclared_state(self) -> bool:
+        """Tells whether the class needs fitting and does not list the tensors that this sets."""
+        return self.requires_fit and not self._state_names
+
+    def _require_model(self) -> Model:
+        """Returns the model, or raises a `NoModelError` if there is none."""
         model: Model | None = getattr(self, self._model_attribute)
         if model is None:
-            raise pytorch_ood.no_model(self)
+            raise pytorch_ood.no_model_error(self)
         return model
 
-    def _gathered(
+    def _collect_outputs(
         self, data_loader: Iterable[Any], compute: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, list[Any]]:
-        """What `compute` makes of each batch's inputs, joined; and the labels."""
+        """Returns the concatenated results of `compute` on each batch's inputs, and the labels."""
         outputs, labels = [], []
         for x, y in labelled_batches(data_loader):
             if y is None:
@@ -164,176 +246,12 @@ class Detector(ABC):
         with no_autocast(outputs[0].device):
             return torch.cat(outputs), labels
 
-    def _checked_output(self, logits: Tensor, model: Model, x: Tensor) -> Tensor:
-        """Returns the logits that `model` made of `x`, if they are what this detector needs."""
+    def _check_output(self, logits: Tensor, model: Model, x: Tensor) -> Tensor:
+        """Returns the logits that `model` gave for `x`, after checking that they suit `_needs`."""
         check_logits(self, logits, self._needs, lambda: call_model(model, torch.zeros_like(x)))
         return logits
 
-    def _placed(self, value: Array, name: str) -> Tensor:
+    def _to_device(self, value: Array, name: str) -> Tensor:
+        """Returns `value` as a tensor on the detector's device. Errors call it `name`."""
         tensor, device = as_tensor(value, name), self.device
         return tensor if device is None else moved(tensor, device)
-
-
-class LogitsDetector(Detector):
-    """Scores a model's logits: (n, classes), or (n, classes, h, w) for a score at each pixel."""
-
-    _pytorch_ood_base = "LogitsDetector"
-
-    def __init__(
-        self, model: Model | None, *, dtype: Any = None, backend: Backend | None = None
-    ) -> None:
-        super().__init__(dtype=dtype, backend=backend)
-        self.model = model
-
-    @abstractmethod
-    def score_rows(self, logits: Tensor) -> Tensor:
-        """Outlier scores of logits (n, classes)."""
-
-    def predict(self, x: Array) -> Array:
-        return like(self.predict_logits(self._logits_of(x)), x)
-
-    def predict_logits(self, logits: Array) -> Array:
-        z = self._placed(logits, "logits")
-        check_logits(self, z, self._needs)
-        if z.ndim <= 2:
-            return like(self.score_rows(z), logits)
-        scores = self.score_rows(z.movedim(1, -1).flatten(0, -2))
-        return like(scores.view(z.shape[0], *z.shape[2:]), logits)
-
-    def fit_logits(self, logits: Array, y: Array) -> Self:
-        """Override this, and set `requires_fit`, for a detector that needs fitting."""
-        return self
-
-    def fit_blocks(self, blocks: Iterable[tuple[Tensor, Tensor]]) -> Self:
-        """`fit_logits` on blocks of (logits, labels). Override it to hold only one at a time."""
-        return self.fit_logits(*map(torch.cat, zip(*blocks, strict=True)))
-
-    def fit(self, data_loader: Iterable[Any]) -> Self:
-        if not self.requires_fit:
-            return self
-
-        def logits(x: Tensor) -> Tensor:
-            with torch.no_grad():
-                return self._logits_of(x).clone()
-
-        z, labels = self._gathered(data_loader, logits)
-        return self.fit_logits(
-            z, as_labels(label_vector(labels, "labels", len(z)), "labels", len(z)).to(z.device)
-        )
-
-    def _score_once(self, logits: Array) -> Array:
-        """For a detector that is made anew for each call, and so cannot keep what a look showed."""
-        if isinstance(logits, Tensor) and (not logits.is_cpu or are_plainly_logits(logits)):
-            self._needs &= Needs.TWO_CLASSES
-        return self.predict_logits(logits)
-
-    def _logits_of(self, x: Array) -> Tensor:
-        inputs = self._placed(x, "x")
-        return self._from_model(call_model(self._model(), inputs), inputs)
-
-    def _from_model(self, output: Tensor, inputs: Tensor) -> Tensor:
-        return self._checked_output(output, self._model(), inputs)
-
-
-class FeaturesDetector(Detector):
-    """Scores an encoder's features, after fitting on labelled ones. A label below 0 is unknown.
-
-    Feature maps (n, d, h, w) are averaged over their pixels. For tokens (n, t, d), and other
-    features with the channels last, give `channel_axis=-1`, and for sequences (n, d, t) give 1. A
-    shape that could be either is refused without that. The scores carry no gradient.
-    """
-
-    requires_fit = True
-    _pytorch_ood_base = "FeaturesDetector"
-    _model_attribute = "encoder"
-    channel_axis: int | None = None
-    _keeps_features = True  # False spares a copy, if `fit_rows` neither keeps nor changes them
-    _width: int | None = None
-    _map_shape: tuple[int, ...] = ()  # of one row in fitting, if it was a map
-
-    def __init__(
-        self,
-        encoder: Model | None,
-        *,
-        channel_axis: int | None = None,
-        dtype: Any = None,
-        backend: Backend | None = None,
-    ) -> None:
-        super().__init__(dtype=dtype, backend=backend)
-        if channel_axis not in (None, 1, -1):
-            raise ValueError(f"channel_axis is {channel_axis!r}; expected 1, -1 or None")
-        self.encoder, self.channel_axis = encoder, channel_axis
-
-    @abstractmethod
-    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
-        """Fits on finite features (n, d) of known classes, which it may keep."""
-
-    @abstractmethod
-    def score_rows(self, features: Tensor) -> Tensor:
-        """Outlier scores of features (n, d)."""
-
-    @property
-    def _n_features(self) -> int | None:
-        return int(getattr(self, self._fitted[0]).shape[1]) if type(self)._fitted else self._width
-
-    def fit(self, data_loader: Iterable[Any]) -> Self:
-        self._map_shape = ()
-        features, labels = self._gathered(data_loader, lambda x: self._encode(x, fitting=True))
-        map_shape = self._map_shape
-        self.fit_features(features, labels)
-        self._map_shape = map_shape
-        return self
-
-    def fit_features(self, z: Array, y: Array) -> Self:
-        self._map_shape = ()
-        features = self._rows(z, fitting=True)
-        labels = torch.from_numpy(label_codes(y, "y", len(features))).to(features.device)
-        known, self._width = labels >= 0, features.shape[1]
-        if not known.any():
-            raise ValueError("y has no label of 0 or more; expected rows of known classes")
-        every_row = bool(known.all())
-        check_finite(features if every_row else torch.where(known[:, None], features, 0), "z")
-        if self._keeps_features or not every_row:
-            features, labels = features[known], labels[known]
-        with no_autocast(features.device):
-            self.fit_rows(features, labels)
-        return self
-
-    def predict(self, x: Array) -> Array:
-        return like(self.predict_features(self._encode(x)), x)
-
-    def predict_features(self, z: Array) -> Array:
-        if not self.is_fitted:
-            raise pytorch_ood.not_fitted(self)
-        features = self._rows(z)
-        if self._n_features != features.shape[1] == math.prod(self._map_shape or (0,)):
-            features = self._rows(features.unflatten(1, self._map_shape))  # as pytorch-ood flattens
-        if self._n_features not in (None, features.shape[1]):
-            raise ValueError(
-                f"z has {features.shape[1]} features; expected {self._n_features}, as in fitting"
-            )
-        device = getattr(self, self._fitted[0]).device if self._fitted else features.device
-        with no_autocast(device):
-            scores = self.score_rows(moved(features, device))
-        return like(scores.to(result_dtype(features.dtype, self.dtype)).to(features.device), z)
-
-    def _encode(self, x: Array, fitting: bool = False) -> Tensor:
-        """A copy: a class token is a view of all the tokens, and a buffer may be filled again."""
-        inputs = self._placed(x, "x")
-        with torch.no_grad():
-            return self._rows(call_model(self._model(), inputs), fitting, inputs).clone()
-
-    def _from_model(self, output: Tensor, inputs: Tensor) -> Tensor:
-        return self._rows(output, inputs=inputs)
-
-    def _rows(self, z: Array, fitting: bool = False, inputs: Tensor | None = None) -> Tensor:
-        features = self._placed(z, "z")
-        if features.ndim > 2 and features.shape[1:] != self._map_shape:
-            width = self._n_features if self.is_fitted and not fitting else None
-            is_settled = width == features.shape[1] != features.shape[-1]
-            if self.channel_axis is None and not is_settled:
-                remedy = "give the detector channel_axis=-1 if they are, as for tokens, or else 1"
-                doubt_the_channel_axis(features, remedy, inputs, by_values=fitting)
-            if fitting and not self._map_shape:
-                self._map_shape = tuple(features.shape[1:])
-        return as_rows(pooled(features, self.channel_axis), "z")

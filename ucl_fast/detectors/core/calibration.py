@@ -1,4 +1,4 @@
-"""From a score to a decision, by split conformal prediction."""
+"""Turns a detector's scores into decisions, by split conformal prediction."""
 
 import math
 import warnings
@@ -19,21 +19,34 @@ from ucl_fast.ops.inputs import Array, as_tensor, check_real, like
 
 
 class Decision(NamedTuple):
+    """Holds a calibrated detector's decision for each input."""
+
     is_novel: Array
-    """True above the threshold, and for a NaN score."""
+    """This is True where the score is above the threshold or is NaN."""
     p_value: Array
-    """The share of known rows, this one counted in, that look at least as novel."""
+    """This is (1 + the number of known scores that are at least as high) / (n + 1)."""
     score: Array
+    """This is the detector's score. Higher means more novel."""
 
 
 class Calibrated(nn.Module):
-    """A detector with a threshold. `calibrate` makes one; an empty one takes a `state_dict`.
+    """Combines a detector with a threshold, as a module that returns decisions.
 
-    The state holds the threshold, the known scores, what the detector has fitted, and its model.
+    `calibrate` makes one. Its `state_dict` holds the threshold, the known scores, the detector's
+    fit and the detector's model. To restore it, load that into `Calibrated(detector)` with a
+    detector made from the same arguments. `.to(device)` moves all of it.
+
+    Args:
+        detector: A detector object, or any function whose scores are higher for novel inputs.
+
+    Raises:
+        TypeError: `detector` is a class or is not callable.
     """
 
     known_scores: Tensor
+    """These are the scores of the calibration rows, sorted and in float64."""
     threshold: Tensor
+    """An input counts as novel if its score is above this."""
 
     def __init__(self, detector: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -48,22 +61,45 @@ class Calibrated(nn.Module):
         self.register_buffer("threshold", torch.tensor(torch.nan, **options))
 
     def forward(self, x: Array) -> Decision:
-        """Decides on the model's inputs; on logits or features if the detector has no model."""
+        """Scores a batch and decides which inputs are novel.
+
+        Args:
+            x: The model's inputs, or logits or features if the detector has no model.
+
+        Returns:
+            A `Decision` of `is_novel`, `p_value` and `score`.
+
+        Raises:
+            ValueError: The module has been neither calibrated nor loaded.
+        """
         return Decision(*(like(field, x) for field in self.decide(self._score(x))))
 
     def decide(self, scores: Array) -> Decision:
-        """Decides on scores that the detector has given already."""
+        """Decides on scores that the detector has given already.
+
+        Args:
+            scores: The detector's scores, in any shape.
+
+        Returns:
+            A `Decision` of `is_novel`, `p_value` and `score`, each in that shape.
+
+        Raises:
+            ValueError: The module has been neither calibrated nor loaded.
+        """
         n = len(self.known_scores)
         if n == 0:
             raise ValueError("this module is not calibrated; use calibrate or load_state_dict")
-        given = as_tensor(scores, "scores")
-        wide = given.detach().to(self.threshold.device).double().contiguous()
-        at_least = n - torch.searchsorted(self.known_scores, wide)
-        p_value = torch.where(wide.isnan(), torch.nan, (1 + at_least).to(wide.dtype) / (n + 1))
-        fields = ~(wide <= self.threshold), p_value, given
-        return Decision(*(like(moved(field, given.device), scores) for field in fields))
+        tensor = as_tensor(scores, "scores")
+        scores64 = tensor.detach().to(self.threshold.device).double().contiguous()
+        n_as_high = n - torch.searchsorted(self.known_scores, scores64)
+        p_value = torch.where(
+            scores64.isnan(), torch.nan, (1 + n_as_high).to(scores64.dtype) / (n + 1)
+        )
+        fields = ~(scores64 <= self.threshold), p_value, tensor
+        return Decision(*(like(moved(field, tensor.device), scores) for field in fields))
 
     def _score(self, x: Array) -> Tensor:
+        """Returns the detector's scores. One without a model is given `x` as logits or features."""
         detector: Any = self.detector
         inputs = as_tensor(x, "x")
         score = detector
@@ -74,14 +110,17 @@ class Calibrated(nn.Module):
         return as_tensor(score(inputs), "the detector's result")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follows a move, but not `.half()`, which would shift the threshold."""
-        kept = self.known_scores, self.threshold
-        self.known_scores = self.threshold = self.threshold.float()  # which any device can take
+        """Follows a move to another device, but stays in float64 so that the threshold is exact."""
+        originals = self.known_scores, self.threshold
+        # A float32 stand-in, which every device can hold, shows where `fn` moves tensors.
+        self.known_scores = self.threshold = self.threshold.float()
         super()._apply(fn, recurse)
         device = self.threshold.device
-        self.known_scores, self.threshold = (tensor.to(float64_device(device)) for tensor in kept)
-        follows = not isinstance(self.detector, nn.Module) and hasattr(self.detector, "to")
-        if follows and device != kept[0].device:
+        self.known_scores, self.threshold = (
+            tensor.to(float64_device(device)) for tensor in originals
+        )
+        must_be_moved = not isinstance(self.detector, nn.Module) and hasattr(self.detector, "to")
+        if must_be_moved and device != originals[0].device:
             self.detector.to(device)  # type: ignore[attr-defined]
         return self
 
@@ -102,20 +141,44 @@ class Calibrated(nn.Module):
 
 
 def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.95) -> Calibrated:
-    """Sets the threshold below which a new known input falls with probability `accept` or more.
+    """Sets a threshold that accepts a new known input with probability `accept` or more.
+
+    The threshold is the ceil((n + 1) * accept)-th lowest of the n known scores. Without ties, the
+    probability is at most 1 / (n + 1) above `accept`. Many ties at the threshold give a warning.
 
     Args:
         detector: Ours, pytorch-ood's, or any function whose scores are higher for novel inputs.
         known: Inputs of known classes that neither the model nor the detector was fitted on: an
-            array, a dataset, a loader, or a file or table of embeddings. A label below 0 drops
-            its row.
+            array, a dataset, a loader, or a file or table of embeddings. For a detector with no
+            model, give logits or features. Rows with a label below 0 are left out.
+        accept: The share of known inputs to accept. It needs accept / (1 - accept) rows, which is
+            19 for 0.95. A few hundred make the accepted share steady.
+
+    Returns:
+        A module that maps inputs to `is_novel`, `p_value` and `score`.
+
+    Raises:
+        TypeError: `detector` is not a detector object, or `known` is a tuple.
+        ValueError: `accept` is not between 0 and 1, there are too few rows, or a score is NaN.
+
+    Examples:
+        >>> import torch
+        >>> import ucl_fast as uf
+        >>> known = torch.arange(1.0, 20.0)[:, None]
+        >>> guard = uf.calibrate(lambda x: x[:, 0], known, accept=0.9)
+        >>> float(guard.threshold)
+        18.0
+        >>> guard(torch.tensor([[5.0], [30.0]])).is_novel.tolist()
+        [False, True]
     """
     if check_real(accept, "accept") >= 1:
         raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
     module = Calibrated(detector)
     scores = _known_scores(module, known)
-    share = Fraction(str(float(accept)))  # 0.95 itself, where the float would ask for a row more
-    rank, n = math.ceil((len(scores) + 1) * share), len(scores)
+    # An exact decimal fraction keeps rounding from asking for one more row.
+    share = Fraction(str(float(accept)))
+    n = len(scores)
+    rank = math.ceil((n + 1) * share)
     if rank > n:
         needed = math.ceil(share / (1 - share))
         raise ValueError(f"known has {n} rows; accept={accept} needs at least {needed}")
@@ -133,6 +196,7 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
 
 
 def _known_scores(module: Calibrated, known: Any) -> Tensor:
+    """Returns the scores of the rows of `known` whose label is not below 0, in float64."""
     if isinstance(known, tuple):
         raise TypeError("known is a tuple; give the inputs alone, or [(inputs, labels)]")
     scores = []

@@ -1,4 +1,4 @@
-"""Tries, with no novel rows, whether a detector ranks the right way round."""
+"""Checks, without novel rows, that a detector does not rank known rows as the most novel."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from ucl_fast.detectors.core.logit_checks import UnsuitableError
 
-TRIED = 128  # rows
-_BACKWARDS = 0.25
+_SAMPLE_ROWS = 128
+_MIN_AUROC = 0.25  # Below this, a detector counts as ranking backwards.
 
 
-def evenly(rows: Tensor, most: int = TRIED) -> Tensor:
+def evenly(rows: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
     """Returns all rows, or `most` evenly spaced ones."""
     count = min(len(rows), most)
     return rows[torch.arange(count, device=rows.device) * len(rows) // max(count, 1)]
@@ -24,16 +24,16 @@ def auroc(known: Tensor, novel: Tensor) -> float:
 
 
 def refuse_backwards(name: str, score: Callable[[Tensor], Tensor], known: Tensor) -> None:
-    """Raises an `UnsuitableError` if `score` takes noise for better known than `known` (n, d).
+    """Raises an `UnsuitableError` if `score` finds the `known` rows (n, d) more novel than noise.
 
     The noise is known rows with their features shuffled, so it has their length and their range.
     """
-    rows = known[torch.arange(TRIED, device=known.device) % len(known)]
+    rows = known[torch.arange(_SAMPLE_ROWS, device=known.device) % len(known)]
     draws = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     noise = rows.gather(1, draws.argsort(1).to(rows.device))
-    if (found := auroc(score(known), score(noise))) < _BACKWARDS:
+    if (area := auroc(score(known), score(noise))) < _MIN_AUROC:
         raise UnsuitableError(
             f"{name} ranks backwards on this head: known rows look more novel than noise does "
-            f"(AUROC {found:.2f}); use another detector, such as local_contrast, or let "
+            f"(AUROC {area:.2f}); use another detector, such as local_contrast, or let "
             "rank_detectors find one"
         )

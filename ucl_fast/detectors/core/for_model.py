@@ -1,4 +1,4 @@
-"""A detector for a model that does not exist yet."""
+"""Defers making a detector until a learner's model exists."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -11,11 +11,17 @@ from ucl_fast.detectors.adapters.pytorch_ood import NoModelError
 
 
 class ForModel:
-    """Lets a learner or a run use a detector that must be made on the model or its layers.
+    """Lets a learner or a run use a detector that must be made from the model or its layers.
+
+    An example is `ForModel(lambda model: AdaSCALE(model.encoder, model.head))`. Calling the object
+    itself raises a `NoModelError`.
 
     Args:
-        make: Is given a copy of the learner's model as it then is, with `encoder` and `head`, and
+        make: Takes a copy of the learner's current model, which has `encoder` and `head`, and
             returns a detector. If that has `requires_fit`, it is fitted on the exemplars.
+
+    Raises:
+        TypeError: `make` is not callable.
     """
 
     def __init__(self, make: Callable[[Any], Any]) -> None:
@@ -30,7 +36,18 @@ class ForModel:
         )
 
     def made(self, model: nn.Module, batches: Callable[[], Iterable[Any]]) -> Any:
-        """On a copy, since some detectors change a model's modes, hooks or gradients."""
+        """Makes the detector on a copy of the model, and fits it if it needs fitting.
+
+        Args:
+            model: The model to copy. Some detectors change a model's modes, hooks or gradients.
+            batches: Returns the batches of (inputs, labels) to fit on.
+
+        Returns:
+            The detector, ready to score.
+
+        Raises:
+            TypeError: `make` did not return a detector object.
+        """
         with torch.inference_mode(False):
             detector = self.make(copy.deepcopy(model).eval().requires_grad_())
             if isinstance(detector, type) or not callable(detector):

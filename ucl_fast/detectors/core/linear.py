@@ -1,4 +1,4 @@
-"""A model's last layer, from what went into it and what came out."""
+"""Builds a linear layer from its weights, or recovers it from its inputs and outputs."""
 
 import torch
 from torch import Tensor, nn
@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from ucl_fast.ops.devices import in_float64
 from ucl_fast.ops.inputs import row_blocks
 
-_SPARE_ROWS = 8  # beyond the unknowns: with none, any logits fit exactly
+# The fit needs this many more rows than features. With none to spare, any logits fit exactly.
+_SPARE_ROWS = 8
 
 
 def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:
-    """A frozen layer with copies of these, made without drawing random numbers."""
+    """Returns a frozen layer with copies of the weight and bias. It draws no random numbers."""
     layer = nn.Linear(weight.shape[1], len(weight), device="meta")
     with torch.inference_mode(False):
         layer.weight, layer.bias = (nn.Parameter(x.detach().clone(), False) for x in (weight, bias))
@@ -18,9 +19,12 @@ def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:
 
 
 def recovered_head(features: Tensor, logits: Tensor) -> nn.Linear:
-    """The linear layer that gives these logits, by least squares; a ValueError if there is none.
+    """Returns the linear layer that maps the features to the logits, found by least squares.
 
     A feature that never varies gets no weight.
+
+    Raises:
+        ValueError: There are too few rows, a value is not finite, or no linear layer fits.
     """
     n_rows, n_features = features.shape
     if n_rows <= n_features + _SPARE_ROWS:
@@ -40,18 +44,18 @@ def recovered_head(features: Tensor, logits: Tensor) -> nn.Linear:
         scatter += x.T @ x
         cross += x.T @ (in_float64(logits[rows]) - z_mean)
     weight = torch.linalg.pinv(scatter, rtol=1e-12, hermitian=True) @ cross
-    missed = spread = size = 0.0
+    residual = variation = magnitude = 0.0
     for rows in blocks:
         z = in_float64(logits[rows])
         fitted = (in_float64(features[rows]) - x_mean) @ weight + z_mean
-        missed += float((z - fitted).square().sum())
-        spread += float((z - z_mean).square().sum())
-        size += float(z.square().sum())
+        residual += float((z - fitted).square().sum())
+        variation += float((z - z_mean).square().sum())
+        magnitude += float(z.square().sum())
     rounding = max(torch.finfo(values.dtype).eps for values in (features, logits))
-    if missed > max(1e-3**2 * spread, (2 * rounding) ** 2 * size):
+    if residual > max(1e-3**2 * variation, (2 * rounding) ** 2 * magnitude):
         raise ValueError(
             "the logits are not a linear function of the features: the best one misses them by "
-            f"{(missed / spread) ** 0.5:.1%}"
+            f"{(residual / variation) ** 0.5:.1%}"
         )
     dtype = torch.promote_types(features.dtype, torch.float32)
     parts = weight.T.contiguous(), z_mean - x_mean @ weight

@@ -1,4 +1,4 @@
-"""Refuses a model's output that a detector would score without error and without meaning."""
+"""Refuses model outputs for which a detector's scores would be meaningless."""
 
 import weakref
 from collections.abc import Callable
@@ -10,10 +10,11 @@ from torch.compiler import is_compiling
 from ucl_fast.detectors.core.models import can_read
 from ucl_fast.ops.inputs import FLOATS
 
-_ROWS = 64  # the most that are looked at
-_ROUNDING = 1e-5  # of a row's sum, in float32 or wider
-_LOOKS = 8  # batches that a detector reads back from a GPU, if they all leave the question open
-_looks_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+_SAMPLE_ROWS = 64  # A check samples about this many rows.
+_ROUNDING = 1e-5  # Rounding can change a row's sum by this much, in float32 or wider.
+# A detector stops checking after it has read this many inconclusive batches back from a GPU.
+_MAX_CHECKS = 8
+_checks_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
 class UnsuitableError(ValueError):
@@ -21,17 +22,18 @@ class UnsuitableError(ValueError):
 
 
 class Needs:
-    """What a detector assumes of the logits, as bits. An enum's tests would slow small batches."""
+    """Names what a detector assumes of the logits, as bits. An enum would slow small batches."""
 
     NOTHING = 0
-    TWO_CLASSES = 1
-    LOG_SCALE = 2  # they are logits or log-probabilities, and not probabilities
-    LEVEL = 4  # each row still has its own level, which a log-softmax takes away
+    TWO_CLASSES = 1  # There are at least two logits.
+    LOG_SCALE = 2  # They are logits or log-probabilities, and not probabilities.
+    LEVEL = 4  # Each row keeps its own offset, which a log-softmax would take away.
     SOFTMAX = TWO_CLASSES | LOG_SCALE
     ENERGY = LOG_SCALE | LEVEL
 
 
-def one_logit(detector: object) -> UnsuitableError:
+def single_logit_error(detector: object) -> UnsuitableError:
+    """Returns the error for a detector that needs a softmax and got a single logit."""
     return UnsuitableError(
         f"{type(detector).__name__} compares a row's logits with each other, and there is a single "
         "logit, whose softmax is always 1. For a binary classifier's logit z, let the model "
@@ -51,39 +53,43 @@ def check_logits(
     the first one nearly always does, and never while a graph is compiled or captured.
 
     Args:
-        source: Returns the model's output for a blank input. It settles a batch that shows too
-            little: a single row, or rows as certain as real logits can also be.
+        detector: The detector that errors name, and for which the result is remembered.
+        logits: The model's output.
+        needs: The bits of `Needs` to check.
+        source: Returns the model's output for a blank input. It settles an inconclusive batch: a
+            single row, or rows so confident that real logits could look the same.
     """
     if needs & Needs.TWO_CLASSES and logits.ndim > 1 and logits.shape[1] == 1:
-        raise one_logit(detector)
+        raise single_logit_error(detector)
     if not needs & Needs.LOG_SCALE or is_compiling():
         return
-    if not (looks := _looks_left.get(detector, _LOOKS)):
+    if not (n_checks := _checks_left.get(detector, _MAX_CHECKS)):
         return
     if logits.ndim < 2 or logits.dtype not in FLOATS or not logits.numel() or not can_read(logits):
         return
     rows = _sample(logits)
-    is_open = len(rows) == 0
+    is_inconclusive = len(rows) == 0
     for is_log in (False, True) if needs & Needs.LEVEL else (False,):
         if len(rows) and _sum_to_one(rows, is_log):
-            if _are_telling(rows, is_log) or (source and _confirms(source, is_log)):
-                raise _normalised(detector, is_log)
-            is_open = True
-    _looks_left[detector] = looks - (not logits.is_cpu) if is_open else 0
+            if _are_conclusive(rows, is_log) or (source and _blank_input_confirms(source, is_log)):
+                raise _normalised_error(detector, is_log)
+            is_inconclusive = True
+    cost = 0 if logits.is_cpu else 1
+    _checks_left[detector] = n_checks - cost if is_inconclusive else 0
 
 
 def are_plainly_logits(logits: Tensor) -> bool:
-    """Tells from a few values, as most logits on the CPU let it, that they are not normalised."""
+    """Tells whether the first few values of a CPU tensor already rule out normalised rows."""
     if not can_read(logits) or logits.dtype is not torch.float32 or logits.ndim != 2:
         return False
-    some = (logits.detach() if logits.requires_grad else logits).numpy().flat[:16].tolist() or [0]
-    return bool(max(some) > 1 or min(some) < 0 < max(some))
+    values = (logits.detach() if logits.requires_grad else logits).numpy().flat[:16].tolist() or [0]
+    return bool(max(values) > 1 or min(values) < 0 < max(values))
 
 
 def _sample(logits: Tensor) -> Tensor:
     """Returns some of the rows that have a finite largest value, on the CPU and in float64."""
-    rows = logits.detach()[:: max(1, len(logits) // _ROWS)].movedim(1, -1).flatten(0, -2)
-    rows = rows[:: max(1, len(rows) // _ROWS)].cpu().double()
+    rows = logits.detach()[:: max(1, len(logits) // _SAMPLE_ROWS)].movedim(1, -1).flatten(0, -2)
+    rows = rows[:: max(1, len(rows) // _SAMPLE_ROWS)].cpu().double()
     return rows[rows.amax(1).isfinite()]
 
 
@@ -102,28 +108,31 @@ def _gap(rows: Tensor, is_log: bool) -> float:
 
 
 def _sum_to_one(rows: Tensor, is_log: bool) -> bool:
+    """Tells whether the rows are probabilities, or with `is_log` their logarithms."""
     return _gap(rows, is_log) <= _tolerance(rows)
 
 
-def _are_telling(rows: Tensor, is_log: bool) -> bool:
+def _are_conclusive(rows: Tensor, is_log: bool) -> bool:
     """Tells whether rows that sum to one are too many to do so by chance.
 
-    A certain row says little, since real logits such as (0, -50) are their own log-softmax.
+    A confident row says little, since real logits such as (0, -50) are their own log-softmax.
     """
     distinct, tolerance = rows.sort(1).values.unique(dim=0), _tolerance(rows)
-    doubts = -distinct[:, -1] if is_log else 1 - distinct[:, -1]
-    if (doubts > 4 * tolerance).sum() >= (2 if tolerance == _ROUNDING else 6):
+    uncertainties = -distinct[:, -1] if is_log else 1 - distinct[:, -1]
+    if (uncertainties > 4 * tolerance).sum() >= (2 if tolerance == _ROUNDING else 6):
         return True
     return len(distinct) >= 16 and _gap(rows, is_log) <= tolerance / 2
 
 
-def _confirms(source: Callable[[], Tensor], is_log: bool) -> bool:
+def _blank_input_confirms(source: Callable[[], Tensor], is_log: bool) -> bool:
+    """Tells whether the model's output for a blank input is normalised too."""
     with torch.no_grad():
         rows = _sample(source())
     return len(rows) > 0 and _sum_to_one(rows, is_log)
 
 
-def _normalised(detector: object, is_log: bool) -> UnsuitableError:
+def _normalised_error(detector: object, is_log: bool) -> UnsuitableError:
+    """Returns the error for probabilities, or with `is_log` for log-probabilities."""
     name = type(detector).__name__
     if is_log:
         return UnsuitableError(

@@ -1,4 +1,4 @@
-"""Calling a user's model without changing it."""
+"""Calls a user's model in evaluation mode, and leaves it unchanged."""
 
 import contextlib
 import functools
@@ -14,16 +14,17 @@ from torch import Tensor, nn
 from ucl_fast.ops.operators import is_transformed
 
 Model: TypeAlias = Callable[[Tensor], Tensor]
-_MOST_ITEMS = 16  # of a list or a dict that is searched for models
+_MAX_ITEMS = 16  # The search for models looks at this many items of a list or a dict.
 
 
 def owner_of(model: object) -> nn.Module | None:
-    """The module itself, or the one that a bound method such as `model.features` belongs to."""
+    """Returns the module itself, or the one that owns a bound method such as `model.features`."""
     owner = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
     return owner if isinstance(owner, nn.Module) else None
 
 
 def device_of(model: object) -> torch.device | None:
+    """Returns the device of the model's first parameter or buffer, or None if it has none."""
     if model is not None and (owner := owner_of(model)) is not None:
         for tensors in (owner.parameters(), owner.buffers()):
             for tensor in tensors:
@@ -41,7 +42,11 @@ def can_read(tensor: Tensor) -> bool:
 def _reached_modules(
     value: object, names: frozenset[str] = frozenset(), steps: int = 5
 ) -> Iterator[nn.Module]:
-    """Yields the modules that a callable reaches by the names in its code, within some steps."""
+    """Yields the modules that a callable refers to through at most `steps` references.
+
+    It follows closures, globals, containers, and the attributes and keys that are in `names` or are
+    named in the callable's code.
+    """
     if (owner := owner_of(value)) is not None:
         yield owner
         return
@@ -62,30 +67,31 @@ def _reached_modules(
         parts = [value.__globals__.get(name) for name in value.__code__.co_names]
         parts += value.__defaults__ or ()
         for cell in value.__closure__ or ():
-            with contextlib.suppress(ValueError):  # which an empty cell raises
+            with contextlib.suppress(ValueError):  # An empty cell raises this.
                 parts.append(cell.cell_contents)
     elif isinstance(value, list | tuple):
-        parts = value[:_MOST_ITEMS]
-    elif isinstance(value, dict) and len(value) <= _MOST_ITEMS:
+        parts = value[:_MAX_ITEMS]
+    elif isinstance(value, dict) and len(value) <= _MAX_ITEMS:
         parts = list(value.values())
-    elif inspect.ismodule(value):  # a library's functions lead far, and to no model
+    elif inspect.ismodule(value):  # A library's functions are not followed: they reach no model.
         parts = [owner_of(vars(value).get(name)) for name in names]
     else:
-        held = value if isinstance(value, dict) else getattr(value, "__dict__", {})
-        parts = [held.get(name) for name in names]
+        attributes = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+        parts = [attributes.get(name) for name in names]
     for part in parts:
         if part is not None:
             yield from _reached_modules(part, names, steps - 1)
 
 
-class _Switches:
-    """Counts the calls that hold each module in evaluation mode. The last to end gives it back."""
+class _EvalModeCounter:
+    """Counts the calls that hold each module in evaluation mode. The last one restores its mode."""
 
     def __init__(self, lock: Any) -> None:
         self._lock = lock
         self._holders: dict[int, int] = {}
 
     def hold(self, modules: Iterable[nn.Module], held: list[nn.Module]) -> None:
+        """Puts the modules in evaluation mode, and adds to `held` those that must be released."""
         with self._lock:
             for module in modules:
                 if getattr(module, "training", False) or id(module) in self._holders:
@@ -94,6 +100,7 @@ class _Switches:
                     module.training = False
 
     def release(self, held: list[nn.Module]) -> None:
+        """Puts each module back in training mode, unless another call still holds it."""
         with self._lock:
             for module in held:
                 self._holders[id(module)] -= 1
@@ -102,30 +109,31 @@ class _Switches:
                     module.training = True
 
 
-_OF_ALL_THREADS = _Switches(threading.Lock())
+_SHARED_COUNTER = _EvalModeCounter(threading.Lock())
 
 
 @contextlib.contextmanager
 def evaluating(model: object) -> Iterator[None]:
-    """Runs the model's modules in evaluation mode, and then gives each its own mode back.
+    """Puts the model's modules in evaluation mode, and afterwards restores each one's mode.
 
     Several threads may do so with one model at once.
     """
     # A compiled graph has the mode built in, and torch.compile cannot trace a lock.
     is_compiling = torch.compiler.is_compiling()
-    switches = _Switches(contextlib.nullcontext()) if is_compiling else _OF_ALL_THREADS
+    counter = _EvalModeCounter(contextlib.nullcontext()) if is_compiling else _SHARED_COUNTER
     switched: list[nn.Module] = []
     hook = None
 
     def switch(modules: Iterable[nn.Module]) -> None:
-        switches.hold(modules, switched)
+        counter.hold(modules, switched)
 
     if (owner := owner_of(model)) is not None:
         switch(owner.modules())
     elif not is_compiling:
-        # A plain function: switch the modules it reaches, and others as this thread calls them.
-        for named in _reached_modules(model):
-            switch(named.modules())
+        # For a plain function, switch the modules that it reaches now, and any others when this
+        # thread calls them.
+        for reached in _reached_modules(model):
+            switch(reached.modules())
         thread = threading.get_ident()
 
         def on_call(module: nn.Module, _: Any) -> None:
@@ -138,11 +146,11 @@ def evaluating(model: object) -> Iterator[None]:
     finally:
         if hook is not None:
             hook.remove()
-        switches.release(switched)
+        counter.release(switched)
 
 
 class _EagerStance:
-    """Counts the calls that hold torch.compile back. The last to end gives its stance back."""
+    """Counts the calls that turn `torch.compile` off. The last one to end turns it on again."""
 
     def __init__(self) -> None:
         self._lock, self._holders, self._restore = threading.Lock(), 0, contextlib.ExitStack()
@@ -166,18 +174,22 @@ _EAGER = _EagerStance()
 def uncompiled() -> contextlib.AbstractContextManager[None]:
     """Returns a context in which compiled models run their Python code.
 
-    A compiled graph calls no hook that was added after it was made, and keeps those from before.
+    Hooks need this: a compiled graph ignores hooks added after compiling, and keeps earlier ones.
     """
     may_be_compiled = "torch._dynamo" in sys.modules and not torch.compiler.is_compiling()
     return _EAGER if may_be_compiled else contextlib.nullcontext()
 
 
 def logits_in(output: Any) -> Any:
+    """Returns the `logits` attribute of a model's output if it has one, and else the output."""
     return output if isinstance(output, Tensor) else getattr(output, "logits", output)
 
 
 def call_model(model: Model, x: Tensor) -> Tensor:
-    """Returns the model's output, or the `logits` of an object such as Hugging Face's give."""
+    """Runs the model in evaluation mode, and returns its output as a tensor.
+
+    If the output is an object with `logits`, as Hugging Face's models give, it returns those.
+    """
     with evaluating(model):
         output = logits_in(model(x))
     if not isinstance(output, Tensor):

@@ -1,4 +1,4 @@
-"""From an encoder's feature maps or tokens to one row of features."""
+"""Averages an encoder's feature maps or tokens to one row of features for each input."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from ucl_fast.detectors.core.models import can_read
 
 
 def pooled(maps: Tensor, channel_axis: int | None) -> Tensor:
-    """The mean over all axes but the first and the channels', which is the second by default."""
+    """Averages over all axes but the batch's and the channels', which is axis 1 by default."""
     if maps.ndim <= 2:
         return maps
     return maps.movedim(channel_axis or 1, 1).flatten(2).mean(2)
@@ -16,11 +16,14 @@ def pooled(maps: Tensor, channel_axis: int | None) -> Tensor:
 def doubt_the_channel_axis(
     maps: Tensor, remedy: str, inputs: Tensor | None = None, *, by_values: bool = True
 ) -> None:
-    """Raises a ValueError unless the channels can be taken to be the second axis.
+    """Raises a ValueError unless it is safe to take axis 1 of `maps` for the channels.
 
     Args:
-        inputs: What the maps were made of. Their sides tell which axes are the pixels.
-        by_values: Also look for the mark of a layer norm over the last axis.
+        maps: An encoder's output.
+        remedy: The advice that ends the error's message.
+        inputs: The encoder's inputs. Their aspect ratio tells which axes of the maps are pixels.
+        by_values: Also refuse maps whose mean over the last axis is the same for all rows, as it is
+            after a layer norm over the channels.
     """
     if maps.ndim <= 2 or torch.compiler.is_compiling() or not maps.is_floating_point():
         return
@@ -36,9 +39,10 @@ def doubt_the_channel_axis(
             raise ValueError(f"{message}. Averaged over that axis, all rows are the same")
 
 
-def _may_be_last(shape: tuple[int, ...], of_inputs: tuple[int, ...]) -> bool:
-    if len(shape) == len(of_inputs) == 4:
-        height, width = of_inputs[2:]
+def _may_be_last(shape: tuple[int, ...], input_shape: tuple[int, ...]) -> bool:
+    """Tells whether maps of this shape could have their channels on the last axis."""
+    if len(shape) == len(input_shape) == 4:
+        height, width = input_shape[2:]
         # A stride rounds each side of a map by up to a pixel.
         if abs(shape[2] * width - shape[3] * height) < min(height, width):
             return False

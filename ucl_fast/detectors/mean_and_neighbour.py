@@ -1,13 +1,22 @@
-"""A detector that joins the nearest class with the nearest known rows."""
+"""Implements a detector that combines the nearest class mean with the nearest known rows.
+
+The method is this library's own, and has no paper.
+
+Features are scaled to length 1, centred on the mean of the class means, and whitened by the scatter
+within classes. Let c be the cosine distance to the nearest class mean, n the mean cosine distance
+to the k nearest known rows, and r the distance to the centre before whitening. The score is:
+
+    (c + n) * sqrt(r)
+"""
 
 from typing import Any
 
 from torch import Tensor
 
 from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
+from ucl_fast.detectors.core.bank import BankDetector
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
-from ucl_fast.detectors.neighbours import BankDetector
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import check_count, unit_rows
@@ -15,14 +24,22 @@ from ucl_fast.ops.inputs import check_count, unit_rows
 
 @register("mean_and_neighbour")
 class MeanAndNeighbour(BankDetector):
-    """The cosine distance to the nearest class mean, plus the mean one to the k nearest rows.
+    """Scores features by their cosine distances to the nearest class mean and known rows.
 
-    Both are measured from the classes' centre, after whitening by the scatter within classes. Rows
-    far from that centre have close directions whatever they show, so the sum is multiplied by the
-    root of the unit row's distance to it. With fewer than k known rows, all count.
+    The distance to the nearest mean is added to the mean distance to the k nearest rows. Both are
+    measured from the classes' centre, after whitening by the scatter within classes. Rows far from
+    that centre have similar directions whatever they show, so the sum is multiplied by the square
+    root of the unit row's distance to the centre. The work is in float32.
+
+    Args:
+        encoder: Maps inputs to features. It may be None if the features are passed in.
+        k: The number of neighbours. With fewer known rows, all count.
+        channel_axis: The channel axis of features with more than two axes: 1 or -1.
+        dtype: The dtype of the scores, as for the operations.
+        backend: The backend that runs the operations, or None for the default.
     """
 
-    _fitted = ("means", "whitening", "bank")
+    _state_names = ("means", "whitening", "bank")
     means: Tensor
     whitening: Tensor
 

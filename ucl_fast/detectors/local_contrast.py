@@ -1,0 +1,118 @@
+"""Implements local contrast, the default detector for embeddings and frozen backbones.
+
+The method is this library's own, and has no paper.
+
+Features are whitened as in `MeanAndNeighbour`. Let c be a row's cosine to a class's mean, l the
+logarithm of its distance from the classes' centre, and mean_c and mean_l their means over that
+class's known rows. The score is:
+
+    min over the classes of (0.25 mean_c - c + 0.4 (l - mean_l))
+    + 0.5 * the weighted mean c of the k nearest known rows, each to its own class
+    + 0.3 * the cosine distance to the nearest known row
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ucl_fast.cluster.whitening import centre_of, class_means, class_moments, whitened, whitening
+from ucl_fast.detectors.core.bank import BankDetector
+from ucl_fast.detectors.core.models import Model
+from ucl_fast.detectors.core.registry import register
+from ucl_fast.ops.backends import Backend
+from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
+
+# These weights of the score's terms were chosen on one class order of CIFAR-100's embeddings.
+_CLASS_LEVEL, _LENGTH, _LOCAL_LEVEL, _NEAREST = 0.25, 0.4, 0.5, 0.3
+_BLOCK_ROWS = 4096  # This many rows' cosines with all classes are held at once.
+
+
+@register("local_contrast")
+class LocalContrast(BankDetector):
+    """Scores how much worse a row matches its best class than nearby known rows match theirs.
+
+    The match is the cosine to a class's mean, measured from the classes' centre and after
+    whitening, as in `MeanAndNeighbour`. A row also looks novel if it is further from that centre
+    than the class's rows are, or far from the nearest known row.
+
+    Args:
+        encoder: Maps inputs to features. It may be None if the features are passed in.
+        k: The number of neighbours. With fewer known rows, all count.
+        max_rows: The most known rows that are searched, which bounds a decision's time. If there
+            are more, each class gives an equal number, and at least one. The classes are fitted on
+            all rows.
+        channel_axis: The channel axis of features with more than two axes: 1 or -1.
+        dtype: The dtype of the scores, as for the operations.
+        backend: The backend that runs the operations, or None for the default.
+    """
+
+    _state_names = ("bank", "fits", "centre", "whitening", "classes", "offsets")
+    fits: Tensor
+    """This is the cosine of each row in `bank` to its own class's mean."""
+    centre: Tensor
+    whitening: Tensor
+    classes: Tensor
+    """These are the whitened directions of the class means."""
+    offsets: Tensor
+    """This is 0.4 mean_l - 0.25 mean_c for each class."""
+
+    def __init__(
+        self,
+        encoder: Model | None,
+        k: int = 50,
+        *,
+        max_rows: int = 20_000,
+        channel_axis: int | None = None,
+        dtype: Any = None,
+        backend: Backend | None = None,
+    ) -> None:
+        super().__init__(encoder, channel_axis=channel_axis, dtype=dtype, backend=backend)
+        self.k, self.max_rows = check_count(k, "k"), check_count(max_rows, "max_rows")
+
+    def fit_rows(self, features: Tensor, labels: Tensor) -> None:
+        means, scatter = class_moments(features, labels)
+        self.centre, self.whitening = centre_of(means), whitening(scatter)
+        index = labels.unique(return_inverse=True)[1]
+        self.classes = self._polar(means)[0]
+        parts = []
+        for rows in row_blocks(*features.shape):
+            direction, log_length = self._polar(unit_rows(features[rows]).float())
+            fit = (direction * self.classes[index[rows]]).sum(1)
+            parts.append(torch.stack([fit, _LENGTH * log_length - _CLASS_LEVEL * fit], 1))
+        fits, offsets = torch.cat(parts).T
+        kept = _subsample_classes(index, self.max_rows)
+        self.bank, self.fits = unit_rows(features[kept]).float(), fits[kept]
+        self.offsets = class_means(offsets[:, None], labels)[0][:, 0].float().to(features.device)
+
+    def score_rows(self, features: Tensor) -> Tensor:
+        units = unit_rows(features).float()
+        direction, log_length = self._polar(units)
+        blocks = [direction] if torch.compiler.is_compiling() else direction.split(_BLOCK_ROWS)
+        best = torch.cat([self.offsets.addmm(rows, self.classes.T).amax(1) for rows in blocks])
+        indices, squares = self._nearest(units, min(self.k, len(self.bank)))
+        # The k-th neighbour weighs nothing, so the score does not jump where it changes.
+        weights = squares[:, -1:] - squares + 1e-6
+        neighbours_fit = (weights * self.fits[indices]).sum(1) / weights.sum(1)
+        return (
+            _LOCAL_LEVEL * neighbours_fit
+            - best
+            + _LENGTH * log_length
+            + _NEAREST / 2 * squares[:, 0]
+        )
+
+    def _polar(self, units: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the whitened rows' directions from the centre, and their log lengths."""
+        white = whitened(units - self.centre, self.whitening)
+        length = torch.linalg.vector_norm(white, dim=1).clamp_min(1e-6)
+        return white / length[:, None], length.log()
+
+
+def _subsample_classes(index: Tensor, max_rows: int) -> Tensor:
+    """Returns the indices of all rows, or above `max_rows` evenly spaced ones of each class."""
+    if len(index) <= max_rows:
+        return torch.arange(len(index), device=index.device)
+    order, counts = index.argsort(stable=True), index.bincount()
+    classes, quota = index[order], max(1, max_rows // len(counts))
+    ranks = torch.arange(len(index), device=index.device) - (counts.cumsum(0) - counts)[classes]
+    return order[ranks * quota % counts[classes] < quota]
