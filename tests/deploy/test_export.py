@@ -1,4 +1,4 @@
-"""One file to deploy, run in ONNX Runtime and by torch.export."""
+"""Runs exported files in ONNX Runtime and through torch.export."""
 
 import json
 import sys
@@ -16,7 +16,7 @@ import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.rows import Rows
-from ucl_fast.deploy import graphs, scaling
+from ucl_fast.deploy import graphs, resize
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.learner.access import scorer_of
 from ucl_fast.models.network import Outputs
@@ -138,7 +138,7 @@ def test_scaling_gives_pillows_very_pixels(framing):
     for size in [(32, 32), (9, 13), (200, 131), (63, 95), (1, 1), (3, 400), (152, 56), (400, 3)]:
         x = torch.randint(256, (2, *size, 3), generator=generator, dtype=torch.uint8)
         expected = framing(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
-        assert torch.equal(scaling.framed(x, framing), expected.double())
+        assert torch.equal(resize.resize_and_crop(x, framing), expected.double())
 
 
 @pytest.fixture
@@ -293,7 +293,7 @@ def test_every_named_detector_runs_in_onnx_runtime(linear_learner, shapes):
         scores = [scorer(Rows(z, True), out).double() for scorer in scorers]
         return out.logits.argmax(1), torch.stack(scores, 1)
 
-    onnx = graphs.Onnx()
+    onnx = graphs.OnnxFormat()
     run = onnx.open(onnx.write(graphs.Graph(compute, 0.0, [head], features), {}))
     got = torch.cat([run(part)[1] for part in features.split([1, 59])])
     with torch.no_grad():

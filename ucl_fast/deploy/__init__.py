@@ -1,1 +1,1 @@
-"""From a learner or a calibrated detector to one file that decides without this package."""
+"""Exports a learner or a calibrated detector as one file that runs without this package."""

@@ -9,69 +9,85 @@ from torch import Tensor
 
 from ucl_fast.deploy.graphs import Graph, Runner
 
-_BATCH = 32
+_BATCH_ROWS = 32
 
 
 class Case(NamedTuple):
-    """Some inputs, and what the library makes of them."""
+    """Holds some inputs, and the labels and scores that the library gives them."""
 
     inputs: Tensor
     labels: Tensor
     scores: Tensor
     is_tied: Tensor
-    """Whether the two best logits are so close that rounding may choose the label."""
+    """This is True where the two best logits are so close that rounding may choose the label."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A file to write, and how to check it."""
+    """Describes a file to write, and the cases to check it on."""
 
     graph: Graph
     metadata: dict[str, Any]
     known_scores: Tensor
     cases: Iterable[Case]
-    tail: tuple[Graph, Iterable[Case]] | None = None
-    """The graph from the features on, where the held-out rows are kept only as features."""
+    after_backbone: tuple[Graph, Iterable[Case]] | None = None
+    """This checks the graph from the features on, if the held-out rows are kept as features."""
 
 
 def tolerance(device: torch.device) -> float:
-    """A GPU's convolutions keep only 10 bits, and the file is run on the CPU."""
+    """Returns the relative error that is allowed when the library ran on `device`.
+
+    It is wider for a GPU, whose convolutions keep only 10 bits, since the file runs on the CPU.
+    """
     return 1e-2 if device.type == "cpu" else 5e-2
 
 
-def ties(logits: Tensor) -> Tensor:
+def find_ties(logits: Tensor) -> Tensor:
+    """Tells for each row whether its two best logits are within the tolerance of each other."""
     best = logits.float().topk(min(2, logits.shape[1])).values
     return (best[:, 0] - best[:, -1] <= tolerance(logits.device) * best.abs().amax(1)).cpu()
 
 
-def _scale(scores: Tensor, known: Tensor) -> Tensor:
-    """What an error is measured against: the distance from the known scores, plus their spread.
+def _error_scale(scores: Tensor, known: Tensor) -> Tensor:
+    """Returns each score's distance from the known scores' median, plus their spread.
 
-    A score's own size will not do, since some are large and differ only in their last digits.
+    Errors are measured against this and not against a score's own size, since some detectors'
+    scores are large and differ only in their last digits.
     """
-    finite = known[known.isfinite()].cpu()  # which is sorted
+    finite = known[known.isfinite()].cpu()  # The known scores are sorted.
     low, median, high = (finite[int(share * len(finite))] for share in (0.1, 0.5, 0.9))
     return (scores - median).abs() + high - low
 
 
-def margin(threshold: float, known: Tensor) -> float:
-    """What a file adds to the threshold, which is a known row's score, so that rounding does not
-    make that row novel. It stays short of the next known score."""
+def threshold_margin(threshold: float, known: Tensor) -> float:
+    """Returns what a file adds to the threshold. It stays short of the next known score.
+
+    The threshold is one known row's score, and the margin keeps rounding from making that row
+    novel.
+    """
     gaps = known[known > threshold].cpu()[:1] - threshold
-    return float(
-        torch.cat([gaps / 2, 2e-5 * _scale(known.new_tensor([threshold]).cpu(), known)]).min()
-    )
+    scale = _error_scale(known.new_tensor([threshold]).cpu(), known)
+    return float(torch.cat([gaps / 2, 2e-5 * scale]).min())
 
 
 def compare(run: Runner, graph: Graph, cases: Iterable[Case], known: Tensor) -> tuple[int, int]:
-    """How many rows were compared, and for how many of them rounding changed a decision."""
+    """Runs the file on the cases, and compares its results with the library's.
+
+    Returns:
+        The number of rows compared, and the number for which rounding changed a decision.
+
+    Raises:
+        ValueError: A score or a label differs by more than rounding explains.
+    """
     n_rows = n_changed = 0
     for case in cases:
-        sizes = [1, *[_BATCH] * ((len(case.inputs) - 1) // _BATCH), (len(case.inputs) - 1) % _BATCH]
+        # The first row runs alone, to check a batch of one as well.
+        n_full, n_left = divmod(len(case.inputs) - 1, _BATCH_ROWS)
+        sizes = [1, *[_BATCH_ROWS] * n_full, n_left]
         parts = [run(batch) for batch in case.inputs.split(sizes) if len(batch)]
         labels, scores, is_novel = map(torch.cat, zip(*parts, strict=True))
         got, expected = scores.double(), case.scores.cpu().double()
-        allowed = tolerance(graph.example.device) * _scale(expected, known)
+        allowed = tolerance(graph.example.device) * _error_scale(expected, known)
         allowed += 16 * torch.finfo(scores.dtype).eps * expected.abs()
         is_close = ((got - expected).abs() <= allowed) & expected.isfinite()
         is_close |= (got == expected) | (got.isnan() & expected.isnan())

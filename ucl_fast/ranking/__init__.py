@@ -1,1 +1,1 @@
-"""Ranking detectors on a model and its data."""
+"""Ranks the detectors on a model and its data."""

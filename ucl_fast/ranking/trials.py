@@ -1,4 +1,4 @@
-"""One split into known and novel rows, and one detector's result on it."""
+"""Splits the rows into known and novel ones, and measures one detector on such a split."""
 
 import copy
 import time
@@ -18,26 +18,34 @@ from ucl_fast.learner.novelty.detectors import Knowledge, lacks_head, prepared, 
 from ucl_fast.metrics import OODMetrics, ood_metrics
 from ucl_fast.models.network import Network, Outputs
 from ucl_fast.models.prototypes import PrototypeHead
-from ucl_fast.ranking.rows import Material, Sample, some_of
+from ucl_fast.ranking.samples import RankingData, Sample, select_inputs
 
-UNNAMED = ("adascale", "rankfeat")  # they need more of a model than a learner or a run gives
-_OWN_LAYERS = ("head", "w", "weight", "text_embeddings")
+# These have no registered name, since they need more of a model than a learner or a run gives.
+MODEL_ONLY_DETECTORS = ("adascale", "rankfeat")
+# A detector that has a last layer of its own keeps it in one of these attributes.
+_LAYER_ATTRIBUTES = ("head", "w", "weight", "text_embeddings")
 
 
 class Trial(NamedTuple):
-    material: Material
+    """Holds one split into known and novel rows."""
+
+    data: RankingData
     kept: Tensor | None = None
-    """Which of the model's logits count, if classes are held out."""
+    """This marks the model's logits that count, if classes are held out."""
 
 
 class Result(NamedTuple):
+    """Holds one detector's metrics and times on one trial."""
+
     metrics: OODMetrics
     fit_seconds: float
     seconds_per_row: float
     runs_model: bool
 
 
-class _Columns(nn.Module):
+class _KeptLogits(nn.Module):
+    """Runs a layer or a model, and returns only the logits that `kept` marks."""
+
     def __init__(self, layer: nn.Module, kept: Tensor) -> None:
         super().__init__()
         self.layer, self.kept = layer, kept
@@ -47,11 +55,11 @@ class _Columns(nn.Module):
         return logits[:, self.kept]
 
 
-def held_out_classes(material: Material, folds: int, seed: int) -> list[np.ndarray]:
-    """The classes that are novel in each turn. Two or more are left each time."""
-    assert material.known.labels is not None
-    fitted = material.classes[material.fit.labels.unique().numpy(force=True)]
-    classes = np.intersect1d(material.known.labels, fitted)
+def split_into_folds(data: RankingData, folds: int, seed: int) -> list[np.ndarray]:
+    """Returns the classes that are novel in each fold. Every fold leaves two or more known."""
+    assert data.known.labels is not None
+    fitted = data.classes[data.fit.labels.unique().numpy(force=True)]
+    classes = np.intersect1d(data.known.labels, fitted)
     if len(classes) < 3:
         raise ValueError(
             f"known has {len(classes)} classes with rows to fit on and to score; holding classes "
@@ -61,17 +69,17 @@ def held_out_classes(material: Material, folds: int, seed: int) -> list[np.ndarr
     return np.array_split(np.random.default_rng(seed).permutation(classes), count)
 
 
-def can_forget(material: Material) -> bool:
-    """Whether the head can be made again, as if some classes had never been learned."""
-    is_whole = len(material.fit.labels.unique()) == len(material.classes)
-    return isinstance(material.fit.logits, PrototypeHead) and is_whole
+def can_rebuild_head(data: RankingData) -> bool:
+    """Tells whether the head can be built again as if some classes had never been learned."""
+    has_rows_of_every_class = len(data.fit.labels.unique()) == len(data.classes)
+    return isinstance(data.fit.logits, PrototypeHead) and has_rows_of_every_class
 
 
-def without(material: Material, classes: np.ndarray) -> Trial:
-    """These classes lose their logits and their fitted rows, and their scored rows are novel."""
-    fit, known, head, model = material.fit, material.known, material.head, material.model
+def hold_out(data: RankingData, classes: np.ndarray) -> Trial:
+    """Returns the trial in which these classes are novel, and lose their logits and fitted rows."""
+    fit, known, head, model = data.fit, data.known, data.head, data.model
     assert known.labels is not None
-    kept = torch.from_numpy(~np.isin(material.classes, classes)).to(fit.labels.device)
+    kept = torch.from_numpy(~np.isin(data.classes, classes)).to(fit.labels.device)
     rows = kept[fit.labels]
     features, labels = fit.features[rows], (kept.cumsum(0) - 1)[fit.labels[rows]]
     sizes = [size for part in kept.split(fit.task_sizes) if (size := int(part.sum()))]
@@ -81,74 +89,96 @@ def without(material: Material, classes: np.ndarray) -> Trial:
         layer, logits = fit.logits[rows][:, columns], known.logits[:, columns]
     else:
         assert isinstance(model, Network)
-        layer = _Columns(fit.logits, kept)
-        if can_forget(material):
-            (layer := PrototypeHead()).grow(features, labels, torch.Generator())
+        layer = _KeptLogits(fit.logits, kept)
+        if can_rebuild_head(data):
+            layer = PrototypeHead()
+            layer.grow(features, labels, torch.Generator())
         with torch.no_grad():
             logits, model = layer(known.features), nn.Sequential(model.encoder, layer)
     if not isinstance(head, str):
         bias = head.weight.new_zeros(len(kept)) if head.bias is None else head.bias
         head = linear_layer(head.weight[kept], bias[kept])
-    inputs = material.fit_inputs
+    inputs = data.fit_inputs
     scored, is_novel = replace(known, logits=logits), np.isin(known.labels, classes)
-    fold = Material(
-        Knowledge(features, labels, layer, fit.weight_norms[kept], sizes), material.classes,
-        scored.only(~is_novel), [scored.only(is_novel)], head, model,
-        inputs and some_of(inputs, rows.cpu()),
-    )  # fmt: skip
+    fold = RankingData(
+        fit=Knowledge(
+            features=features,
+            labels=labels,
+            logits=layer,
+            weight_norms=fit.weight_norms[kept],
+            task_sizes=sizes,
+        ),
+        classes=data.classes,
+        known=scored.select(~is_novel),
+        novel=[scored.select(is_novel)],
+        head=head,
+        model=model,
+        fit_inputs=inputs and select_inputs(inputs, rows.cpu()),
+    )
     return Trial(fold, kept)
 
 
 def measure(detector: Any, trial: Trial) -> Result:
-    """Raises a ValueError with the reason, if the detector does not apply."""
-    material, start = trial.material, time.perf_counter()
+    """Fits and scores a detector, or raises a ValueError that says why it does not apply."""
+    data, start = trial.data, time.perf_counter()
     runs_model = not reads_outputs(detector, None)
-    score = _on_inputs(detector, trial) if runs_model else _on_outputs(detector, trial)
-    fitted, samples = time.perf_counter(), (material.known, *material.novel)
+    score = (
+        _scorer_on_inputs(detector, trial) if runs_model else _scorer_on_outputs(detector, trial)
+    )
+    fitted_at, samples = time.perf_counter(), (data.known, *data.novel)
     known, *novel = (score(sample).cpu() for sample in samples)
-    seconds = (time.perf_counter() - fitted) / sum(map(len, samples))
-    return Result(ood_metrics(known, torch.cat(novel)), fitted - start, seconds, runs_model)
+    seconds = (time.perf_counter() - fitted_at) / sum(map(len, samples))
+    return Result(ood_metrics(known, torch.cat(novel)), fitted_at - start, seconds, runs_model)
 
 
-def _on_outputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
-    material = trial.material
-    known, field = material.known, "logits" if hasattr(detector, "predict_logits") else "features"
-    if material.unusable_logits and (field == "logits" or lacks_head(detector)):
-        raise ValueError(material.unusable_logits)
+def _scorer_on_outputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
+    """Fits a copy of a detector that reads logits or features, and returns its scoring function."""
+    data = trial.data
+    known = data.known
+    field = "logits" if hasattr(detector, "predict_logits") else "features"
+    if data.unusable_logits and (field == "logits" or lacks_head(detector)):
+        raise ValueError(data.unusable_logits)
     if not getattr(known, field).shape[1]:
-        hint = "; give the model's last layer as head" * (material.model is not None)
+        hint = "; give the model's last layer as head" * (data.model is not None)
         raise ValueError(f"it reads {field}, and there are none{hint}")
-    if trial.kept is not None and any(getattr(detector, n, None) is not None for n in _OWN_LAYERS):
+    if trial.kept is not None and any(
+        getattr(detector, n, None) is not None for n in _LAYER_ATTRIBUTES
+    ):
         raise ValueError(
             "it has a last layer of its own, which cannot lose classes; make it with None for "
             "that, or give novel rows"
         )
     if lacks_head(detector):
-        (detector := copy.copy(detector)).head = _head(material)
-    if isinstance(detector, detectors.TaskConfidence) and isinstance(material.fit.logits, Tensor):
-        _head(material)
-    score = prepared(detector, material.fit, refit=True)
-    score(Outputs(known.features[:8], known.logits[:8])).cpu()  # a first call may prepare more
+        detector = copy.copy(detector)
+        detector.head = _require_head(data)
+    if isinstance(detector, detectors.TaskConfidence) and isinstance(data.fit.logits, Tensor):
+        _require_head(data)
+    score = prepared(detector, data.fit, refit=True)
+    # A first call may finish the preparation, which must not count as scoring time.
+    score(Outputs(known.features[:8], known.logits[:8])).cpu()
     return lambda sample: score(Outputs(sample.features, sample.logits))
 
 
-def _head(material: Material) -> nn.Linear:
-    if isinstance(material.head, str):
-        raise ValueError(f"it needs a linear last layer, and {material.head}")
-    return material.head
+def _require_head(data: RankingData) -> nn.Linear:
+    """Returns the linear last layer, or raises a ValueError that says why there is none."""
+    if isinstance(data.head, str):
+        raise ValueError(f"it needs a linear last layer, and {data.head}")
+    return data.head
 
 
-def _on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
-    material, model = trial.material, trial.material.model
-    if model is None or material.known.inputs is None:
+def _scorer_on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
+    """Returns the scoring function of a detector that runs the model itself."""
+    data, model = trial.data, trial.data.model
+    if model is None or data.known.inputs is None:
         lacking = "the model" if model is None else "the known images"
         raise ValueError(f"it runs the model on its inputs, so it needs {lacking}")
     if isinstance(detector, detectors.ForModel):
         raise ValueError("ForModel is for a learner or a run; make the detector, and fit it")
-    if detector in UNNAMED:
-        detector = _made(detector, material)
+    if detector in MODEL_ONLY_DETECTORS:
+        detector = _make_model_only_detector(detector, data)
     elif getattr(detector, "model", model) is None:
-        (detector := copy.copy(detector)).model = _with_columns(model, trial.kept)
+        detector = copy.copy(detector)
+        detector.model = _restrict_logits(model, trial.kept)
     elif trial.kept is not None:
         raise ValueError("it has a model of its own, which cannot lose classes; give novel rows")
 
@@ -160,14 +190,17 @@ def _on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
     return score
 
 
-def _with_columns(model: Model, kept: Tensor | None) -> Model:
-    if kept is None or not isinstance(model, HookedModel):  # a learner's has lost them already
+def _restrict_logits(model: Model, kept: Tensor | None) -> Model:
+    """Returns the model without the logits of the held-out classes."""
+    if kept is None or not isinstance(model, HookedModel):
+        # A learner's model has had the held-out logits removed already.
         return model
-    return _Columns(model, kept)
+    return _KeptLogits(model, kept)
 
 
-def _made(name: str, material: Material) -> Any:
-    model, inputs = material.model, material.fit_inputs
+def _make_model_only_detector(name: str, data: RankingData) -> Any:
+    """Makes AdaSCALE or RankFeat from the model's layers, ready to score."""
+    model, inputs = data.model, data.fit_inputs
     if not isinstance(model, HookedModel) or inputs is None:
         raise ValueError("it runs a model of your own, and is not one that a learner can use")
     if model.head is None:
@@ -179,7 +212,7 @@ def _made(name: str, material: Material) -> Any:
         def batches() -> Iterator[tuple[Tensor, Tensor]]:
             return ((x, torch.zeros(len(x), dtype=torch.int64)) for x in inputs())
 
-        return detectors.AdaSCALE(model.features, _head(material)).fit(batches())
+        return detectors.AdaSCALE(model.features, _require_head(data)).fit(batches())
     if model.pooling is None:
         raise ValueError("it reads feature maps, and no average pooling layer gives the features")
-    return detectors.RankFeat(model.maps, _head(material))
+    return detectors.RankFeat(model.maps, _require_head(data))

@@ -1,4 +1,4 @@
-"""A calibrated detector as a graph."""
+"""Plans the export of a calibrated detector."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.open import labelled_batches
-from ucl_fast.deploy.checking import Case, Plan, ties
+from ucl_fast.deploy.checking import Case, Plan, find_ties
 from ucl_fast.deploy.graphs import Graph
 from ucl_fast.detectors.adascale import AdaSCALE
 from ucl_fast.detectors.core.calibration import Calibrated
@@ -19,21 +19,28 @@ from ucl_fast.ops.inputs import as_tensor
 
 
 def refuse_gradients(detector: Any) -> None:
-    kinds = [kind.__name__ for kind in type(detector).__mro__]
-    if isinstance(detector, ODIN | AdaSCALE) or "GradientDetector" in kinds:
+    """Raises a ValueError if the detector takes a gradient, which a file cannot do."""
+    class_names = [cls.__name__ for cls in type(detector).__mro__]
+    if isinstance(detector, ODIN | AdaSCALE) or "GradientDetector" in class_names:
         raise ValueError(
-            f"cannot export {kinds[0]}: it takes a gradient for each input, and a file has only "
-            "the forward pass; choose a detector that reads logits or features"
+            f"cannot export {class_names[0]}: it takes a gradient for each input, and a file "
+            "has only the forward pass; choose a detector that reads logits or features"
         )
 
 
-def with_nan(scores: Tensor, is_bad: Tensor) -> Tensor:
-    """NaN for a row with a bad value, which ONNX Runtime's maxima and sorts would pass over."""
+def mask_bad_rows(scores: Tensor, is_bad: Tensor) -> Tensor:
+    """Sets the score of each row with a bad value to NaN.
+
+    ONNX Runtime's maxima and sorts skip a NaN, so it would not reach the score by itself.
+    """
     counts = is_bad.float().sum(1) if is_bad.ndim == scores.ndim + 1 else is_bad.flatten(1).sum(1)
     return scores.masked_fill(counts > 0, torch.nan)
 
 
-def plan(guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Model | None) -> Plan:
+def plan_detector(
+    guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Model | None
+) -> Plan:
+    """Returns the graph and metadata of a calibrated detector, and check cases from `inputs`."""
     detector: Any = guard.detector
     refuse_gradients(detector)
     if len(guard.known_scores) == 0:
@@ -48,24 +55,25 @@ def plan(guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Mode
     if head is not None and not reads_features:
         raise ValueError(f"head is for a detector that reads features, not {_name(detector)}")
     model = getattr(detector, "model", getattr(detector, "encoder", None))
-    last = getattr(detector, "head", None) if head is None else head
+    last_layer = getattr(detector, "head", None) if head is None else head
 
     def outputs(x: Tensor) -> tuple[Tensor | None, Tensor]:
-        """The logits, if there are any, and the scores."""
+        """Returns the logits, if there are any, and the scores."""
         if not reads_logits and not reads_features:
-            return None, with_nan(detector(x), x.isnan())
+            return None, mask_bad_rows(detector(x), x.isnan())
         z = x if model is None else call_model(model, x)
         if reads_logits:
-            return z, with_nan(detector.predict_logits(z), z.isnan())
+            return z, mask_bad_rows(detector.predict_logits(z), z.isnan())
         takes_maps = isinstance(detector, FeatureMapsDetector)
         rows = z if takes_maps else pooled(z, getattr(detector, "channel_axis", None))
-        logits = None if last is None else apply_head(last, rows.clone())  # it may work in place
-        return logits, with_nan(detector.predict_features(z), z.isnan())
+        # The last layer gets a copy, since it may work in place.
+        logits = None if last_layer is None else apply_head(last_layer, rows.clone())
+        return logits, mask_bad_rows(detector.predict_features(z), z.isnan())
 
     def labels_of(logits: Tensor | None, scores: Tensor) -> Tensor:
-        return (
-            torch.full_like(scores, -1, dtype=torch.int64) if logits is None else logits.argmax(1)
-        )
+        if logits is None:
+            return torch.full_like(scores, -1, dtype=torch.int64)
+        return logits.argmax(1)
 
     def compute(x: Tensor) -> tuple[Tensor, Tensor]:
         logits, scores = outputs(x)
@@ -80,7 +88,7 @@ def plan(guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Mode
         with torch.no_grad():
             scores, logits = guard(x).score, outputs(x)[0]
         n_classes = 0 if logits is None else logits.shape[1]
-        is_tied = torch.tensor(False) if logits is None else ties(logits)
+        is_tied = torch.tensor(False) if logits is None else find_ties(logits)
         cases.append(Case(x, labels_of(logits, scores), scores, is_tied))
     if not cases:
         raise ValueError("inputs is empty; expected at least one row")
@@ -88,15 +96,17 @@ def plan(guard: Calibrated, inputs: Any, names: Sequence[str] | None, head: Mode
         raise ValueError(
             f"names has {len(names)} entries; expected one for each of {n_classes} logits"
         )
-    modules = [owner for owner in map(owner_of, (detector, model, last)) if owner is not None]
+    modules = [owner for owner in map(owner_of, (detector, model, last_layer)) if owner is not None]
     metadata = {
         "classes": [*range(n_classes)],
         "names": {str(number): name for number, name in enumerate(names or ())},
         "detector": _name(detector),
         "preprocessing": {"steps": ["Give the inputs as they were given to calibrate."]},
     }
-    graph = Graph(compute, float(guard.threshold), modules, cases[0].inputs)
-    return Plan(graph, metadata, guard.known_scores, cases)
+    graph = Graph(
+        compute=compute, threshold=float(guard.threshold), modules=modules, example=cases[0].inputs
+    )
+    return Plan(graph=graph, metadata=metadata, known_scores=guard.known_scores, cases=cases)
 
 
 def _name(detector: Any) -> str:

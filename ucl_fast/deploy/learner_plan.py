@@ -1,4 +1,4 @@
-"""A learner's `decide` as a graph, with a description of the inputs that it takes."""
+"""Plans the export of a learner's `decide`, and describes the inputs that the file takes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +11,10 @@ from ucl_fast.data.base import ArraySource, Source
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.rows import Rows
-from ucl_fast.deploy import scaling
-from ucl_fast.deploy.checking import Case, Plan, ties
+from ucl_fast.deploy.checking import Case, Plan, find_ties
+from ucl_fast.deploy.detector_plan import mask_bad_rows, refuse_gradients
 from ucl_fast.deploy.graphs import Graph
-from ucl_fast.deploy.of_detector import refuse_gradients, with_nan
+from ucl_fast.deploy.resize import can_scale, resize_and_crop, scaled_size
 from ucl_fast.detectors.core.models import owner_of
 from ucl_fast.learner.access import scorer_of
 from ucl_fast.learner.learner import Learner
@@ -24,56 +24,66 @@ from ucl_fast.learner.state.classifier_classes import Classified
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.network import Outputs
 
-_PART = 1024
+_CASE_ROWS = 1024
 
 
-def plan(learner: Learner, source: Source | None, accept: float, floats: bool) -> Plan:
+def plan_learner(learner: Learner, source: Source | None, accept: float, floats: bool) -> Plan:
+    """Returns the learner's graph and metadata, and the cases to check the file on.
+
+    The cases are the held-out rows and those of `source`. A learner that keeps features in place of
+    images has its held-out rows checked on a second graph, which starts after the backbone.
+    """
     scorer = scorer_of(learner)
     refuse_gradients(scorer.detector)
     guard, state = scorer.calibrated(accept), scorer.state
     framing, model, threshold = state.framing, state.model, float(guard.threshold)
-    scales = framing is not None and not floats and scaling.can_scale(framing)
+    scales_in_graph = framing is not None and not floats and can_scale(framing)
     if floats and framing is None:
         raise ValueError("floats is for images; this learner's file takes float32 embeddings")
-    _check_classifier(state, scales, source)
+    _check_classifier(state, scales_in_graph, source)
     device = model.encoder.mean.device
 
-    def decided(rows: Rows, out: Outputs) -> tuple[Tensor, Tensor]:
-        return state.ids_of(out), with_nan(scorer(rows, out), ~out.features.isfinite())
+    def decide(rows: Rows, out: Outputs) -> tuple[Tensor, Tensor]:
+        return state.ids_of(out), mask_bad_rows(scorer(rows, out), ~out.features.isfinite())
 
     def from_features(features: Tensor) -> tuple[Tensor, Tensor]:
-        return decided(Rows(features, True), Outputs(features, model.head(features)))
+        return decide(Rows(features, True), Outputs(features, model.head(features)))
 
     def compute(inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the labels and scores of a batch. This is the function that is traced."""
         x = features = inputs
         if framing:
             x = inputs if floats else _as_floats(inputs)
-            seen = _as_floats(scaling.framed(inputs, framing)) if scales else x
-            features = model.encoder(seen).float()
+            resized = _as_floats(resize_and_crop(inputs, framing)) if scales_in_graph else x
+            features = model.encoder(resized).float()
         out = Outputs(features, model.head(features))
         if state.classifier:
-            own = state.classifier.function(x.contiguous())
-            out = Classified(features, out.logits, getattr(own, "logits", own))
-        return decided(Rows(features, True), out)
+            classifier_output = state.classifier.function(x.contiguous())
+            out = Classified(
+                features, out.logits, getattr(classifier_output, "logits", classifier_output)
+            )
+        return decide(Rows(features, True), out)
 
     def case(inputs: Tensor, rows: Rows, out: Outputs) -> Case:
-        is_tied = ties(out.logits) | (isinstance(out, Classified) and ties(out.own))
+        """Returns the file's `inputs` with the library's labels and scores for them."""
+        is_tied = find_ties(out.logits) | (isinstance(out, Classified) and find_ties(out.own))
         return Case(inputs, state.ids_of(out), scorer(rows, out), is_tied)
 
-    def held_out(whole: bool) -> Iterator[Case]:
-        for values in state.held_out.split(_PART):
+    def held_out_cases(through_backbone: bool) -> Iterator[Case]:
+        """Yields the held-out rows as cases for the whole file, or for the head's graph."""
+        for values in state.held_out.split(_CASE_ROWS):
             rows = state.stored(values)
-            if whole and not rows.are_features:
+            if through_backbone and not rows.are_features:
                 rows = Rows(values if floats else _as_bytes(values), False)
-                yield case(_as_given(rows.values, floats), rows, model.outputs(rows))
-            elif whole:
-                yield from read(ArraySource(values))
+                yield case(_as_file_input(rows.values, floats), rows, model.outputs(rows))
+            elif through_backbone:
+                yield from cases_from(ArraySource(values))
             else:
                 yield case(values, rows, model.outputs(rows))
 
-    def read(given: Source) -> Iterator[Case]:
-        for inputs in _inputs(given, framing, scales, floats):
-            if framing and not scales:  # framed already
+    def cases_from(data: Source) -> Iterator[Case]:
+        for inputs in _read_file_inputs(data, framing, scales_in_graph, floats):
+            if framing and not scales_in_graph:  # The inputs have their final size already.
                 rows = Rows(inputs if floats else inputs.permute(0, 3, 1, 2), False)
                 if not state.classifier:
                     yield case(inputs, rows, model.outputs(rows))
@@ -81,36 +91,49 @@ def plan(learner: Learner, source: Source | None, accept: float, floats: bool) -
             ((rows, out),) = scoring.passes(state, ArraySource(inputs), None)
             yield case(inputs, rows, out)
 
-    has_tail = framing is not None and state.keeps_features
-    if source is None and has_tail:
+    keeps_no_images = framing is not None and state.keeps_features
+    if source is None and keeps_no_images:
         assert framing
-        source = _made_up(framing)
-    cases = [*([] if has_tail else held_out(True)), *(read(source) if source else [])]
+        source = _synthetic_images(framing)
+    cases = [] if keeps_no_images else list(held_out_cases(through_backbone=True))
+    if source:
+        cases += cases_from(source)
     owners = map(owner_of, (model, state.classifier and state.classifier.function))
     modules = [owner for owner in owners if owner is not None]
     # A user's classifier may take only one size, so the file then takes that of the inputs.
-    free = {1: "height", 2: "width"} if scales and not state.classifier else {}
-    if not free and len(shapes := {tuple(case.inputs.shape[1:]) for case in cases}) > 1:
+    free_axes = {1: "height", 2: "width"} if scales_in_graph and not state.classifier else {}
+    if not free_axes and len(shapes := {tuple(case.inputs.shape[1:]) for case in cases}) > 1:
         raise ValueError(f"inputs has the shapes {sorted(shapes)[:3]}; this file can take only one")
     example = cases[0].inputs[:1].to(device)
-    if free and framing:  # large enough that the tracing takes no size for a special one
-        sides = [3 * side + more for side, more in zip(framing.shape[1:], (5, 11), strict=True)]
+    if free_axes and framing:
+        # These sides are large enough that the tracer treats neither as a special case.
+        sides = [3 * side + extra for side, extra in zip(framing.shape[1:], (5, 11), strict=True)]
         example = example.new_zeros(1, *sides, framing.channels)
-    tail = Graph(from_features, threshold, [model.head], state.held_out[:1])
+    head_graph = Graph(
+        compute=from_features, threshold=threshold, modules=[model.head], example=state.held_out[:1]
+    )
     metadata = {
         "classes": sorted({*state.catalogue.answers, *getattr(state.catalogue, "routes", ())}),
         "names": {str(number): name for number, name in sorted(learner.names.items())},
         "accept": accept,
         "detector": type(scorer.detector).__name__,
-        "preprocessing": _preprocessing(framing, scales, floats),
+        "preprocessing": _describe_preprocessing(framing, scales_in_graph, floats),
     }
+    graph = Graph(
+        compute=compute, threshold=threshold, modules=modules, example=example, free_axes=free_axes
+    )
+    head_check = head_graph, held_out_cases(through_backbone=False)
     return Plan(
-        Graph(compute, threshold, modules, example, free), metadata, guard.known_scores, cases,
-        (tail, held_out(False)) if has_tail else None,
-    )  # fmt: skip
+        graph=graph,
+        metadata=metadata,
+        known_scores=guard.known_scores,
+        cases=cases,
+        after_backbone=head_check if keeps_no_images else None,
+    )
 
 
-def _check_classifier(state: State, scales: bool, source: Source | None) -> None:
+def _check_classifier(state: State, scales_in_graph: bool, source: Source | None) -> None:
+    """Raises a ValueError if the user's own classifier of images cannot go into the file."""
     if not state.classifier or not state.framing:
         return
     if state.classifier.transform:
@@ -118,12 +141,12 @@ def _check_classifier(state: State, scales: bool, source: Source | None) -> None
             "cannot export a learner with a classifier_transform, which runs in Python on a PIL "
             "image; move its work into the classifier, which gets floats (n, c, h, w) in [0, 1]"
         )
-    if state.framing.stretch and not scales:
+    if state.framing.stretch and not scales_in_graph:
         raise ValueError(
             "cannot export: the classifier takes each image at its own size, and this file would "
             "take images that are scaled already; leave out floats, and use a pretrained backbone"
         )
-    if scales and source is None:
+    if scales_in_graph and source is None:
         raise ValueError(
             "inputs is None; your classifier may take only one size of image, so give some of the "
             "size that the file is to take"
@@ -131,6 +154,7 @@ def _check_classifier(state: State, scales: bool, source: Source | None) -> None
 
 
 def _as_floats(images: Tensor) -> Tensor:
+    """Converts images (n, h, w, c) from 0 to 255 into floats (n, c, h, w) from 0 to 1."""
     return images.permute(0, 3, 1, 2).float() / 255
 
 
@@ -138,33 +162,36 @@ def _as_bytes(images: Tensor) -> Tensor:
     return images if images.dtype == torch.uint8 else (images * 255).round().byte()
 
 
-def _as_given(images: Tensor, floats: bool) -> Tensor:
-    """Images (n, c, h, w) as the file takes them."""
+def _as_file_input(images: Tensor, floats: bool) -> Tensor:
+    """Converts images (n, c, h, w) to the layout and dtype that the file takes."""
     return to_float(images).contiguous() if floats else _as_bytes(images).permute(0, 2, 3, 1)
 
 
-def _inputs(
-    source: Source, framing: Framing | None, scales: bool, floats: bool
+def _read_file_inputs(
+    source: Source, framing: Framing | None, scales_in_graph: bool, floats: bool
 ) -> Iterator[Tensor]:
-    """The source's rows as the file takes them."""
-    size = 1 if scales else 32 if framing else _PART
-    if framing and scales:
+    """Yields the source's rows in batches, in the form that the file takes."""
+    size = 32 if framing else _CASE_ROWS
+    if framing and scales_in_graph:
+        size = 1  # Each image keeps its own size, so they cannot be batched.
         framing = Unframed.like(framing, framing.channels)
     for batch in source.batches(framing, size):
-        yield _as_given(batch, floats) if framing else batch
+        yield _as_file_input(batch, floats) if framing else batch
 
 
-def _made_up(framing: Framing) -> Source:
-    """Blotches under noise, for a learner that keeps no image."""
+def _synthetic_images(framing: Framing) -> Source:
+    """Returns three images of noisy blotches, to check a learner that keeps no images."""
     generator = torch.Generator().manual_seed(0)
     size = framing.height, framing.width
     blotches = F.interpolate(torch.rand(3, framing.channels, 5, 5, generator=generator), size)
     noise = torch.rand(blotches.shape, generator=generator)
-    return ArraySource(_as_given(0.8 * blotches + 0.2 * noise, False))
+    return ArraySource(_as_file_input(0.8 * blotches + 0.2 * noise, False))
 
 
-def _preprocessing(framing: Framing | None, scales: bool, floats: bool) -> dict[str, Any]:
-    """What is left to the caller."""
+def _describe_preprocessing(
+    framing: Framing | None, scales_in_graph: bool, floats: bool
+) -> dict[str, Any]:
+    """Returns the metadata that tells the caller how to prepare an input for the file."""
     if framing is None:
         return {"steps": ["Give the embeddings as they were given to the learner."]}
     colours = {1: "grey", 3: "RGB"}.get(framing.channels, f"{framing.channels} channels")
@@ -174,15 +201,17 @@ def _preprocessing(framing: Framing | None, scales: bool, floats: bool) -> dict[
     if framing.value_range:
         low, high = framing.value_range
         steps.append(f"For grey of more than 8 bits, {low:g} is black and {high:g} is white.")
-    height, width = scaling.scaled_size(framing)
-    if not scales and not framing.stretch:
+    height, width = scaled_size(framing)
+    if not scales_in_graph and not framing.stretch:
         steps.append("The size must be the input's; nothing is scaled.")
-    elif not scales:
-        how = {"squash": "to", "border": "to fit inside"}.get(framing.transform or "", "to cover")
+    elif not scales_in_graph:
+        target = {"squash": "to", "border": "to fit inside"}.get(
+            framing.transform or "", "to cover"
+        )
         shape = "" if framing.transform == "squash" else ", keeping its proportions"
         fill = f", filling with the colour {framing.border} of 1" if framing.border else ""
         steps += [
-            f"Scale it {how} a height of {height} and a width of {width}{shape}: "
+            f"Scale it {target} a height of {height} and a width of {width}{shape}: "
             f"{framing.interpolation}, with antialiasing.",
             f"Keep the central {framing.height} rows and {framing.width} columns{fill}.",
         ]
@@ -190,7 +219,7 @@ def _preprocessing(framing: Framing | None, scales: bool, floats: bool) -> dict[
         steps.append("Divide by 255, and put the channels first. Do not normalise.")
     return {
         "steps": steps,
-        "scaled_in_graph": scales,
+        "scaled_in_graph": scales_in_graph,
         "scaled_size": [height, width],
         "frame": [framing.height, framing.width],
         "interpolation": framing.interpolation,

@@ -1,7 +1,7 @@
-"""Our operators in plain torch, for any number of rows.
+"""Implements our operators in plain torch, so that they can be traced for any number of rows.
 
-The reference implementations will not do: they loop over blocks of rows and branch on values.
-These also keep to the operations that ONNX Runtime has in float64.
+The reference implementations cannot serve, since they loop over blocks of rows and branch on
+values. These forms also keep to the operations that ONNX Runtime has in float64.
 """
 
 import ctypes
@@ -17,8 +17,8 @@ from ucl_fast.ops.inputs import result_dtype, unit_rows
 from ucl_fast.ops.scores import ARGMAX, ENERGY, MAX_LOGIT, MAX_SOFTMAX
 
 
-def wide(number: float) -> Tensor:
-    """ONNX would keep a Python number as a float32."""
+def float64_constant(number: float) -> Tensor:
+    """Returns the number as a float64 tensor, since ONNX would store a Python float as float32."""
     return torch.tensor(number, dtype=torch.float64)
 
 
@@ -27,7 +27,8 @@ def _log_softmax(z: Tensor) -> Tensor:
     return shifted - shifted.exp().sum(1, keepdim=True).log()
 
 
-def _nats(z: Tensor) -> Tensor:
+def _entropy(z: Tensor) -> Tensor:
+    """Returns the entropy of each row's softmax, in nats."""
     log_p = _log_softmax(z)
     return -(log_p.exp() * log_p.clamp_min(-1e4)).sum(1)
 
@@ -38,12 +39,12 @@ def _scores(
     def score(kind: int) -> Tensor:
         if kind == MAX_LOGIT:
             return logits.amax(1)
-        z = logits.double() / wide(temperatures[kind])
+        z = logits.double() / float64_constant(temperatures[kind])
         if kind == MAX_SOFTMAX:
             return z.softmax(1).amax(1)
         if kind == ENERGY:
-            return wide(temperatures[kind]) * (_log_softmax(z).amax(1) - z.amax(1))
-        return _nats(z)
+            return float64_constant(temperatures[kind]) * (_log_softmax(z).amax(1) - z.amax(1))
+        return _entropy(z)
 
     return [logits.argmax(1) if kind == ARGMAX else score(kind).to(dtype) for kind in kinds]
 
@@ -52,8 +53,8 @@ def _generalised_entropy(
     logits: Tensor, gamma: float, counted: int, dtype: torch.dtype, _: Any
 ) -> Tensor:
     p = logits.double().softmax(1).topk(counted).values
-    p = p.maximum(wide(FLOOR)).minimum(wide(1 - FLOOR))
-    return ((p * (1 - p)).log() * wide(gamma)).exp().mean(1).to(dtype)
+    p = p.maximum(float64_constant(FLOOR)).minimum(float64_constant(1 - FLOOR))
+    return ((p * (1 - p)).log() * float64_constant(gamma)).exp().mean(1).to(dtype)
 
 
 def _task_confidence(
@@ -63,9 +64,9 @@ def _task_confidence(
     sizes = [end - start for start, end in zip([0, *task_ends], task_ends, strict=False)]
     task = torch.tensor([i for i, size in enumerate(sizes) for _ in range(size)], device=z.device)
     in_task = task == task[z.argmax(1, keepdim=True)]
-    size, nats = in_task.double().sum(1), _nats(z.masked_fill(~in_task, -torch.inf))
+    size, nats = in_task.double().sum(1), _entropy(z.masked_fill(~in_task, -torch.inf))
     entropy = torch.where(size < 2, 1, nats / size.clamp_min(2).log())
-    return (z.softmax(1).amax(1) / (entropy + wide(1e-5))).to(dtype)
+    return (z.softmax(1).amax(1) / (entropy + float64_constant(1e-5))).to(dtype)
 
 
 def _neighbours(
@@ -77,7 +78,7 @@ def _neighbours(
     if cosine:
         squares = 2 - 2 * unit_rows(x) @ unit_rows(rows).T
     else:
-        x, rows = x - rows[0], rows - rows[0]  # so that a common offset does not cancel
+        x, rows = x - rows[0], rows - rows[0]  # A shared offset would cost digits below.
         squares = (x * x).sum(1, keepdim=True) + (rows * rows).sum(1) - 2 * (x @ rows.T)
     nearest, indices = squares.topk(k, largest=False)
     dtype = result_dtype(torch.promote_types(queries.dtype, bank.dtype))
@@ -91,7 +92,8 @@ def _assign(points: Tensor, centroids: Tensor, _: Any) -> tuple[Tensor, Tensor]:
     return indices[:, 0], squares[:, 0]
 
 
-PLAIN: dict[str, Callable[..., Any]] = {
+# Each function takes the arguments of the registered operator of that name.
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     "scores": _scores,
     "generalised_entropy": _generalised_entropy,
     "task_confidence": _task_confidence,
@@ -106,24 +108,26 @@ _ARITHMETIC = {
 }
 
 
-def _widen(func: Any, args: Any) -> Any:
-    """The numbers that meet a float64 tensor, as tensors, if float32 cannot hold one of them."""
+def _keep_float64(func: Any, args: Any) -> Any:
+    """Returns a float64 operation's arguments, with its numbers as tensors if float32 is lossy."""
     if getattr(func, "__name__", "").strip("_") not in _ARITHMETIC or not args:
         return args
-    is_lost = any(type(value) is float and ctypes.c_float(value).value != value for value in args)
-    if not is_lost or getattr(args[0], "dtype", None) is not torch.float64:
+    loses_digits = any(
+        type(value) is float and ctypes.c_float(value).value != value for value in args
+    )
+    if not loses_digits or getattr(args[0], "dtype", None) is not torch.float64:
         return args
-    return [wide(v).to(args[0].device) if type(v) in (int, float) else v for v in args]
+    return [float64_constant(v).to(args[0].device) if type(v) in (int, float) else v for v in args]
 
 
 class PlainOperators(TorchFunctionMode):
-    """Inside it, each of our operators takes its plain form, and float64 keeps its constants."""
+    """Replaces each of our operators with its plain form, and keeps constants in float64."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator = getattr(func, "overloadpacket", func)
         library, _, name = getattr(operator, "_qualified_op_name", "").partition("::")
         if library != "ucl_fast":
-            return func(*_widen(func, args), **kwargs or {})
-        if name not in PLAIN:
+            return func(*_keep_float64(func, args), **kwargs or {})
+        if name not in _PLAIN_FORMS:
             raise ValueError(f"the operator {name} has no form in plain torch")
-        return PLAIN[name](*args, **kwargs or {})
+        return _PLAIN_FORMS[name](*args, **kwargs or {})
