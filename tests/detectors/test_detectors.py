@@ -1,3 +1,5 @@
+"""Tests what all detectors have in common."""
+
 import contextlib
 import copy
 import inspect
@@ -17,12 +19,10 @@ from helpers import (
     tensors,
     unfitted,
 )
-from scipy.spatial.distance import cdist
 from torch import nn
 
-import ucl_fast as uf
 from ucl_fast import detectors
-from ucl_fast.detectors import KNN, Mahalanobis, NearestMean, TaskConfidence, predict_together
+from ucl_fast.detectors import KNN, NearestMean, predict_together
 from ucl_fast.detectors.core.linear import linear_layer
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 
@@ -39,8 +39,9 @@ def test_no_detector_is_missing_from_the_shared_tests():
         return {kind}.union(*map(below, kind.__subclasses__()))
 
     ours = [kind for kind in below(detectors.Detector) if kind.__module__.startswith("ucl_fast.")]
+    ours = [kind for kind in ours if not kind.__module__.startswith("ucl_fast.detectors.core.")]
     public = {k.__name__ for k in ours if not inspect.isabstract(k) and k.__name__[0] != "_"}
-    assert public - {"FeatureMapsDetector"} == set(DETECTORS) <= set(detectors.__all__)
+    assert public == set(DETECTORS) <= set(detectors.__all__)
     assert {named.func.__name__ for named in NAMED_DETECTORS.values()} <= set(DETECTORS)
 
 
@@ -57,7 +58,7 @@ def test_the_model_is_left_as_it_was_found(shapes, name, mode):
     assert same_state(model.state_dict(), state) and modes == [m.training for m in model.modules()]
     assert [p.grad is not None for p in model.parameters()][-2:] == [False, True]
     assert (model.head.bias.grad == 1).all() and got.dtype == torch.float32
-    if mode == "autocast":  # the model itself then computes in bfloat16
+    if mode == "autocast":  # The model itself then computes in bfloat16.
         assert np.corrcoef(got.detach(), expected)[0, 1] > 0.9
     else:
         assert torch.equal(got, expected)
@@ -80,27 +81,6 @@ def test_every_backend_numpy_and_pickle(backend, shapes, name):
     assert_exact(got, expected.numpy(force=True))
 
 
-def test_singular_covariance(backend):
-    detector = Mahalanobis(None)
-    detector.fit_features(backend.tensor([[0, 0], [2, 0], [10, 0], [12, 0]]), [0, 0, 1, 1])
-    assert_exact(
-        detector.predict_features(backend.tensor([[1, 0], [3, 0], [6, 0]])), [0, 0.5, 25 / 8]
-    )
-
-
-def test_cosine_distances_with_zero_rows(backend):
-    rng = np.random.default_rng(0)
-    bank, queries, labels = rng.normal(size=(30, 5)), rng.normal(size=(4, 5)), np.arange(30) % 3 * 7
-    means = np.stack([bank[labels == label].mean(0) for label in (0, 7, 14)])
-    with_zero = backend.tensor(np.vstack([queries, np.zeros(5)]))
-    nearest = NearestMean(None).fit_features(backend.tensor(bank), labels)
-    assert_exact(nearest.predict_features(with_zero), [*cdist(queries, means, "cosine").min(1), 1])
-    knn = KNN(None, k=2, metric="cosine").fit_features(backend.tensor(bank), labels)
-    assert_exact(
-        knn.predict_features(with_zero), [*np.sort(cdist(queries, bank, "cosine"))[:, 1], 1]
-    )
-
-
 @pytest.mark.parametrize("name", [*FEATURES_DETECTORS, *HEAD_DETECTORS])
 def test_fitting_drops_unknown_rows_and_keeps_no_view(name):
     z = torch.randn(120, 4, generator=torch.Generator().manual_seed(0))
@@ -118,22 +98,13 @@ def test_fitting_drops_unknown_rows_and_keeps_no_view(name):
     torch.testing.assert_close(detector.predict_features(queries), expected, equal_nan=True)
 
 
-def test_task_confidence_reads_the_head_of_any_model(shapes):
-    model, (x, _) = Classifier().eval(), tensors(shapes, "test")
-    expected = -uf.task_confidence(model(x), model.head.weight.norm(dim=1), [4, 2])
-    chain = nn.Sequential(model.encoder, model.head)
-    torch.testing.assert_close(TaskConfidence(chain, head=chain[1], task_sizes=[4, 2])(x), expected)
-    with pytest.raises(ValueError, match="head is None"):
-        TaskConfidence(chain, task_sizes=[4, 2])(x)
-
-
 @pytest.mark.parametrize("mode", ["plain", "inference_mode"])
 @pytest.mark.parametrize("by_method", [False, True])
 @pytest.mark.parametrize("with_odin", [False, True])
 def test_several_detectors_share_one_forward_pass(shapes, by_method, with_odin, mode):
     model, (x, _) = Classifier(), tensors(shapes, "test")
     names = [name for name in DETECTORS if with_odin or name not in ("ODIN", "AdaSCALE")]
-    names.remove("RankFeat")  # whose backbone here is no part of the model
+    names.remove("RankFeat")  # Its backbone here is not part of the model.
     encoder = model.features if by_method else None
     all_of_them = {name: make_detector(name, model, shapes, encoder=encoder) for name in names}
     all_of_them["bright"] = lambda images: images.mean((1, 2, 3))
@@ -199,57 +170,3 @@ def test_a_part_that_is_called_with_keywords_is_called_by_itself():
         "energy": detectors.EnergyBased(lambda rows: part(rows, scale=3)),
     }
     assert predict_together(pair, x)["knn"].tolist() == [0, 0, 0]
-
-
-def test_relative_logit_by_hand():
-    logits = np.array([[8.0, 0, 0], [4, 1, 0], [0, 3, 0], [np.nan, 0, 0]])
-    detector = detectors.RelativeLogit(None).fit_logits(
-        logits, [0, 0, 1, -1]
-    )  # 6, 3, and 5 for none
-    assert detector.predict_logits(np.array([[4.0, 3, 0], [0, 0, 9]])).tolist() == [-1.5, -6.5]
-    with pytest.raises(ValueError, match="has 2 classes; expected 3"):
-        detector.predict_logits(logits[:, :2])
-
-
-def whitened_case():
-    rng = np.random.default_rng(0)
-    z, y, queries = rng.normal(1, size=(40, 5)), np.arange(40) % 4, rng.normal(1, size=(6, 5))
-    units, asked = (rows / np.linalg.norm(rows, axis=1, keepdims=True) for rows in (z, queries))
-    means = np.stack([units[y == c].mean(0) for c in range(4)])
-    scatter = (units - means[y]).T @ (units - means[y])
-    white = np.linalg.cholesky(np.linalg.inv(scatter + 0.3 * np.trace(scatter) / 5 * np.eye(5)))
-    return z, y, queries, units, asked, means, white
-
-
-def test_mean_and_neighbour_follows_its_formula(backend):
-    z, y, queries, units, asked, means, white = whitened_case()
-    seen = [(rows - means.mean(0)) @ white for rows in (asked, means, units)]
-    to_class, to_rows = (np.sort(cdist(seen[0], rows, "cosine")) for rows in seen[1:])
-    detector = detectors.MeanAndNeighbour(None, k=3).fit_features(backend.tensor(z), y)
-    scores = detector.predict_features(backend.tensor(queries)).cpu()
-    factor = np.linalg.norm(asked - means.mean(0), axis=1) ** 0.5
-    expected = (to_class[:, 0] + to_rows[:, :3].mean(1)) * factor
-    np.testing.assert_allclose(scores, expected, atol=1e-5)
-
-
-def test_local_contrast_follows_its_formula(backend):
-    z, y, queries, units, asked, means, white = whitened_case()
-    q, m, b = ((rows - means.mean(0)) @ white for rows in (asked, means, units))
-    fits = 1 - cdist(b, m, "cosine")[np.arange(40), y]
-    logs = [np.log(np.linalg.norm(rows, axis=1)) for rows in (q, b)]
-    level, length = (np.bincount(y, values) / 10 for values in (fits, logs[1]))
-    best = (1 - cdist(q, m, "cosine") - level / 4 - 0.4 * (logs[0][:, None] - length)).max(1)
-    distances = cdist(asked, units, "cosine")
-    near, weights = distances.argsort(1)[:, :7], np.sort(distances)[:, :7]
-    around = np.average(fits[near], axis=1, weights=weights[:, -1:] - weights)
-    detector = detectors.LocalContrast(None, k=7).fit_features(backend.tensor(z), y)
-    scores = detector.predict_features(backend.tensor(queries)).cpu()
-    np.testing.assert_allclose(scores, around / 2 - best + 0.3 * distances.min(1), atol=2e-5)
-
-
-def test_local_contrast_searches_some_rows_of_each_class():
-    y = torch.tensor([5] * 90 + [2] * 3 + [7] * 30)
-    z = torch.randn(123, 4, generator=torch.Generator().manual_seed(0))
-    few, every = (detectors.LocalContrast(None, max_rows=n).fit_features(z, y) for n in (30, 123))
-    assert y[torch.cdist(few.bank, every.bank).argmin(1)].tolist() == [2] * 3 + [5] * 10 + [7] * 10
-    assert torch.equal(few.offsets, every.offsets) and len(every.bank) == 123

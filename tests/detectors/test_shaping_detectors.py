@@ -1,9 +1,12 @@
+"""Tests what the detectors that change activations have in common."""
+
 import inspect
 
 import numpy as np
 import pytest
 import torch
 from helpers import same_state
+from shaping_cases import Net, images
 from torch import nn
 
 import ucl_fast as uf
@@ -23,32 +26,6 @@ CASES = [
     ("DICE", {"p": 0.7}),
     ("DICE", {"p": 0.0}),
 ]
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        with torch.random.fork_rng([]):
-            torch.manual_seed(0)
-            self.backbone = nn.Sequential(nn.Conv2d(3, 40, 3, stride=2), nn.ReLU())
-            self.fc = nn.Linear(40, 6)
-        self.pool = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten())
-
-    def maps(self, x):
-        return self.backbone(x)
-
-    def features(self, x):
-        return self.pool(self.maps(x))
-
-    def rest(self, maps):
-        return self.fc(self.pool(maps))
-
-    def forward(self, x):
-        return self.fc(self.features(x))
-
-
-def images(seed, n=30):
-    return 3 * torch.randn(n, 3, 9, 9, generator=torch.Generator().manual_seed(seed))
 
 
 def fitted(name, net, library=detectors, **options):
@@ -106,52 +83,6 @@ def test_by_name_on_features_and_from_a_saved_state(name):
     torch.testing.assert_close(scores, expected, equal_nan=True)
 
 
-def test_react_with_a_threshold_needs_no_fit_and_scores_each_pixel():
-    detector = detectors.ReAct(None, nn.Identity(), threshold=1.0)
-    scores = detector.predict_feature_maps(torch.tensor([[[[0.0, 5.0]]]]))
-    assert scores.tolist() == [[[0, -1]]]
-
-
-@pytest.mark.parametrize("size", [(12, 2, 2), (3, 4, 4)])
-@pytest.mark.parametrize("second", [0.1, 0.9, 0.999])
-def test_rankfeat_parts_close_singular_values(size, second):
-    noise = torch.randn(size[0], size[1] * size[2], generator=torch.Generator().manual_seed(0))
-    u, s, vh = torch.linalg.svd(noise.double(), full_matrices=False)
-    s = second ** torch.arange(len(s)).double()
-    maps, rest = ((u * values @ vh).view(1, *size) for values in (s, s * (s < 1)))
-    detector = detectors.RankFeat(None, nn.Identity())
-    torch.testing.assert_close(detector.shaped(maps), rest)
-    for scale in (1e-25, 1e25):
-        found = detector.shaped((maps * scale).float()).double() / scale
-        torch.testing.assert_close(found, rest, rtol=0, atol=1e-6 / (1 - second))
-    assert not detector.shaped(torch.zeros(1, *size)).any()
-
-
-@pytest.mark.parametrize("variant", ["adascale-a", "adascale-l"])
-def test_adascale_against_its_formulas(variant):
-    net = Net().double()
-
-    def measure(image):
-        image = image[None].double().requires_grad_()
-        slope = torch.autograd.grad(net(image).max(), image)[0].flatten()
-        step = 0.5 * slope.sign() * (slope.abs().argsort().argsort() < int(0.3 * len(slope)))
-        a, moved = net.features(image)[0], net.features(image + step.view(image.shape))[0]
-        order = a.argsort(descending=True)
-        return a, moved[order[:8]].relu().sum() + 10 * (moved - a)[order[:4]].abs().sum()
-
-    known, expected = torch.stack([measure(image)[1] for image in images(0)[1:]]), []
-    for a, shift in map(measure, images(1, 8)):
-        percentile = 0.6 + 0.35 * (known > shift).double().mean().item()
-        r = a.sum() / a.topk(40 - round(40 * percentile)).values.sum()
-        logits = net.fc(a * r.exp()) if variant == "adascale-a" else net.fc(a) * r**2
-        expected.append(-logits.logsumexp(0))
-    detector = AdaSCALE(net.features, net.fc, variant, (0.6, 0.95), k1=0.2, k2=0.1, o=0.3)
-    with torch.inference_mode():
-        scores = detector.fit([(images(0).double(), torch.arange(30) - 1)])(images(1, 8).double())
-    torch.testing.assert_close(scores, torch.stack(expected))
-    assert net.fc.weight.grad is None
-
-
 @pytest.mark.parametrize("way", ["methods", "no logits", "modules", "head and pool"])
 @pytest.mark.parametrize("with_adascale", [False, True])
 def test_all_share_one_pass(way, with_adascale):
@@ -162,7 +93,7 @@ def test_all_share_one_pass(way, with_adascale):
         encoder = nn.Sequential(net.backbone, net.pool)
         for name, detector in group.items():
             detector.encoder = net.backbone if name in ON_MAPS else encoder
-    elif way == "head and pool":  # functions, which no pass can be seen to call
+    elif way == "head and pool":  # Hooks cannot see a pass call these plain functions.
         features, layers = (lambda x: net.pool(net.backbone(x))), {"head": net.fc, "pool": net.pool}
         for name in names[len(ON_MAPS) :]:
             group[name].encoder = features

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import ucl_fast as uf
 from ucl_fast import detectors
 from ucl_fast.cli import main
-from ucl_fast.detectors.core.linear import recovered_head
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 
 NEED_A_HEAD = {name for name, made in NAMED_DETECTORS.items() if hasattr(made.func, "needs_head")}
@@ -26,9 +25,13 @@ def classifier():
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         encoder = nn.Sequential(
-            nn.Unflatten(1, (32, 1, 1)), nn.ConvTranspose2d(32, 20, 2), nn.Softplus(4),
-            nn.Dropout(), nn.AdaptiveAvgPool2d(1), nn.Flatten(),
-        ).eval()  # fmt: skip
+            nn.Unflatten(1, (32, 1, 1)),
+            nn.ConvTranspose2d(32, 20, 2),
+            nn.Softplus(4),
+            nn.Dropout(),
+            nn.AdaptiveAvgPool2d(1),
+            nn.Flatten(),
+        ).eval()
         head = nn.Linear(20, 4)
     with torch.no_grad():
         means = 3 * encoder(X).view(4, 40, 20).mean(1)
@@ -86,9 +89,11 @@ def test_a_held_out_class_loses_its_logit_its_weights_and_its_rows(noisy):
         rest.load_state_dict({name: values[kept] for name, values in head.state_dict().items()})
         less = nn.Sequential(encoder, rest)
         alone = (
-            detectors.MaxLogit(less), detectors.KNN(encoder, 10), detectors.fDBD(encoder, rest),
+            detectors.MaxLogit(less),
+            detectors.KNN(encoder, 10),
+            detectors.fDBD(encoder, rest),
             detectors.ODIN(less, eps=0.001, dtype=torch.float64),
-        )  # fmt: skip
+        )
         for name, detector in zip(names, alone, strict=True):
             detector.fit([(X[label != Y], Y[label != Y])])
             expected[name].append(auroc(detector, known[label != Y], known[label == Y]))
@@ -196,17 +201,6 @@ def test_the_command_on_a_learner_and_on_a_classifier(shapes, tmp_path, capsys, 
 def test_bad_input(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         uf.rank_detectors(*arguments, **options)
-
-
-def test_a_linear_layer_is_recovered_and_another_is_refused():
-    features = torch.cat([X + 100, torch.zeros(160, 1)], 1)  # far from zero, and one dead
-    weight = torch.cat([X[:3], torch.zeros(3, 1)], 1)
-    head = recovered_head(features, features @ weight.T + 2)
-    torch.testing.assert_close(head.weight, weight, atol=1e-3, rtol=0)
-    with pytest.raises(ValueError, match="not a linear function"):
-        recovered_head(X, nn.functional.normalize(X) @ X[:3].T)
-    with pytest.raises(ValueError, match="33 rows are too few"):
-        recovered_head(X[:33], X[:33, :3].square())
 
 
 def test_evaluate_recovers_the_last_layer_of_a_run(shapes, tmp_path):

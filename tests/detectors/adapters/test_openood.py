@@ -39,7 +39,7 @@ def test_classes_and_confidences(shapes, name, has_model):
     if name == "SHE":
         images, labels = answered(net, images)
     reference = make_detector(name, net, shapes)
-    on_own_part = has_model or name == "RankFeat"  # which reads more than the features
+    on_own_part = has_model or name == "RankFeat"  # RankFeat reads more than the features.
     adapter = detectors.as_openood(reference if on_own_part else unfitted(name, None, net.head))
     assert isinstance(adapter, BasePostprocessor) and adapter.APS_mode is False
     split = "val" if name in ("TemperatureScaling", "ReAct", "VRA", "AdaSCALE") else "train"

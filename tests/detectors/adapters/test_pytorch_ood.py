@@ -69,7 +69,8 @@ def test_where_pytorch_ood_is_wrong():
     certain = F.one_hot(torch.tensor([0]), 1000) * 100.0
     assert ours.Entropy.score(certain) < 1e-30 and theirs.Entropy.score(certain) > 1e-3
 
-    z = torch.randn(40, 60, generator=torch.Generator().manual_seed(0)) * 10  # a singular scatter
+    # The scatter matrix is singular.
+    z = torch.randn(40, 60, generator=torch.Generator().manual_seed(0)) * 10
     labels, queries = torch.arange(40) % 2, z.roll(1, 1)
     detector = ours.Mahalanobis(None).fit_features(z, labels)
     centred = queries.double()[:, None] - detector.mu
@@ -97,7 +98,8 @@ def test_inside_a_benchmark(shapes):
     def aurocs(library, names):
         model = Classifier().eval()
         chosen = [make_detector(name, model, shapes, library=library) for name in names]
-        chosen[names.index("ODIN")].temperature = 1  # at 1000, float32 ties decide the fourth place
+        # At a temperature of 1000, float32 ties would decide the fourth place.
+        chosen[names.index("ODIN")].temperature = 1
         rows = Shapes().evaluate(chosen, {"batch_size": 50})
         return {row["Detector"]: round(row["AUROC"], 4) for row in rows}
 
@@ -110,7 +112,8 @@ def test_inside_a_benchmark(shapes):
     [
         ("GEN", {"gamma": [0.1, 2], "M": [2, 10]}),
         ("KNN", {"k": [1, 90]}),
-        ("ODIN", {"eps": [0, 0.1], "temperature": [1, 10]}),  # at 1000, float32 scores tie
+        # At a temperature of 1000, float32 scores would tie.
+        ("ODIN", {"eps": [0, 0.1], "temperature": [1, 10]}),
         ("EnergyBased", {"t": [1, 9]}),
     ],
 )

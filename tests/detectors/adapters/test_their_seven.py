@@ -31,7 +31,7 @@ def test_inside_calibrate(shapes, name):
     train = DataLoader(TensorDataset(*tensors(shapes, "train")), 50)
     detector = SEVEN[name](Classifier().eval()).fit(train)
 
-    def seeded(call):  # for MCD's dropout
+    def seeded(call):  # The seed fixes MCD's dropout.
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
             return call()

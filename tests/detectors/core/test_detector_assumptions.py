@@ -176,7 +176,7 @@ def test_a_learner_refuses_a_detector_that_ranks_backwards():
     learner = blob_learner(method="distill", epochs=20)
     state = snapshot_of(learner).state
     x, novel = blobs(range(5), 20, seed=1)[0], blobs(range(10, 20), 10)[0]
-    with torch.no_grad():  # as a sigmoid loss leaves it: known rows push the other logits down
+    with torch.no_grad():  # As after a sigmoid loss, known rows push the other logits down.
         state.model.head.blocks[0] -= state.knowledge.features.mean(0)
     scores = (learner.model(torch.from_numpy(rows)).detach().mean(1).neg() for rows in (x, novel))
     assert uf.ood_metrics(*scores).auroc < 0.25

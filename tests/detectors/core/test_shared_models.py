@@ -26,7 +26,7 @@ def test_a_call_that_ends_first_leaves_the_model_in_evaluation_mode_for_another(
         entered[turn].set()
         assert (first_ended if turn else entered[1]).wait(60)
 
-    model.encoder[0].register_forward_pre_hook(hold)  # just before the batch norm
+    model.encoder[0].register_forward_pre_hook(hold)  # The hook runs just before the batch norm.
     detector = uf.detectors.MaxLogit((lambda x: model(x)) if as_function else model)
     with ThreadPoolExecutor(2) as pool:
         first = pool.submit(detector, x)
