@@ -168,7 +168,8 @@ def test_the_command_on_a_learner_and_on_a_classifier(shapes, tmp_path, capsys, 
     blob_learner().save("learner")
     assert main(["rank", "learner", "--folds", "2"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    assert "made anew" in printed and "now uses" in printed and "Left out fdbd" in printed
+    assert "made anew" in printed and "now uses" in printed
+    assert re.search(r"Left out (\w+, )*fdbd\b", printed)
     assert (tmp_path / "ranking.png").read_bytes().startswith(b"\x89PNG")
     np.savez("known.npz", x=X, y=Y), np.save("novel.npy", NOVEL)
     (tmp_path / "net.py").write_text("from torch import nn\ndef build(): return nn.Linear(32, 4)")
