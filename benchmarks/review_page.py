@@ -12,11 +12,27 @@ from torch import nn
 
 import ucl_fast as uf
 from ucl_fast.review.server import Server
-from ucl_fast.review.session import Desk
+from ucl_fast.review.session import ReviewSession
 
 # The page's speed does not depend on the features, so these are the cheapest.
 BACKBONE = nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten())
-IDLE = "body[aria-busy=false]"
+# The page itself reports when it is done. Playwright's own waits poll, at 20, 70, 170, 270 and
+# 770 ms, and so would round each time up to the next of those.
+WAIT_UNTIL_DRAWN = """async () => {
+  const isIdle = () => document.body.getAttribute("aria-busy") === "false";
+  await new Promise((resolve) => {
+    if (isIdle()) return resolve();
+    const observer = new MutationObserver(() => isIdle() && (observer.disconnect(), resolve()));
+    observer.observe(document.body, { attributes: true });
+  });
+  await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+}"""
+WAIT_FOR_IMAGES = """async () => {
+  const loading = [...document.querySelectorAll("#grid img[src]")].filter((i) => !i.complete);
+  if (!loading.length) return;
+  await Promise.allSettled(loading.map((image) => image.decode()));
+  await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+}"""
 SCROLL = """async (pixels) => {
   const grid = document.querySelector("#grid"), gaps = [], work = [];
   let last = await new Promise(requestAnimationFrame), began;
@@ -36,46 +52,57 @@ SCROLL = """async (pixels) => {
 }"""
 
 
-class Folder(uf.Workspace):
+class CheapWorkspace(uf.Workspace):
+    """Loads its learner with `BACKBONE`, which cannot be saved by name."""
+
     def load(self) -> uf.Learner:
         return uf.Learner.load(self.folder, backbone=BACKBONE)
 
 
-def one_group(workspace: Folder, images: str) -> None:
+def make_one_group(workspace: CheapWorkspace, images: str) -> None:
+    """Discovers in the images, and starts a draft that moves all of them to one group."""
     known = np.random.default_rng(0).integers(0, 256, (400, 32, 32, 3), dtype=np.uint8)
     workspace.learn(
         known, np.arange(400) % 2, backbone=BACKBONE, method="prototypes", image_size=32
     )
     workspace.discover(images)
-    desk, asked = Desk(workspace), {"action": "group", "name": "all"}
-    for key, place in dict(desk.view.board.places).items():
-        if place.kind != "known" and desk.view.board.count(key):
-            step = desk.step(desk.view.revision, asked | {"place": key})
-            asked = {"action": "move", "to": step.edits[0][1]}
+    session, request = ReviewSession(workspace), {"action": "group", "name": "all"}
+    for key, bucket in dict(session.state.view.buckets).items():
+        if bucket.kind != "known" and session.state.view.count_rows(key):
+            step = session.take_step(session.state.revision, request | {"bucket": key})
+            request = {"action": "move", "to": step.edits[0][1]}
 
 
-def timed(page: Page, what: str, *keys: str) -> None:
+def wait_until_shown(page: Page) -> None:
+    page.evaluate(WAIT_UNTIL_DRAWN)
+    page.evaluate(WAIT_FOR_IMAGES)
+
+
+def time_keys(page: Page, what: str, *keys: str) -> None:
+    """Prints the time from the first key, or with none from a reload, until the page shows it."""
     start = time.perf_counter()
     for key in keys:
         page.keyboard.press(key)
     if not keys:
         page.reload()
-    page.wait_for_selector(IDLE)
-    print(f"{what}: {time.perf_counter() - start:.2f} s")
+    page.evaluate(WAIT_UNTIL_DRAWN)
+    drawn = time.perf_counter() - start
+    page.evaluate(WAIT_FOR_IMAGES)
+    print(f"{what}: {drawn:.2f} s; {time.perf_counter() - start:.2f} s with the tiles' images")
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        one_group(workspace := Folder(folder), sys.argv[1])
+        make_one_group(workspace := CheapWorkspace(folder), sys.argv[1])
         threading.Thread(target=(server := Server(workspace)).run, daemon=True).start()
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--disable-gpu"]
         )
         page = browser.new_page(viewport={"width": 1360, "height": 780})
         page.goto(server.url)
-        page.wait_for_selector(IDLE)
+        wait_until_shown(page)
         print(page.inner_text("#about"), "Chromium", browser.version)
-        timed(page, "Open")
+        time_keys(page, "Open")
         page.uncheck("#stack")
         page.focus("#grid")
         for what, pixels in (("Scroll 20 pixels a frame", 20), ("Scroll through all", 0)):
@@ -84,12 +111,12 @@ def main() -> None:
                 f"{what}: median frame {np.median(gaps):.1f} ms, 95th percentile "
                 f"{np.percentile(gaps, 95):.1f}; median script {np.median(work):.1f}; {tiles} tiles"
             )
-        timed(page, "Select all", "Control+a")
-        timed(page, "Junk all", "j")
-        timed(page, "Undo", "Control+z")
-        page.click(".place")
-        page.wait_for_selector(IDLE)
-        timed(page, "Remove one", "Space", "r")
+        time_keys(page, "Select all", "Control+a")
+        time_keys(page, "Junk all", "j")
+        time_keys(page, "Undo", "Control+z")
+        page.click(".bucket")
+        wait_until_shown(page)
+        time_keys(page, "Remove one", "Space", "r")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,17 @@
-"""The review page's web server, for one person on this machine."""
+"""Serves the review page over HTTP, to one person on this machine."""
 
 import logging
 import re
 import secrets
 import socket
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ucl_fast.review import answers
-from ucl_fast.review.session import Desk, Outdated
-from ucl_fast.review.thumbnails import LARGE, SMALL
+from ucl_fast.review import responses
+from ucl_fast.review.session import OutdatedRevision, ReviewSession
+from ucl_fast.review.thumbnails import LARGE_SIDE, SMALL_SIDE
 from ucl_fast.workspace.workspace import Workspace
 
 try:
@@ -23,10 +24,14 @@ except ImportError:
     ) from None
 
 _STATIC = Path(__file__).with_name("static")
-_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-_TYPES |= {".svg": "image/svg+xml"}
-_LONGEST_REQUEST = 64 << 20  # about 3 million row ids
-_HEADERS = {
+_MIME_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+_MAX_REQUEST_BYTES = 64 << 20  # this fits about 3 million row ids
+_SECURITY_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
@@ -40,65 +45,74 @@ _HEADERS = {
 
 
 class Server:
-    """Listens on loopback from when it is made; `run` answers until the process is stopped.
+    """Listens on 127.0.0.1 from the moment that it is made.
 
     Args:
-        port: 0 takes a free one.
+        workspace: The folder to review. It must hold a learner and a discovery.
+        port: The port to listen on. With 0, a free one is chosen.
+
+    Attributes:
+        url: The page's address. It holds a token that is new each time, and acts as a password.
     """
 
     def __init__(self, workspace: Workspace, port: int = 0) -> None:
         token = secrets.token_urlsafe(24)
-        self._desk = Desk(workspace)
-        app = make_app(self._desk, token)
+        self._session = ReviewSession(workspace)
+        app = make_app(self._session, token)
         try:
             listener = socket.create_server(("127.0.0.1", port))
         except OSError as error:
             raise OSError(f"cannot listen on port {port}: {error.strerror}") from None
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/{token}/"
         self._server = waitress.create_server(
-            app, sockets=[listener], threads=6, max_request_body_size=_LONGEST_REQUEST
+            app, sockets=[listener], threads=6, max_request_body_size=_MAX_REQUEST_BYTES
         )
 
     def run(self) -> None:
         # A screen of thumbnails always queues, which waitress would warn of each time.
+        """Answers requests until it is interrupted, and then lets a change under way finish."""
         logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        # On a thread, since waitress's loop would swallow an error that a signal's handler raises.
+        # The loop gets its own thread, since it would swallow an error from a signal's handler.
         loop = threading.Thread(target=self._server.run, daemon=True)
         loop.start()
         try:
             loop.join()
         finally:
-            self._desk.wait()
+            self._session.wait_until_idle()
 
 
-def make_app(desk: Desk, token: str) -> flask.Flask:
-    """The token leads every path. A cookie would also go to this machine's other ports."""
+def make_app(session: ReviewSession, token: str) -> flask.Flask:
+    """Returns the application, which refuses a wrong token, `Host` or `Origin`.
+
+    The token starts every path. A cookie would also be sent to this machine's other ports.
+    """
     app = flask.Flask(__name__, static_folder=None)
-    app.register_blueprint(_routes(desk), url_prefix=f"/{token}")
+    app.register_blueprint(_make_routes(session), url_prefix=f"/{token}")
 
     @app.before_request
-    def check() -> None:
+    def check_caller() -> None:
         request = flask.request
         host, origin = request.headers.get("Host", ""), request.headers.get("Origin")
-        if not re.fullmatch(r"(127\.0\.0\.1|localhost)(:\d+)?", host):  # any port, for tunnels
+        # Any port is allowed, since an SSH tunnel may change it.
+        if not re.fullmatch(r"(127\.0\.0\.1|localhost)(:\d+)?", host):
             flask.abort(403, "the Host is not this machine")
         if origin != f"http://{host}" and (origin or request.method not in ("GET", "HEAD")):
             flask.abort(403, "the request's Origin is not this page")
-        given = request.path.removeprefix("/").partition("/")[0]
-        if not secrets.compare_digest(given.encode(errors="replace"), token.encode()):
+        claimed = request.path.removeprefix("/").partition("/")[0]
+        if not secrets.compare_digest(claimed.encode(errors="replace"), token.encode()):
             flask.abort(403, "the token is wrong; open the address that ucl-fast review printed")
 
     @app.after_request
-    def guard(response: flask.Response) -> flask.Response:
-        response.headers.update(_HEADERS)
+    def add_headers(response: flask.Response) -> flask.Response:
+        response.headers.update(_SECURITY_HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
     @app.errorhandler(Exception)
-    def explain(error: Exception) -> tuple[dict[str, Any], int]:
+    def report_error(error: Exception) -> tuple[dict[str, Any], int]:
         if isinstance(error, HTTPException):
             return {"error": error.description}, error.code or 500
-        if isinstance(error, Outdated):
+        if isinstance(error, OutdatedRevision):
             return {"error": "another tab or program changed this review first"}, 409
         if isinstance(error, ValueError | OSError | FloatingPointError):
             return {"error": str(error)}, 503 if isinstance(error, OSError) else 400
@@ -108,60 +122,64 @@ def make_app(desk: Desk, token: str) -> flask.Flask:
     return app
 
 
-def _routes(desk: Desk) -> flask.Blueprint:
-    routes, title = flask.Blueprint("review", __name__), desk.folder.resolve().name
-    files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _TYPES}
+def _make_routes(session: ReviewSession) -> flask.Blueprint:
+    """Returns the routes. An image is asked for by its row id, and never by a path."""
+    routes, title = flask.Blueprint("review", __name__), session.folder.resolve().name
+    files = {path.name: path for path in _STATIC.iterdir() if path.suffix in _MIME_TYPES}
 
-    def known(row: int) -> int:
-        if row not in desk.view.board.homes.known:
+    def check_row(row: int) -> int:
+        if row not in session.state.view.initial.row_ids:
             flask.abort(404, "the learner knows no such image")
         return row
 
     @routes.get("/")
     @routes.get("/static/<name>")
-    def static(name: str = "index.html") -> flask.Response:
+    def get_static(name: str = "index.html") -> flask.Response:
         if name not in files:
             flask.abort(404)
-        return flask.Response(files[name].read_bytes(), mimetype=_TYPES[files[name].suffix])
+        return flask.Response(files[name].read_bytes(), mimetype=_MIME_TYPES[files[name].suffix])
 
     @routes.get("/images/<int:row>")
-    def image(row: int) -> flask.Response:
-        side = LARGE if "large" in flask.request.args else SMALL
-        picture = desk.view.thumbnails.of(known(row), side)
+    def get_image(row: int) -> flask.Response:
+        side = LARGE_SIDE if "large" in flask.request.args else SMALL_SIDE
+        picture = session.state.thumbnails.render(check_row(row), side)
         cache = {} if picture.problem else {"Cache-Control": "private, max-age=3600"}
         return flask.Response(picture.content, mimetype=picture.mimetype, headers=cache)
 
     @routes.get("/api/overview")
-    def overview() -> dict[str, Any]:
-        return answers.overview(desk.refreshed(), title)
+    def get_overview() -> dict[str, Any]:
+        return responses.describe_review(session.refresh(), title)
 
-    @routes.get("/api/places/<key>")
-    def place(key: str) -> dict[str, Any]:
-        if key not in (view := desk.view).board.places:
+    @routes.get("/api/buckets/<key>")
+    def get_bucket(key: str) -> dict[str, Any]:
+        if key not in (state := session.state).view.buckets:
             flask.abort(404, "that group is gone")
-        return answers.rows_at(view, key)
+        return responses.describe_rows(state, key)
 
     @routes.get("/api/rows/<int:row>")
-    def about(row: int) -> dict[str, Any]:
-        return answers.about(desk.view, known(row))
+    def get_row(row: int) -> dict[str, Any]:
+        return responses.describe_row(session.state, check_row(row))
 
-    @routes.get("/api/taken")
-    def taken() -> dict[str, Any]:
-        return answers.shares(view := desk.view, desk.taken(view))
+    @routes.get("/api/overlaps")
+    def get_overlaps() -> dict[str, Any]:
+        state = session.state
+        return responses.describe_overlaps(state, session.estimate_overlaps(state))
 
-    @routes.post("/api/<any(step, undo, redo, apply, take_back, take_again, regroup):verb>")
-    def change(verb: str) -> dict[str, Any]:
-        if not isinstance(asked := flask.request.get_json(), dict):
+    @routes.post("/api/<any(step, undo, redo, apply, undo_change, redo_change, regroup):verb>")
+    def post_change(verb: str) -> dict[str, Any]:
+        if not isinstance(request := flask.request.get_json(), dict):
             raise ValueError("the request is not a JSON object")
-        revision = asked.get("revision")
-        if verb in ("apply", "take_back", "take_again"):
-            what = getattr(desk, verb)(revision)
-        elif verb == "regroup":
-            what = desk.regroup(revision, asked)
-        elif verb == "step":
-            what = desk.step(revision, asked).what
-        else:
-            what = (desk.undo(revision) if verb == "undo" else desk.redo(revision)).what
-        return {"what": what, "overview": answers.overview(desk.view, title)}
+        revision = request.get("revision")
+        changes: dict[str, Callable[[], str]] = {
+            "step": lambda: session.take_step(revision, request).what,
+            "undo": lambda: session.undo_step(revision).what,
+            "redo": lambda: session.redo_step(revision).what,
+            "apply": lambda: session.apply(revision),
+            "undo_change": lambda: session.undo_change(revision),
+            "redo_change": lambda: session.redo_change(revision),
+            "regroup": lambda: session.regroup(revision, request),
+        }
+        what = changes[verb]()
+        return {"what": what, "overview": responses.describe_review(session.state, title)}
 
     return routes

@@ -1,1 +1,1 @@
-"""A saved learner's folder, and the steps that a team takes on it."""
+"""Works on a saved learner's folder: its last discovery, the edits to it, and reports on it."""

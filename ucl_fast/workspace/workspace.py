@@ -1,57 +1,65 @@
-"""A saved learner's folder, and the steps that a team takes on it."""
+"""`Workspace` offers each command on a learner's folder as a method.
+
+A method here takes the folder's lock, loads the learner and saves it. The longer steps in between
+are in `discover`, `accept`, `predict` and `exchange`.
+"""
 
 import contextlib
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.images.decoding import Decoding
 from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.rows import Progress
-from ucl_fast.learner.access import catalogue_of, remember_batch, snapshot_of
 from ucl_fast.learner.evaluation import Evaluation
-from ucl_fast.learner.labels.reading import spelling_of
-from ucl_fast.learner.labels.spelling import Spelling
 from ucl_fast.learner.learner import LearnedTask, Learner
-from ucl_fast.learner.novelty import discover as discovering
 from ucl_fast.learner.novelty.discover import Discovery
-from ucl_fast.learner.novelty.drift import drift_marks
-from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Decisions, Explained
+from ucl_fast.learner.novelty.scoring import Decisions
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change
-from ucl_fast.learner.state.ledger import POOL
 from ucl_fast.ops.inputs import Array
 from ucl_fast.store.files import Bundle, differences, locked
-from ucl_fast.workspace import draft, listings
+from ucl_fast.workspace import draft
+from ucl_fast.workspace.accept import Accepted, accept_last_discovery, load_with_corrections
+from ucl_fast.workspace.discover import discover_and_write, regroup_and_write
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
-from ucl_fast.workspace.exchange import share as sharing
-from ucl_fast.workspace.exchange.annotations import Annotations
-from ucl_fast.workspace.exchange.apply import apply_annotations
-from ucl_fast.workspace.exchange.edits import MISSING
+from ucl_fast.workspace.exchange.correct import apply_annotations, check_not_of_last_discovery
+from ucl_fast.workspace.exchange.edits import check_missing_policy
 from ucl_fast.workspace.exchange.embeddings import write_embeddings
+from ucl_fast.workspace.exchange.listing import list_last_discovery, list_predictions
 from ucl_fast.workspace.exchange.open import open_annotations
-from ucl_fast.workspace.reports.spreadsheets import write_csv
+from ucl_fast.workspace.exchange.share import check_destination, write_shared_folder
+from ucl_fast.workspace.predict import explain_or_warn, write_predictions
 
 PathLike = str | os.PathLike[str]
-_DISCARD = "--discard-edits or discard_edits=True"
-
-
-class Accepted(NamedTuple):
-    learner: Learner
-    learned: LearnedTask
-    corrections: dict[int, int | str]
 
 
 class Workspace:
-    """What the commands do with a learner's folder. A change holds the folder's lock until saved.
+    """Does what the `ucl-fast` commands do, on a folder that holds a saved learner.
+
+    Each call loads the learner anew. A call that changes the folder holds its lock until the change
+    is saved, and raises `BlockingIOError` if another process has the lock. Only `learn`, `discover`
+    and `observe` can start in an empty folder; the other calls raise `FileNotFoundError` there.
 
     Args:
-        device: As for `Learner`.
+        folder: The learner's folder. It need not exist yet.
+        device: The device that the learner is loaded on, as for `Learner`.
+
+    Examples:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import ucl_fast as uf
+        >>> y = np.repeat([0, 1, 2, 3], 60)
+        >>> x = np.eye(16)[y] + np.random.default_rng(0).normal(0, 0.05, (240, 16))
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     workspace = uf.Workspace(folder)
+        ...     _ = workspace.learn(x[y < 3], y[y < 3])
+        ...     _, found = workspace.discover(x[y == 3])
+        ...     _ = workspace.accept(names={found.new_classes[0]: "owl"})
+        ...     workspace.load().names
+        {3: 'owl'}
     """
 
     def __init__(self, folder: PathLike, *, device: str | None = None) -> None:
@@ -59,10 +67,32 @@ class Workspace:
         self._files = DiscoveryFiles(self.folder)
 
     def holds_learner(self) -> bool:
+        """Checks the folder for a saved learner, without loading it.
+
+        Returns:
+            True if there is one.
+        """
         return Bundle(self.folder, "learner").exists()
 
     def load(self) -> Learner:
+        """Loads the saved learner. To have changes to it saved, use `editing`.
+
+        Returns:
+            The learner, on the workspace's device.
+        """
         return Learner.load(self.folder, device=self.device)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Learner]:
+        """Locks the folder for a `with` block, and saves the learner unless the block raises.
+
+        Yields:
+            The saved learner, for the block to change.
+        """
+        with self._locked():
+            learner = self.load()
+            yield learner
+            learner.save(self.folder)
 
     def learn(
         self,
@@ -73,13 +103,25 @@ class Workspace:
         progress: Progress | None = None,
         **settings: Any,
     ) -> tuple[Learner, LearnedTask]:
-        """`Learner.learn`, and a save. The first call makes the learner, from these `settings`.
+        """Calls `Learner.learn` and saves the learner. The first call creates the learner.
 
-        Its backbone is then "dinov2-small" by default, or none for embeddings.
+        Args:
+            images: The images or embeddings to learn.
+            labels: One class for each image, unless `images` has labels of its own.
+            n_classes: The number of classes to find in images that have no labels.
+            progress: Is called with the work done and the total.
+            **settings: The arguments of a new `Learner`. Its default backbone here is
+                "dinov2-small", or none for embeddings.
+
+        Returns:
+            The learner, and what it learned.
+
+        Raises:
+            FileExistsError: If the folder holds a learner with other settings than these.
         """
         source = open_source(images, labelled="train")
         with locked(self.folder):
-            learner = self._loaded_or_new(source, settings)
+            learner = self._load_or_create(source, settings)
             learned = learner.learn(source, labels, n_classes=n_classes, progress=progress)
             learner.save(self.folder)
         return learner, learned
@@ -93,70 +135,81 @@ class Workspace:
         settings: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> tuple[Learner, Discovery]:
-        """`Learner.discover` with these options. It writes discovery.html and discovery.csv.
+        """Calls `Learner.discover`, saves the result, and writes discovery.html and discovery.csv.
 
         If the last discovery was never accepted, its batch first joins the pool.
 
         Args:
-            discard_edits: Go on though the last discovery has edits that were never applied. Its
-                table is then kept as discovery.discarded.csv.
-            settings: For the learner that is made if the folder holds none, as in `learn`.
+            batch: The images or embeddings to search for new classes.
+            title: The heading of discovery.html.
+            discard_edits: Goes on even if the last discovery is unreadable, or has edits that were
+                never applied. An edited table is kept as discovery.discarded.csv, with a number if
+                that name is taken.
+            settings: The arguments of the learner that is created if the folder holds none, as in
+                `learn`. Its backbone must be frozen, or none.
+            **options: The options of `Learner.discover`.
+
+        Returns:
+            The learner, and the discovery.
+
+        Raises:
+            FileExistsError: If work would be lost without `discard_edits`, or the folder holds a
+                learner with other settings.
         """
         source = open_source(batch)
         with locked(self.folder):
-            learner = self._loaded_or_new(source, settings or {})
-            waiting, is_edited = self._last_state(learner, discard_edits)
-            if waiting:
-                remember_batch(learner, waiting)
-            found = learner.discover(source, **options)
-            drift = drift_marks(learner, found)
-            if waiting and np.isin(waiting.rows, found.rows).all():
-                learner = self.load()  # the same batch is searched again, so nothing would be lost
-            elif waiting or not self.holds_learner():
-                learner.save(self.folder)
-            self._publish(learner, found, source, title, drift, is_edited)
-        return learner, found
+            return discover_and_write(
+                self._files,
+                self._load_or_create(source, settings or {}),
+                source,
+                options,
+                title=title,
+                discard_edits=discard_edits,
+                is_saved=self.holds_learner(),
+                reload=self.load,
+            )
 
     def regroup(self, fineness: float, *, discard_edits: bool = False) -> tuple[Learner, Discovery]:
-        """`Learner.regroup` of the last discovery, which it replaces, with its page and its table.
+        """Replaces the last discovery, its page and its table with those of `Learner.regroup`.
 
         Args:
-            discard_edits: Go on though discovery.csv was changed, or the review page has work that
-                was never applied. The table is then kept as discovery.discarded.csv.
+            fineness: From -2 for coarser proposals to 2 for finer ones.
+            discard_edits: Goes on even if discovery.csv was changed, if only by a note, or the
+                review page has work that was never applied. A changed table is kept as
+                discovery.discarded.csv.
+
+        Returns:
+            The learner, and the new discovery.
+
+        Raises:
+            FileExistsError: If work would be lost without `discard_edits`.
+            ValueError: If the learner's classes have changed since the discovery.
         """
-        with self._held():
+        with self._locked():
             learner = self.load()
-            found = learner.regroup(self._files.load(), fineness)
-            self._check_draft(discard_edits)
-            if (is_edited := self._files.is_changed()) and not discard_edits:
-                raise FileExistsError(
-                    f"{self._files.table} was edited for the groups as they are; to set it aside "
-                    f"in a copy and group anew, pass {_DISCARD}"
-                )
-            drift = drift_marks(learner, found)
-            self._publish(learner, found, None, self._files.title(), drift, is_edited)
+            found = regroup_and_write(self._files, learner, fineness, discard_edits=discard_edits)
         return learner, found
 
     def last_discovery(self) -> Discovery:
-        """For `Learner.accept`. Its `corrections` are the edits to discovery.csv.
+        """Loads the last discovery, ready for `Learner.accept`.
 
-        They also leave out the images that an Apply on the review page has removed.
+        Returns:
+            The discovery. Its `corrections` hold the edits to discovery.csv, and leave out the
+                images that an Apply on the review page has removed.
+
+        Raises:
+            FileNotFoundError: If the folder holds no discovery.
+            ValueError: If an edit to discovery.csv cannot be honoured.
         """
-        found = self._files.load()
-        if removed := draft.removed_rows(self.folder, found):
-            labels = snapshot_of(self.load()).begun.ledger.labels_of(np.array(removed))
-            found.corrections.update(
-                dict.fromkeys(np.array(removed)[labels == POOL].tolist(), POOL)
-            )
-        if self._files.may_have_edits():
-            learner = self.load()
-            found.corrections.update(self._files.settled(found, learner))
-            found.corrections.update(self._files.waiting(found, learner).table)
-        return found
+        return load_with_corrections(self._files, self.load)
 
     def drift_marks(self) -> dict[int, str]:
-        """For each of the last proposals that may be known classes under new conditions: why."""
-        return self._files.drift()
+        """Reads which of the last proposals may be known classes under new conditions, like blur.
+
+        Returns:
+            The reason for each such proposal, by its id.
+        """
+        return self._files.read_drift_marks()
 
     def accept(
         self,
@@ -169,47 +222,60 @@ class Workspace:
         discard_edits: bool = False,
         progress: Progress | None = None,
     ) -> Accepted:
-        """`Learner.accept` of the last discovery with the edits to discovery.csv, as one change.
+        """Learns the last discovery with the edits to discovery.csv, as one change, and saves it.
 
-        It returns the learner, what it learned, and the corrections that it took.
+        It may be called again after more edits, and then applies only what has changed.
 
         Args:
+            classes: The proposals to learn. The default is all, or none after an Apply on the
+                review page.
             names: New names for proposed or known classes.
-            folders: What `share` wrote of this discovery, after a person has sorted it.
+            folders: The folders that `share` wrote of this discovery, once a person has sorted
+                them. Only a move is a correction.
             export: What Label Studio or FiftyOne exported of it, in place of `folders`.
-            missing: For a proposal's images that were deleted from the table or the folders, or
-                have no annotation in the export: "keep" learns them, and "leave-out" does not. The
-                default is an error.
-            discard_edits: Go on though the review page has work that was never applied.
+            missing: What to do with a proposal's images that were deleted from the table or the
+                folders, or have no annotation in the export: "keep" learns them, and "leave-out"
+                does not. The default is to raise.
+            discard_edits: Goes on even if the review page has work that was never applied.
+            progress: Is called with the work done and the total.
+
+        Returns:
+            A named tuple of the `learner`, what it `learned`, and the `corrections` by row id.
+
+        Raises:
+            FileExistsError: If the review page's work would be lost without `discard_edits`.
+            FileNotFoundError: If there is no discovery, or the shared folder is not found.
+            ValueError: If an edit cannot be honoured or contradicts another, the folders or the
+                export are of another discovery, or the learner has changed since the discovery.
         """
-        if missing not in (None, *MISSING):
-            raise ValueError(f"missing is {missing!r}; expected 'keep' or 'leave-out'")
+        check_missing_policy(missing)
         if folders is not None and export is not None:
             raise ValueError("both folders and an export were given; accept one, then the other")
-        origin = folders if export is None else export
-        with self._held():
-            learner, found = self.load(), self._files.load()
-            self._check_draft(discard_edits)
-            shared = None if origin is None else self._annotations(origin)
-            if shared and shared.manifest.token != found.token:
-                raise ValueError(
-                    f"{origin} does not show the last discovery; apply its changes with correct"
-                )
-            edits = self._files.waiting(found, learner, shared, missing)
-            corrections = self._files.settled(found, learner) | edits.together()
-            left = draft.left_to_accept(self.folder, found, classes)
-            corrections = left.rows | corrections
-            options = {"classes": left.classes, "corrections": corrections, "progress": progress}
-            named: dict[int | str, str] = {**left.names, **edits.names, **(names or {})}
-            learned = _accept_and_name(learner, found, named, options)
-            self._files.note_applied(found, learner, edits)
-            learner.save(self.folder)
-            if discard_edits:
-                draft.discard_steps(self.folder)
-        return Accepted(learner, learned, edits.together())
+        with self._locked():
+            return accept_last_discovery(
+                self._files,
+                self.load(),
+                classes=classes,
+                names=names or {},
+                annotated=folders if export is None else export,
+                missing=missing,
+                discard_edits=discard_edits,
+                progress=progress,
+            )
 
     def observe(self, batch: Inputs, **options: Any) -> tuple[Learner, Discovery]:
-        """`discover` with these options, and `accept` of all that it proposed."""
+        """Calls `discover`, learns all that it proposed, and saves the learner.
+
+        Args:
+            batch: The images or embeddings to search for new classes.
+            **options: The options of `Workspace.discover`.
+
+        Returns:
+            The learner, and the discovery that it accepted.
+
+        Raises:
+            FileExistsError: If `discover` refuses to replace the last discovery.
+        """
         with locked(self.folder):
             learner, found = self.discover(batch, **options)
             learner.accept(found)
@@ -217,37 +283,44 @@ class Workspace:
         return learner, found
 
     def reject(self, classes: Iterable[int], *, junk: bool = False) -> Learner:
-        """`Learner.reject` on the last discovery. Edits to it still wait for `accept`."""
+        """Calls `Learner.reject` on the last discovery and saves. Edits still wait for `accept`.
+
+        Args:
+            classes: The proposals that are not to be proposed again.
+            junk: Marks their images as junk.
+
+        Returns:
+            The learner.
+        """
         with self.editing() as learner:
             learner.reject(self._files.load(), classes, junk=junk)
         return learner
 
-    @contextlib.contextmanager
-    def editing(self) -> Iterator[Learner]:
-        """The learner, which is saved if the block ends well."""
-        with self._held():
-            learner = self.load()
-            yield learner
-            learner.save(self.folder)
-
     def undo(self, *, discard_edits: bool = False) -> Change:
-        """`Learner.undo`, and a save.
+        """Calls `Learner.undo` and saves the learner.
 
         Args:
-            discard_edits: Go on though the change is a review that a later discovery has replaced.
-                Its names and corrections are then lost.
+            discard_edits: Goes on even if the change is a review that a later discovery has
+                replaced. Its names and corrections are then lost.
+
+        Returns:
+            The change that was undone.
+
+        Raises:
+            FileExistsError: If a review would be lost without `discard_edits`.
         """
         with self.editing() as learner:
             change = learner.undo()
-            if not discard_edits and change.id in draft.replaced_reviews(self.folder):
-                raise FileExistsError(
-                    f"the last change, {change.what!r}, is a review that a later discovery has "
-                    f"replaced, so its names and corrections would be lost; pass {_DISCARD}"
-                )
+            if not discard_edits:
+                draft.check_can_be_restored(self.folder, change)
         return change
 
     def clear_history(self) -> int:
-        """Erases what only `undo` needed, removed rows included. Returns how many changes went."""
+        """Erases from the folder what only `undo` needed, removed rows included.
+
+        Returns:
+            The number of changes that can no longer be undone.
+        """
         with self.editing() as learner:
             count = len(learner.history)
             learner.clear_history()
@@ -261,13 +334,25 @@ class Workspace:
         accept: float = 0.95,
         progress: Progress | None = None,
     ) -> Decisions:
-        """`Learner.decide`, also written as a CSV. With no threshold, `is_novel` is None."""
+        """Does what `Learner.decide` does, and also writes the result as a CSV table.
+
+        Args:
+            images: The images or embeddings to classify.
+            out: The file to write.
+            accept: The share of known images that the novelty threshold lets through.
+            progress: Is called with the work done and the total.
+
+        Returns:
+            The decisions. If the learner has no threshold, it warns, and `is_novel` is None.
+
+        Raises:
+            ValueError: If the learner knows no class, or `out` is the last discovery's table.
+        """
         if (path := Path(out).expanduser()).resolve() == self._files.table.resolve():
             raise ValueError(f"{out} is the last discovery's table; choose another file")
-        learner, source = self._with_classes("predict"), open_source(images)
-        explained = _explained(learner, source, accept, progress)
-        entries = listings.prediction_entries(explained, source)
-        write_csv(path, listings.prediction_table(entries, spelling_of(catalogue_of(learner))))
+        learner, source = self._load_with_classes("predict"), open_source(images)
+        explained = explain_or_warn(learner, source, accept, progress)
+        write_predictions(path, learner, explained, source)
         return Decisions(explained.labels, explained.scores, explained.is_novel)
 
     def share(
@@ -280,66 +365,102 @@ class Workspace:
         accept: float = 0.95,
         progress: Progress | None = None,
     ) -> int:
-        """Writes the last discovery, or predictions for `images`, and returns how many images.
+        """Writes images with their classes, for a person to correct in another tool.
+
+        `accept` reads a corrected discovery back, and `correct` reads corrected predictions.
 
         Args:
-            out: A new or empty folder.
+            out: A new or empty folder. It is written whole or not at all.
+            images: The image files to share with their predictions. The default is to share the
+                last discovery.
             format: "folders", "label-studio" or "fiftyone".
             link: Makes symbolic links in place of copies. For a tool, an image that browsers do
                 not show is converted all the same.
+            accept: The share of known images that the novelty threshold lets through.
+            progress: Is called with the work done and the total.
+
+        Returns:
+            The number of images.
+
+        Raises:
+            FileExistsError: If `out` exists and is not an empty folder.
+            FileNotFoundError: If an image has no file.
+            ValueError: If the format is unknown, the learner has changed since the discovery, or
+                it knows no class to predict.
         """
-        sharing.check_destination(path := Path(out).expanduser(), format)
-        learner = self.load() if images is None else self._with_classes("predict")
-        known, names = [*dict.fromkeys(learner.classes)], learner.names
+        check_destination(path := Path(out).expanduser(), format)
         if images is None:
-            found = self._files.load()
-            if not discovering.is_current(found, snapshot_of(learner).begun):
-                raise ValueError("the learner has changed since the last discovery; discover again")
-            entries = listings.discovery_entries(found, self.folder)
-            listing = listings.Listing(entries, known, names, found.new_classes, found.token)
+            learner = self.load()
+            listing = list_last_discovery(self._files, learner)
         else:
-            source = open_source(images)
-            explained = _explained(learner, source, accept, progress)
-            entries, progress = listings.prediction_entries(explained, source), None
-            novel_apart = [e._replace(label=-1) if e.is_novel else e for e in entries]
-            listing = listings.Listing(novel_apart, known, names)
-        how = snapshot_of(learner).begun.framing or Decoding()
-        sharing.write_listing(path, listing, format, how=how, link=link, progress=progress)
-        return len(entries)
+            learner, source = self._load_with_classes("predict"), open_source(images)
+            explained = explain_or_warn(learner, source, accept, progress)
+            listing = list_predictions(learner, explained, source)
+            progress = None  # it has reached its total already
+        write_shared_folder(path, listing, format, learner, link=link, progress=progress)
+        return len(listing.entries)
 
     def correct(
         self, folders: PathLike, *, progress: Progress | None = None
     ) -> tuple[Learner, dict[str, int | str]]:
-        """Learns the shared images that a person gave another class, as one change.
+        """Learns the shared images that a person gave another class, as one change, and saves it.
 
-        It returns the learner, and the new label of each such file.
+        It reads shared predictions, or a discovery that has since been replaced. It learns the
+        original file, and the shared copy only if the original has gone or changed.
 
         Args:
-            folders: What `share` wrote, once it is sorted; or what Label Studio or FiftyOne
-                exported of it.
+            folders: The folders that `share` wrote, once they are sorted; or what Label Studio or
+                FiftyOne exported of them.
+            progress: Is called with the work done and the total.
+
+        Returns:
+            The learner, and the new label of each corrected file.
+
+        Raises:
+            FileNotFoundError: If the folder that `share` wrote is not found.
+            ValueError: If an annotation cannot be honoured, or the images are those of the last
+                discovery, which `accept` reads.
         """
-        shared = self._annotations(folders)
+        annotations = open_annotations(Path(folders).expanduser(), self.folder)
         with self.editing() as learner:
-            if (token := shared.manifest.token) and Bundle(self.folder, "discovery").exists():
-                found, state = self._files.load(), snapshot_of(learner).begun
-                if token == found.token and discovering.is_current(found, state):
-                    raise ValueError(f"{folders} shows the last discovery; use accept --from")
-            return learner, apply_annotations(learner, shared, progress)
+            check_not_of_last_discovery(annotations, self._files, learner)
+            return learner, apply_annotations(learner, annotations, progress)
 
     def embed(self, images: Inputs, out: PathLike, *, progress: Progress | None = None) -> Array:
-        """`Learner.embed`, also written as an .npz: `x`, and any `files` and labels `y`."""
+        """Calls `Learner.embed`, and also writes the result as a file that `learn` reads.
+
+        Args:
+            images: The images to embed.
+            out: The .npz file to write. It holds `x`, and any `files` and labels `y`.
+            progress: Is called with the work done and the total.
+
+        Returns:
+            The embeddings, one row for each image.
+        """
         source = open_source(images, labelled="train")
         return write_embeddings(Path(out).expanduser(), self.load(), source, progress)
 
     def evaluate(
         self, images: Inputs, out: PathLike, labels: Array | None = None, **options: Any
     ) -> tuple[Learner, Evaluation]:
-        """`Learner.evaluate` with these options, also written as a page."""
-        from ucl_fast.workspace.reports.evaluation_page import (
-            write_evaluation,  # matplotlib is slow to load
-        )
+        """Calls `Learner.evaluate`, and also writes the result as an HTML page.
 
-        learner, source = self._with_classes("evaluate"), open_source(images, labelled="test")
+        Args:
+            images: The images or embeddings to evaluate on.
+            out: The file to write.
+            labels: One class for each image, unless `images` has labels of its own.
+            **options: The options of `Learner.evaluate`.
+
+        Returns:
+            The learner, and the evaluation.
+
+        Raises:
+            ValueError: If the learner knows no class.
+        """
+        # This import is late because matplotlib is slow to load.
+        from ucl_fast.workspace.reports.evaluation_page import write_evaluation
+
+        learner, source = self._load_with_classes("evaluate"), open_source(images, labelled="test")
         evaluation = learner.evaluate(source, labels, **options)
         write_evaluation(Path(out).expanduser(), evaluation, learner, source)
         return learner, evaluation
@@ -347,30 +468,41 @@ class Workspace:
     def rebuild(
         self, out: PathLike, *, progress: Progress | None = None, **settings: Any
     ) -> Learner:
-        """`Learner.rebuilt` with these settings, saved in the folder `out`."""
-        learner = self._with_classes("rebuild")
-        with locked(path := Path(out).expanduser()):
-            if Bundle(path, "learner").exists():
-                raise FileExistsError(f"{path} holds a learner; choose another folder")
+        """Calls `Learner.rebuilt`, and saves the new learner in another folder.
+
+        Args:
+            out: The new learner's folder.
+            progress: Is called with the work done and the total.
+            **settings: The settings that the new learner has in place of this one's.
+
+        Returns:
+            The new learner.
+
+        Raises:
+            FileExistsError: If `out` holds a learner.
+            ValueError: If the learner knows no class.
+        """
+        learner, target = self._load_with_classes("rebuild"), Workspace(out)
+        with locked(target.folder):
+            if target.holds_learner():
+                raise FileExistsError(f"{target.folder} holds a learner; choose another folder")
             rebuilt = learner.rebuilt(progress=progress, **settings)
-            rebuilt.save(path)
+            rebuilt.save(target.folder)
         return rebuilt
 
-    def _annotations(self, origin: PathLike) -> Annotations:
-        return open_annotations(Path(origin).expanduser(), self.folder)
-
-    def _loaded_or_new(self, source: Source, settings: Mapping[str, Any]) -> Learner:
+    def _load_or_create(self, source: Source, settings: Mapping[str, Any]) -> Learner:
+        """Returns the saved learner, which must have these settings, or else a new one."""
         if not self.holds_learner():
-            usual: dict[str, Any] = {
-                "backbone": None if source.holds_embeddings() else "dinov2-small"
-            }
-            return Learner(**usual | dict(settings), device=self.device)
+            backbone = None if source.holds_embeddings() else "dinov2-small"
+            arguments: dict[str, Any] = {"backbone": backbone, **settings}
+            return Learner(**arguments, device=self.device)
         learner = self.load()
-        if other := differences(settings, {key: learner.config.get(key) for key in settings}):
-            raise FileExistsError(f"{self.folder} holds a learner with another {other}")
+        if differing := differences(settings, {key: learner.config.get(key) for key in settings}):
+            raise FileExistsError(f"{self.folder} holds a learner with another {differing}")
         return learner
 
-    def _with_classes(self, verb: str) -> Learner:
+    def _load_with_classes(self, verb: str) -> Learner:
+        """Loads a learner that must know a class. `verb` names the call in the error."""
         if not (learner := self.load()).classes:
             raise ValueError(
                 f"the learner in {self.folder} knows no class yet, so there is none to {verb}; "
@@ -378,79 +510,6 @@ class Workspace:
             )
         return learner
 
-    def _publish(
-        self,
-        learner: Learner,
-        found: Discovery,
-        source: Source | None,
-        title: str,
-        drift: Mapping[int, str],
-        keeps_table: bool,
-    ) -> None:
-        """Makes this the last discovery."""
-        if keeps_table:
-            self._files.set_table_aside()
-        self._files.write(found, learner, source, drift, title)
-        draft.discard(self.folder)
-
-    def _last_state(self, learner: Learner, discard_edits: bool) -> tuple[Discovery | None, bool]:
-        """Returns the last discovery if its batch is not in the pool, and whether it has edits."""
-        self._check_draft(discard_edits)
-        waiting, problem, remedy = None, "", "accept them first, or pass"
-        found = None
-        try:
-            found = self._files.load()
-            waiting = found if self._files.is_unremembered(found, learner) else None
-            if not discovering.is_current(found, snapshot_of(learner).begun):
-                remedy = "the learner has changed since, so to set them aside in a copy, pass"
-            if count := self._files.count_unapplied(found, learner):
-                problem = f"{self._files.table} has edits that were never applied ({count})"
-        except (ValueError, FileNotFoundError) as error:
-            if found is None and Bundle(self.folder, "discovery").exists() and not discard_edits:
-                raise FileExistsError(
-                    f"the last discovery cannot be read, so its batch cannot join the pool ({error}"
-                    f"); to go on without it, pass {_DISCARD}"
-                ) from None
-            if self._files.table.exists() and self._files.may_have_edits():
-                problem = f"{self._files.table} may have edits that were never applied ({error})"
-        if problem and not discard_edits:
-            raise FileExistsError(f"{problem}; {remedy} {_DISCARD}")
-        return waiting, bool(problem)
-
-    def _check_draft(self, discard_edits: bool) -> None:
-        if not discard_edits and draft.has_edits(self.folder):
-            raise FileExistsError(
-                f"the review page has work on the last discovery that was never applied; finish it "
-                f"with ucl-fast review, or pass {_DISCARD}"
-            )
-
-    def _held(self) -> contextlib.AbstractContextManager[None]:
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        """Locks the folder, or raises if it holds no learner, so that no empty folder is made."""
         return locked(storage.learner_bundle(self.folder).folder)
-
-
-def _explained(
-    learner: Learner, images: Inputs, accept: float, progress: Progress | None
-) -> Explained:
-    explained = learner.explain(images, accept=accept, progress=progress)
-    if explained.is_novel is None:
-        warnings.warn(f"{NO_THRESHOLD}; so the decisions are left empty", stacklevel=3)
-    return explained
-
-
-def _accept_and_name(
-    learner: Learner, found: Discovery, names: Mapping[int | str, str], options: Mapping[str, Any]
-) -> LearnedTask:
-    ids = {*learner.classes, *found.new_classes}
-    spelling = Spelling(ids, learner.names)
-    named = {
-        spelling.read_argument(label) if isinstance(label, str) else label: name
-        for label, name in names.items()
-    }
-    proposed = {i: named.pop(i) for i in ids - {*learner.classes} if i in named}
-    if not named:
-        return learner.accept(found, names=proposed, **options)
-    with learner.one_change("accept, and rename"):
-        learned = learner.accept(found, names=proposed, **options)
-        for label, name in named.items():
-            learner.rename(label, name)
-    return learned

@@ -1,4 +1,4 @@
-// Calls to the server. Paths are relative, so each carries the token.
+// Calls the server. The paths are relative to the page's, so each carries the token.
 
 async function call(path, options) {
   let response;
@@ -7,9 +7,9 @@ async function call(path, options) {
   } catch {
     throw new Error("the server does not answer. The earlier steps are saved: run ucl-fast review again");
   }
-  const answer = await response.json().catch(() => ({ error: response.statusText }));
-  if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
-  return answer;
+  const body = await response.json().catch(() => ({ error: response.statusText }));
+  if (!response.ok) throw Object.assign(new Error(body.error), { status: response.status });
+  return body;
 }
 
 export const get = (path) => call(path);

@@ -1,8 +1,9 @@
-// The dialogs. Each resolves to its answer, or to a false value if it is dismissed.
+// Shows the dialogs. Each one resolves to its answer, or to a false value if it is dismissed.
 
-import { $, counted, isGroup, make, percent } from "./dom.js";
+import { $, formatCount, isGroup, make, formatPercent } from "./dom.js";
 import { playHeldKeys } from "./typeahead.js";
 
+/** Opens a modal dialog. `wire` sets up its handlers, and gets the function that ends it with an answer. */
 function open(dialog, wire) {
   return new Promise((resolve) => {
     const end = (answer) => {
@@ -16,19 +17,20 @@ function open(dialog, wire) {
   });
 }
 
+/** Asks a question. `yes` is the text of the confirming button; with none, the dialog can only be closed. */
 function ask(title, body, yes, { focus = "#yes", wire } = {}) {
   $("#question-title").textContent = title;
   $("#question-body").replaceChildren(...body.filter(Boolean));
   Object.assign($("#yes"), { textContent: yes ?? "", hidden: !yes });
   return open($("#question"), (end) => {
     $("#no").onclick = () => end(false);
-    $("#yes").onclick = ({ detail }) => detail > 1 || end(true); // not a double click on the dialog before
+    $("#yes").onclick = ({ detail }) => detail > 1 || end(true); // A double click was meant for the dialog before.
     $(yes ? focus : "#no").focus();
     wire?.(end);
   });
 }
 
-/** One of the places as {to}, or a new group as {name}. With `prefersNew`, only a whole name finds a place first. */
+/** Resolves to a bucket as {to}, or a new group as {name}. With `prefersNew`, only a whole name ranks a bucket first. */
 export function pickTarget(title, targets, typed, prefersNew) {
   const query = Object.assign($("#query"), { value: typed });
   $("#picker-title").textContent = title;
@@ -43,14 +45,14 @@ export function pickTarget(title, targets, typed, prefersNew) {
     query.oninput = () => {
       const name = query.value.trim();
       const lower = name.toLowerCase();
-      const rank = ({ shown }) => (shown === name ? -2 : shown.toLowerCase() === lower ? -1 : shown.toLowerCase().startsWith(lower) ? 0 : 1);
-      const matches = targets.filter(({ shown }) => shown.toLowerCase().includes(lower)).sort((a, b) => rank(a) - rank(b));
-      options = matches.map((place) => ({
-        text: place.shown,
-        note: isGroup(place) ? `group of ${counted(place.count)}` : "known class",
-        answer: { to: place.key },
+      const rank = ({ displayName }) => (displayName === name ? -2 : displayName.toLowerCase() === lower ? -1 : displayName.toLowerCase().startsWith(lower) ? 0 : 1);
+      const matches = targets.filter(({ displayName }) => displayName.toLowerCase().includes(lower)).sort((a, b) => rank(a) - rank(b));
+      options = matches.map((bucket) => ({
+        text: bucket.displayName,
+        note: isGroup(bucket) ? `group of ${formatCount(bucket.count)}` : "known class",
+        answer: { to: bucket.key },
       }));
-      if (name && !matches.some((place) => rank(place) < 0)) options[prefersNew ? "unshift" : "push"]({ text: name, note: "new class", answer: { name } });
+      if (name && !matches.some((bucket) => rank(bucket) < 0)) options[prefersNew ? "unshift" : "push"]({ text: name, note: "new class", answer: { name } });
       $("#options").replaceChildren(...options.map(({ text, note, answer }, index) =>
         make("div", { id: `option-${index}`, role: "option", onclick: () => end(answer) },
           make("span", {}, text), make("span", { className: "soft" }, note))));
@@ -68,8 +70,9 @@ export function pickTarget(title, targets, typed, prefersNew) {
   });
 }
 
-export async function askParts(place) {
-  const parts = make("input", { id: "parts", type: "number", min: 2, max: Math.min(20, place.count), value: 2, required: true });
+/** Resolves to the number of parts to split a bucket into. */
+export async function askParts(bucket) {
+  const parts = make("input", { id: "parts", type: "number", min: 2, max: Math.min(20, bucket.count), value: 2, required: true });
   const body = [
     make("label", {}, "Parts", parts),
     make("p", { className: "soft" }, "Images that look alike stay together. To choose yourself, select some and split them off."),
@@ -83,21 +86,21 @@ export async function askParts(place) {
     };
     parts.select();
   };
-  return (await ask(`Split ${place.shown}`, body, "Split", { focus: "#parts", wire })) && parts.valueAsNumber;
+  return (await ask(`Split ${bucket.displayName}`, body, "Split", { focus: "#parts", wire })) && parts.valueAsNumber;
 }
 
-/** True to apply, or the key of a place that needs a look first. `taken` is a promise, or null with no known class. */
-export function confirmApply({ plan, problems, isPending }, places, taken) {
+/** Resolves to true to apply, or to the key of a bucket with a problem. `overlaps` is a promise, or null if no class is known. */
+export function confirmApply({ plan, problems, isPending }, buckets, overlaps) {
   const items = plan.map(([key, text]) => {
-    const { drift, verdict } = places.get(key);
+    const { drift, verdict } = buckets.get(key);
     return make("li", {}, text, drift && verdict === "learn" && make("small", { className: "warn" }, `Possible drift. ${drift}`));
   });
-  const status = taken && make("p", { className: "soft" }, "Working out what this would take from the known classes…");
-  taken?.then((shares) => {
+  const status = overlaps && make("p", { className: "soft" }, "Working out what this would take from the known classes…");
+  overlaps?.then((shares) => {
     for (const [key, parts] of Object.entries(shares)) {
-      const text = parts.map(({ title, share }) => `${percent(share)} of ${title}`).join(", ");
+      const text = parts.map(({ title, share }) => `${formatPercent(share)} of ${title}`).join(", ");
       const className = parts[0]?.share >= 0.1 ? "warn" : "";
-      items[plan.findIndex(([own]) => own === key)]?.append(make("small", { className }, `Takes ${text || "nothing from the known classes"}`));
+      items[plan.findIndex(([planned]) => planned === key)]?.append(make("small", { className }, `Takes ${text || "nothing from the known classes"}`));
     }
     status.remove();
   }, (error) => (status.textContent = `No preview: ${error.message}`));
@@ -112,17 +115,17 @@ export function confirmApply({ plan, problems, isPending }, places, taken) {
   return ask("Apply to the learner", body, problems.length ? null : "Apply", { wire });
 }
 
-/** True to group anew, though a person has worked on the groups as they are. */
-export function confirmRegroup({ steps, hasWork, spare }) {
+/** Resolves to true to regroup, and so discard the work on the present groups. */
+export function confirmRegroup({ steps, hasWork, tableBackup }) {
   const body = [
     hasWork && make("p", { className: "warning" }, "The draft belongs to the groups as they are, and would be discarded. Undo cannot bring it back."),
     hasWork && make("ul", {}, ...steps.map((what) => make("li", {}, what))),
-    spare && make("p", { className: "warning" }, `The edits to discovery.csv would no longer count. That table would be kept as ${spare}.`),
+    tableBackup && make("p", { className: "warning" }, `The edits to discovery.csv would no longer count. That table would be kept as ${tableBackup}.`),
   ];
   return ask("Discard your work, and group anew?", body, "Discard and regroup", { focus: "#no" });
 }
 
-/** True to undo the learner's last change, or "redo" for the one that was undone. */
+/** Resolves to true to undo the learner's last change, or to "redo" to redo the one that was undone. */
 export function showHistory({ steps, history, changeToRedo }) {
   const redo = make("button", {}, "Redo");
   const list = (items, whenEmpty) => (items.length ? make("ul", {}, ...items.reverse()) : make("p", { className: "soft" }, whenEmpty));
@@ -137,12 +140,12 @@ export function showHistory({ steps, history, changeToRedo }) {
   return ask("History", body, history.length ? "Undo the learner's last change…" : null, { focus: "#no", wire });
 }
 
-/** True to undo the change that it names. */
-export function confirmUndo({ history, undoLoses }) {
+/** Names the learner's last change, and resolves to true to undo it. */
+export function confirmUndo({ history, undoWarning }) {
   const { what, time } = history.at(-1);
   const body = [
     make("ul", {}, make("li", {}, what, make("small", {}, new Date(time).toLocaleString()))),
-    make("p", { className: undoLoses ? "warning" : "" }, undoLoses ?? "The discovery comes back as it was before that."),
+    make("p", { className: undoWarning ? "warning" : "" }, undoWarning ?? "The discovery comes back as it was before that."),
     make("p", { className: "soft" }, "History can redo it, until you take another step or stop the server."),
   ];
   return ask("Undo this change to the learner?", body, "Undo it", { focus: "#no" });
@@ -170,7 +173,7 @@ export function showKeys() {
   return ask("Keys", [make("div", { className: "keys" }, ...cells)]);
 }
 
-/** Keeps the page still until the promise ends. */
+/** Blocks the page with a progress dialog until the promise settles. */
 export async function whileWorking(text, promise) {
   const dialog = $("#working");
   dialog.firstChild.textContent = text;

@@ -1,4 +1,4 @@
-// A grid of tiles that has elements only for those in view.
+// Lays out image tiles in a scrolling grid. Only the tiles in view have elements.
 
 import { make } from "./dom.js";
 
@@ -6,26 +6,34 @@ const GAP = 8;
 const EDGE = 14;
 const SPARE_LINES = 2;
 const SETTLE_MS = 80;
-const TALLEST = 16e6; // pixels: Firefox lays out nothing much taller
+const TALLEST = 16e6; // Firefox lays out nothing much taller than so many pixels.
 
-/** One tile for each row, or for each row with its near-copies. */
-export function tilesOf({ rows, copies, moved }, stacked) {
-  const tiles = new Map();
-  for (let place = 0; place < rows.length; place++) {
-    const row = rows[place];
-    const key = (stacked && copies[row]) || row;
-    if (!tiles.has(key)) tiles.set(key, { rows: [], moved: false });
-    const tile = tiles.get(key);
-    tile.rows.push(row);
-    tile.moved ||= moved[0] <= place && place < moved[1];
-  }
-  return [...tiles.values()];
+/** Returns a tile for each row of a listing. If `stacked`, a row shares one tile with its near-copies. */
+export function makeTiles({ rows, copies, moved }, stacked) {
+  const stackOf = new Map(stacked ? Object.entries(copies) : []);
+  for (const original of [...stackOf.values()]) if (!stackOf.has(original)) stackOf.set(original, original);
+  const stacks = new Map();
+  const tiles = [];
+  rows.forEach((row, index) => {
+    const isMoved = moved[0] <= index && index < moved[1];
+    const stackKey = stackOf.get(row);
+    const stack = stacks.get(stackKey);
+    if (stack) {
+      stack.rows.push(row);
+      stack.moved ||= isMoved;
+    } else {
+      tiles.push({ rows: [row], moved: isMoved });
+      if (stackKey) stacks.set(stackKey, tiles.at(-1));
+    }
+  });
+  return tiles;
 }
 
 export class Grid {
   tiles = [];
-  /** Called with each tile's element and index when it is drawn. */
+  /** This hook is called with each tile's element and index when the tile is drawn. */
   decorate = () => {};
+  /** This maps the index of each tile in view to its element. */
   #shown = new Map();
   #lastTop = 0;
   #timer;
@@ -46,6 +54,7 @@ export class Grid {
     this.#drawAnew();
   }
 
+  /** Sets the tiles' size, and keeps about the same tiles in view. */
   resize(size) {
     const lines = this.element.scrollTop / this.pitch;
     const before = this.columns;
@@ -55,6 +64,7 @@ export class Grid {
     this.#drawAnew();
   }
 
+  /** Sets the number of columns, and the pitch: the distance from one tile to the next. */
   #measure() {
     const width = Math.max(this.element.clientWidth - 2 * EDGE + GAP, 60);
     const fewest = Math.ceil(Math.sqrt((this.tiles.length * width) / TALLEST));
@@ -64,19 +74,23 @@ export class Grid {
     this.sheet.style.height = `${Math.ceil(this.tiles.length / this.columns) * this.pitch + 2 * GAP}px`;
   }
 
+  /** Replaces all tiles. An image that stays in view keeps its element, so it is not loaded and decoded again. */
   #drawAnew() {
-    for (const element of this.#shown.values()) this.#drop(element);
+    const old = [...this.#shown.values()];
+    const loaded = old.map((element) => element.firstChild).filter((image) => image.naturalWidth);
     this.#shown.clear();
     this.#lastTop = this.element.scrollTop;
-    this.draw();
+    this.draw(new Map(loaded.map((image) => [image.getAttribute("src"), image])));
+    for (const element of old) this.#drop(element);
   }
 
   #drop(element) {
-    element.firstChild.removeAttribute("src"); // which ends its request
+    element.querySelector("img")?.removeAttribute("src"); // This cancels its request.
     element.remove();
   }
 
-  draw() {
+  /** Makes the tiles that came into view and drops those that left it. `reusable` has images by their src. */
+  draw(reusable = new Map()) {
     const { scrollTop, clientHeight } = this.element;
     const first = Math.max(0, Math.floor(scrollTop / this.pitch) - SPARE_LINES) * this.columns;
     const lines = Math.ceil((scrollTop + clientHeight) / this.pitch) + SPARE_LINES;
@@ -88,7 +102,7 @@ export class Grid {
       }
     }
     for (let index = first; index < end; index++) {
-      if (!this.#shown.has(index)) this.#shown.set(index, this.sheet.appendChild(this.#tile(index)));
+      if (!this.#shown.has(index)) this.#shown.set(index, this.sheet.appendChild(this.#makeTile(index, reusable)));
       this.decorate(this.#shown.get(index), index);
     }
     // Tiles that fly past are not fetched, so that the server is free for those that stay.
@@ -98,7 +112,7 @@ export class Grid {
     this.#lastTop = scrollTop;
   }
 
-  /** After one more frame, since on a busy machine the timer also fires between two scrolls. */
+  /** Fetches images if scrolling has stopped. It waits one more frame, since on a busy machine the timer also fires between two scrolls. */
   #fetchIfStill(top) {
     requestAnimationFrame(() => setTimeout(() => this.element.scrollTop === top && this.#fetch()));
   }
@@ -109,10 +123,11 @@ export class Grid {
     }
   }
 
-  #tile(index) {
+  #makeTile(index, reusable) {
     const { rows, moved } = this.tiles[index];
     const isStack = rows.length > 1;
-    const element = make("div", { className: "tile" }, make("img", { alt: "" }), isStack && make("b", {}, `×${rows.length}`));
+    const image = reusable.get(`images/${rows[0]}`) ?? make("img", { alt: "" });
+    const element = make("div", { className: "tile" }, image, isStack && make("b", {}, `×${rows.length}`));
     element.classList.toggle("stack", isStack);
     element.classList.toggle("moved", moved);
     element.dataset.index = index;
@@ -125,7 +140,7 @@ export class Grid {
     return { left: EDGE + (index % this.columns) * this.pitch, top: GAP + Math.floor(index / this.columns) * this.pitch };
   }
 
-  /** The tiles that a rectangle on the sheet touches. */
+  /** Yields the indices of the tiles that a rectangle on the sheet touches. */
   *within(left, top, right, bottom) {
     const from = (at, edge) => Math.max(0, Math.floor((at - edge + GAP) / this.pitch));
     const lastColumn = Math.min(this.columns - 1, Math.floor((right - EDGE) / this.pitch));
@@ -136,6 +151,7 @@ export class Grid {
     }
   }
 
+  /** Scrolls just far enough to show a tile. */
   reveal(index) {
     const { top } = this.#corner(index);
     const lowest = top + this.pitch - this.element.clientHeight;

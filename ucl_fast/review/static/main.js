@@ -1,285 +1,210 @@
-// The page: it shows one place at a time, and sends each step to the server, which holds the draft.
+// Holds the page's state, and wires keys and buttons to commands.
+//
+// A bucket is one list of images: a group, a known class or a bin. The page shows one bucket at a time.
+// The server holds the draft, so each step is sent there, and the page is redrawn from the reply.
 
 import { get, post } from "./api.js";
-import { drawBeside, takenAt } from "./beside.js";
+import { drawComparison, getOverlaps } from "./comparison.js";
+import { drawDetails } from "./details.js";
 import { askParts, confirmApply, confirmRegroup, confirmUndo, pickTarget, showHistory, showKeys, whileWorking } from "./dialogs.js";
-import { $, counted, isGroup, make, number, toast } from "./dom.js";
-import { Grid, tilesOf } from "./grid.js";
-import { NameField } from "./naming.js";
+import { $, formatCount, formatNumber, isGroup, make, toast } from "./dom.js";
+import { Grid, makeTiles } from "./grid.js";
+import { drawFinenessSlider, drawFinenessValue, drawHeading, drawToolbar } from "./header.js";
+import { NameField } from "./name_field.js";
 import { Selection } from "./selection.js";
 import { drawSidebar } from "./sidebar.js";
-import { holdKeysWhile, playHeldKeys } from "./typeahead.js";
+import { TaskQueue } from "./tasks.js";
 
-const ABOUT = {
-  proposal: "the most typical first",
-  made: "a group that you made",
-  known: "learned, the most typical first",
-  seen: "taken for this class, the most novel first. They are not learned unless you move them to it",
-  outliers: "novel but in no group, the most novel first",
-  removed: "not to be learned",
-  junk: "never to be proposed again",
-};
+let overview; // This is the server's last description of the review.
+let buckets; // This maps the key of each bucket in the overview to the bucket.
+let bucket; // This bucket is open.
+let listing; // These are the open bucket's rows, with the revision that they are of.
+let sidebarOrder = [];
 
-let overview, places, place, listed;
-let order = [];
+const tasks = new TaskQueue(reportError);
+const run = (task) => tasks.run(task);
 
 const grid = new Grid($("#grid"), $("#size").valueAsNumber);
 const selection = new Selection(grid, {
   change: drawSelection,
   open: openViewer,
-  accepts: (key) => overview.isCurrent && key !== place.key && key !== "outliers",
-  drop: (to) => run(() => step("move", { to })),
+  accepts: (key) => overview.isCurrent && key !== bucket.key && key !== "outliers",
+  drop: (to) => run(() => sendStep("move", { to })),
 });
 
 const nameField = new NameField({
-  save: (key, name) => run(() => change("step", { action: "name", place: key, name })),
+  save: (key, name) => run(() => sendChange("step", { action: "name", bucket: key, name })),
   leave: () => grid.element.focus(),
 });
 
-// Tasks run one after another, so that keys typed ahead act on what the step before has left.
-let queue = Promise.resolve();
-let waiting = 0;
-holdKeysWhile(() => waiting > 0);
-
-/** Returns a promise of whether the task went well. */
-function run(task) {
-  waiting++;
-  document.body.setAttribute("aria-busy", true);
-  const outcome = queue.then(task).then(() => true, (error) => report(error).then(() => false));
-  queue = outcome.finally(() => {
-    waiting--;
-    queueMicrotask(() => {
-      playHeldKeys();
-      document.body.setAttribute("aria-busy", waiting > 0);
-    });
-  });
-  return outcome;
-}
-
-/** A message may begin with a name or a path, so its letters stay as they are. */
-async function report({ message, status }) {
+/** Shows why a task failed. The message is not capitalised, since it may begin with a name or a path. */
+async function reportError({ message, status }) {
   if (!overview) return $("#notices").replaceChildren(make("p", {}, `This review cannot be shown: ${message}`));
   if (status !== 409) return toast(`Not done: ${message}.`, true);
-  await get("overview").then(take).catch(() => {});
+  await get("overview").then(drawOverview).catch(() => {});
   toast(`Not done: ${message}. The page now shows that change.`, true);
 }
 
-async function take(latest) {
+/** Redraws the page. The open bucket stays open; if it is gone, the one that took its position opens. */
+async function drawOverview(latest) {
   // After a regrouping, a proposal's key stands for other images.
   const isRegrouped = overview && latest.fineness !== overview.fineness;
-  const position = isRegrouped ? 0 : Math.max(0, order.indexOf(place?.key));
-  const wanted = isRegrouped ? null : place?.key ?? location.hash.slice(1);
+  const position = isRegrouped ? 0 : Math.max(0, sidebarOrder.indexOf(bucket?.key));
+  const wanted = isRegrouped ? null : bucket?.key ?? location.hash.slice(1);
   if (isRegrouped) nameField.forget();
   overview = latest;
-  places = new Map(overview.places.map((each) => [each.key, each]));
-  if (!places.has(wanted)) order = drawSidebar(places, wanted, visit);
-  drawToolbar();
-  await show(places.has(wanted) ? wanted : order[Math.min(position, order.length - 1)], isRegrouped);
+  buckets = new Map(overview.buckets.map((each) => [each.key, each]));
+  if (!buckets.has(wanted)) sidebarOrder = drawSidebar(buckets, wanted, visit);
+  drawToolbar(overview);
+  await openBucket(buckets.has(wanted) ? wanted : sidebarOrder[Math.min(position, sidebarOrder.length - 1)], isRegrouped);
 }
 
-async function show(key, anew = false) {
-  const isSame = !anew && key === place?.key;
-  listed = await get(`places/${key}`);
-  place = places.get(key);
+async function openBucket(key, scrollToTop = false) {
+  const keepScroll = !scrollToTop && key === bucket?.key;
+  listing = { ...(await get(`buckets/${key}`)), revision: overview.revision };
+  bucket = buckets.get(key);
   history.replaceState(null, "", `#${key}`);
-  order = drawSidebar(places, key, visit);
-  $(".place[aria-current=true]").scrollIntoView({ block: "nearest" });
-  drawHead();
-  drawTiles(isSame);
-  drawBeside(place, places, overview);
+  sidebarOrder = drawSidebar(buckets, key, visit);
+  $(".bucket[aria-current=true]").scrollIntoView({ block: "nearest" });
+  drawHeading(bucket, buckets, overview, visit);
+  nameField.draw(bucket, isGroup(bucket), overview.isCurrent);
+  grid.element.classList.toggle("faded", ["reject", "junk"].includes(bucket.verdict));
+  drawTiles(keepScroll);
+  drawComparison(bucket, buckets, overview);
   if (!$("dialog[open]") && !document.activeElement.matches("#name, #fineness")) grid.element.focus();
 }
 
 function visit(key) {
-  run(() => places.has(key) && show(key));
+  run(() => buckets.has(key) && openBucket(key));
 }
 
+/** Fills the grid and clears the selection. With `keepScroll`, the cursor stays where the selection began. */
 function drawTiles(keepScroll) {
-  const cursor = keepScroll ? Math.min(selection.cursor, ...[...selection.indices].slice(0, 1)) : 0;
+  const [firstSelected = Infinity] = selection.indices;
+  const cursor = keepScroll ? Math.min(selection.cursor, firstSelected) : 0;
   selection.indices.clear();
-  grid.show(tilesOf(listed, $("#stack").checked), keepScroll);
+  grid.show(makeTiles(listing, $("#stack").checked), keepScroll);
   selection.reset(cursor);
 }
 
-function drawToolbar() {
-  const { title, batch, steps, redo, notices, isPending } = overview;
-  document.title = `${title} · Review`;
-  $("#title").textContent = title;
-  $("#batch").textContent = `A batch of ${counted(batch)}`;
-  $("#saved").textContent = steps.length ? `${counted(steps.length, "step")} saved, not applied` : isPending || !overview.isCurrent ? "" : "Applied";
-  $("[data-do=undo]").title = steps.length ? `Undo: ${steps.at(-1)} (Ctrl+Z)` : "";
-  $("[data-do=redo]").title = redo ? `Redo: ${redo} (Ctrl+Shift+Z)` : "";
-  $("#notices").replaceChildren(...notices.map((text) => make("p", {}, text)));
-  drawDial();
-}
-
-function drawDial() {
-  const { fineness, canRegroup, isCurrent } = overview;
-  Object.assign($("#fineness"), { value: fineness, disabled: !canRegroup });
-  drawFineness(fineness);
-  $("#grouping").title = canRegroup ? "Group the same batch anew (− and +)" : isCurrent ? "Some of it is learned. Undo that under History to group it anew." : "";
-}
-
-function drawFineness(value) {
-  $("#fineness-value").value = value.toLocaleString("en", { signDisplay: "exceptZero" });
-}
-
-function drawHead() {
-  const group = isGroup(place);
-  Object.assign($("#heading"), { hidden: group, textContent: place.title });
-  nameField.draw(place, group, overview.isCurrent);
-  $("#verdicts").hidden = !group;
-  $("[data-do=reject]").hidden = place.kind !== "proposal";
-  for (const button of $("#verdicts").children) {
-    button.setAttribute("aria-pressed", button.dataset.do.replace("Group", "") === place.verdict);
-  }
-  const tabs = ["known", "seen"].includes(place.kind) ? [["seen", "This batch"], ["known", "Learned"]] : [];
-  $("#tabs").hidden = !tabs.length;
-  $("#tabs").replaceChildren(...tabs.map(([kind, text]) => {
-    const { key, count } = places.get(`${kind}-${place.label}`);
-    const button = make("button", { onclick: () => visit(key) }, `${text} · ${number(count)}`);
-    button.setAttribute("aria-pressed", key === place.key);
-    return button;
-  }));
-  const usual = place.kind === "outliers" && !overview.isScored ? "in no group" : ABOUT[place.kind];
-  const about = place.kind === "watch" ? `only watched. ${place.reason} Name it to learn it now` : usual;
-  const confidence = place.confidence === null ? "" : ` Confidence ${place.confidence.toFixed(2)}, as proposed.`;
-  $("#about").textContent = `${group && place.name ? `${place.title} · ` : ""}${counted(place.count)}, ${about}.${confidence}`;
-  Object.assign($("#drift"), { hidden: !place.drift, textContent: `Possible drift. ${place.drift}` });
-  grid.element.classList.toggle("faded", ["reject", "junk"].includes(place.verdict));
-}
-
+/** Shows the selection's size, and enables the buttons that apply to it. */
 function drawSelection() {
-  const count = selection.rows.length;
-  $("#selected").textContent = count ? `${number(count)} selected` : "";
-  $("[data-do=move] span").textContent = count || !isGroup(place) ? "Move to…" : "Merge into…";
+  const count = selection.rowCount;
+  $("#selected").textContent = count ? `${formatNumber(count)} selected` : "";
+  $("[data-do=move] span").textContent = count || !isGroup(bucket) ? "Move to…" : "Merge into…";
   $("[data-do=split] span").textContent = count ? "Split off" : "Split…";
   for (const button of document.querySelectorAll("[data-do]")) button.disabled = !COMMANDS[button.dataset.do].can();
-  drawDetails();
-}
-
-let detailsTimer;
-
-function drawDetails() {
-  const tile = grid.tiles[selection.cursor];
-  const [row] = tile?.rows ?? [];
-  clearTimeout(detailsTimer);
-  if (!row) return $("#details").replaceChildren();
-  if ($("#viewer").open) $("#viewer img").src = `images/${row}?large`;
-  const draw = ({ caption, file, problem, isInBatch, pValue, movedFrom }) => {
-    if (tile !== grid.tiles[selection.cursor]) return;
-    const facts = [
-      problem,
-      pValue !== null && `p-value ${pValue.toPrecision(2)}`,
-      !isInBatch && "from an earlier batch",
-      tile.rows.length > 1 && `${tile.rows.length} near-copies`,
-      movedFrom && `moved from ${movedFrom}`,
-    ].filter(Boolean);
-    Object.assign($("#details"), { textContent: [caption, ...facts].join(" · "), title: file ?? "" });
-    $("#viewer p").textContent = [selection.indices.has(selection.cursor) && "✓ Selected", file ?? caption, ...facts].filter(Boolean).join(" · ");
-  };
-  detailsTimer = setTimeout(() => get(`rows/${row}`).then(draw, () => $("#details").replaceChildren()), 80);
+  drawDetails(grid, selection);
 }
 
 function openViewer() {
   $("#viewer").showModal();
-  drawDetails();
+  drawDetails(grid, selection);
 }
 
-async function change(verb, body, { working, said = "Saved: " } = {}) {
+/** Posts a change and redraws the page. `working` is shown in a dialog meanwhile, and `prefix` starts the toast. */
+async function sendChange(verb, body, { working, prefix = "Saved: " } = {}) {
   const call = post(verb, { revision: overview.revision, ...body });
-  const answer = await (working ? whileWorking(working, call) : call);
-  await take(answer.overview);
-  toast(said + answer.what);
+  const reply = await (working ? whileWorking(working, call) : call);
+  await drawOverview(reply.overview);
+  toast(prefix + reply.what);
 }
 
-/** On the selection, or with none on the whole place. */
-function step(action, body, options) {
-  const rows = selection.indices.size ? selection.rows : null;
-  return change("step", { action, place: place.key, rows, ...body }, options);
+/** Posts a step on the selection, or with none on the whole bucket. */
+function sendStep(action, body, options) {
+  // The server knows the bucket's rows at this revision, so a selection of all of them is not listed.
+  const isAll = selection.indices.size === grid.tiles.length && listing.revision === overview.revision;
+  const rows = selection.indices.size && !isAll ? selection.rows : null;
+  return sendChange("step", { action, bucket: bucket.key, rows, ...body }, options);
 }
 
 // A new name that was refused is offered again, to be mended.
 let refusedName = "";
 
-async function move(prefersNew) {
-  const count = selection.rows.length;
-  const isNear = ({ key }) => key === `known-${place.near}`;
-  const all = [...places.values()].filter(({ key }) => key !== place.key);
+/** Asks for a target, and moves the selection there, or with none the whole group. */
+async function moveOrMerge(prefersNew) {
+  const count = selection.rowCount;
+  const isNear = ({ key }) => key === `known-${bucket.near}`;
+  const all = [...buckets.values()].filter(({ key }) => key !== bucket.key);
   const targets = [...all.filter(isNear), ...all.filter(isGroup), ...all.filter((each) => each.kind === "known" && !isNear(each))];
-  const title = prefersNew ? `Name ${counted(count)}` : count ? `Move ${counted(count)} to` : `Merge ${place.shown} into`;
+  const title = prefersNew ? `Name ${formatCount(count)}` : count ? `Move ${formatCount(count)} to` : `Merge ${bucket.displayName} into`;
   const answer = await pickTarget(title, targets, refusedName, prefersNew);
   refusedName = answer?.name ?? "";
-  if (answer) await step(answer.to ? "move" : "group", answer);
+  if (answer) await sendStep(answer.to ? "move" : "group", answer);
   refusedName = "";
 }
 
+/** Makes the selection a new group, or with none asks into how many clusters to split the bucket. */
 async function split() {
-  if (selection.indices.size) return step("group");
-  const parts = await askParts(place);
-  if (parts) await step("split", { parts }, { working: "Splitting…" });
+  if (selection.indices.size) return sendStep("group");
+  const parts = await askParts(bucket);
+  if (parts) await sendStep("split", { parts }, { working: "Splitting…" });
 }
 
-async function apply() {
-  const knowsSome = overview.places.some(({ kind }) => kind === "known");
-  const refused = nameField.refused.filter(([key]) => places.has(key));
-  const problems = [...overview.problems, ...refused.map(([key, name]) => [key, `${places.get(key).title} could not be named ${name}. Mend the name, or press Escape in it`])];
-  const answer = await confirmApply({ ...overview, problems }, places, knowsSome ? takenAt(overview.revision) : null);
-  if (answer === true) await change("apply", {}, { working: "Learning…", said: "Applied: " });
-  else if (answer) await show(answer);
+async function applyDraft() {
+  const knowsSome = overview.buckets.some(({ kind }) => kind === "known");
+  const refused = nameField.refused.filter(([key]) => buckets.has(key));
+  const explain = ([key, name]) => [key, `${buckets.get(key).title} could not be named ${name}. Mend the name, or press Escape in it`];
+  const problems = [...overview.problems, ...refused.map(explain)];
+  const answer = await confirmApply({ ...overview, problems }, buckets, knowsSome ? getOverlaps(overview.revision) : null);
+  if (answer === true) await sendChange("apply", {}, { working: "Learning…", prefix: "Applied: " });
+  else if (answer) await openBucket(answer);
 }
 
 async function regroup(fineness) {
-  const discard = overview.hasWork || overview.spare !== null;
+  const discard = overview.hasWork || overview.tableBackup !== null;
   try {
     if (fineness === overview.fineness || (discard && !(await confirmRegroup(overview)))) return;
-    await change("regroup", { fineness, discard }, { working: "Grouping…", said: "Grouped anew: " });
+    await sendChange("regroup", { fineness, discard }, { working: "Grouping…", prefix: "Grouped anew: " });
   } finally {
-    drawDial();
+    drawFinenessSlider(overview);
   }
 }
 
-/** To the dial's next notch in this direction, which is -1 or 1. */
-function turn(way) {
+/** Returns the command that regroups at the slider's next notch in this direction, which is -1 or 1. */
+function finenessCommand(direction) {
   const [notch, end] = [$("#fineness").step, $("#fineness").max].map(Number);
+  const nextNotch = () => direction * notch * (Math.floor((direction * overview.fineness) / notch) + 1);
   return {
-    can: () => overview.canRegroup && way * overview.fineness < end,
-    act: () => regroup(way * notch * (Math.floor((way * overview.fineness) / notch) + 1) + 0),
+    can: () => overview.canRegroup && direction * overview.fineness < end,
+    act: () => regroup(nextNotch() + 0), // Adding 0 turns -0 into 0.
   };
 }
 
 async function openHistory() {
   const answer = await showHistory(overview);
-  if (answer === "redo") await change("take_again", {}, { working: "Redoing…", said: "Redone: " });
-  else if (answer && (await confirmUndo(overview))) await change("take_back", {}, { working: "Undoing…", said: "Undone: " });
+  if (answer === "redo") await sendChange("redo_change", {}, { working: "Redoing…", prefix: "Redone: " });
+  else if (answer && (await confirmUndo(overview))) await sendChange("undo_change", {}, { working: "Undoing…", prefix: "Undone: " });
 }
 
-const some = () => overview.isCurrent && selection.indices.size > 0;
-const whole = () => overview.isCurrent && isGroup(place);
+const hasSelection = () => overview.isCurrent && selection.indices.size > 0;
+const isEditableGroup = () => overview.isCurrent && isGroup(bucket);
 const always = () => true;
-const verdict = (value, can = whole) => ({ can, act: () => place.verdict !== value && step("verdict", { verdict: value }) });
-const neighbour = (offset) => ({ can: always, act: () => show(order.at((order.indexOf(place.key) + offset) % order.length)) });
+const verdictCommand = (value, can = isEditableGroup) => ({ can, act: () => bucket.verdict !== value && sendStep("verdict", { verdict: value }) });
+const neighbourKey = (offset) => sidebarOrder.at((sidebarOrder.indexOf(bucket.key) + offset) % sidebarOrder.length);
+const neighbourCommand = (offset) => ({ can: always, act: () => openBucket(neighbourKey(offset)) });
 
+// Each command has can(), which also enables its button, and act(). A button names its command in data-do.
 const COMMANDS = {
-  name: { can: () => some() || whole(), act: () => (some() ? move(true) : nameField.edit()) },
-  move: { can: () => some() || whole(), act: () => move(false) },
-  split: { can: () => some() || (overview.isCurrent && place.count > 1 && place.kind !== "known"), act: split },
-  remove: { can: () => some() && (isGroup(place) || place.kind === "known"), act: () => step("move", { to: "removed" }) },
-  junk: { can: () => some() && place.kind !== "junk", act: () => step("move", { to: "junk" }) },
-  putBack: { can: () => some() && [...selection.indices].some((index) => grid.tiles[index].moved), act: () => step("put back") },
-  learn: verdict("learn"),
-  later: verdict("later"),
-  reject: verdict("reject", () => whole() && place.kind === "proposal"),
-  junkGroup: verdict("junk"),
-  undo: { can: () => overview.steps.length > 0, act: () => change("undo", {}, { said: "Undone: " }) },
-  redo: { can: () => overview.redo !== null, act: () => change("redo", {}, { said: "Redone: " }) },
-  apply: { can: () => overview.canApply, act: apply },
-  coarser: turn(-1),
-  finer: turn(1),
+  name: { can: () => hasSelection() || isEditableGroup(), act: () => (hasSelection() ? moveOrMerge(true) : nameField.edit()) },
+  move: { can: () => hasSelection() || isEditableGroup(), act: () => moveOrMerge(false) },
+  split: { can: () => hasSelection() || (overview.isCurrent && bucket.count > 1 && bucket.kind !== "known"), act: split },
+  remove: { can: () => hasSelection() && (isGroup(bucket) || bucket.kind === "known"), act: () => sendStep("move", { to: "removed" }) },
+  junk: { can: () => hasSelection() && bucket.kind !== "junk", act: () => sendStep("move", { to: "junk" }) },
+  putBack: { can: () => hasSelection() && [...selection.indices].some((index) => grid.tiles[index].moved), act: () => sendStep("put back") },
+  learn: verdictCommand("learn"),
+  later: verdictCommand("later"),
+  reject: verdictCommand("reject", () => isEditableGroup() && bucket.kind === "proposal"),
+  junkGroup: verdictCommand("junk"),
+  undo: { can: () => overview.steps.length > 0, act: () => sendChange("undo", {}, { prefix: "Undone: " }) },
+  redo: { can: () => overview.redo !== null, act: () => sendChange("redo", {}, { prefix: "Redone: " }) },
+  apply: { can: () => overview.canApply, act: applyDraft },
+  coarser: finenessCommand(-1),
+  finer: finenessCommand(1),
   history: { can: always, act: openHistory },
   help: { can: always, act: showKeys },
-  previous: neighbour(-1),
-  next: neighbour(1),
+  previous: neighbourCommand(-1),
+  next: neighbourCommand(1),
 };
 const KEYS = {
   n: "name", m: "move", s: "split", r: "remove", delete: "remove", backspace: "remove", j: "junk", b: "putBack",
@@ -287,9 +212,9 @@ const KEYS = {
   "ctrl+z": "undo", "ctrl+shift+z": "redo", "ctrl+y": "redo", "ctrl+enter": "apply",
 };
 
-function command(name) {
+function runCommand(name) {
   run(async () => {
-    if (!place || !COMMANDS[name].can()) return;
+    if (!bucket || !COMMANDS[name].can()) return;
     await COMMANDS[name].act();
     if (!nameField.isFocused) grid.element.focus();
   });
@@ -297,38 +222,39 @@ function command(name) {
 
 addEventListener("click", ({ target }) => {
   const name = target.closest("[data-do]")?.dataset.do;
-  if (name) command(name);
+  if (name) runCommand(name);
 });
 
 addEventListener("keydown", (event) => {
   const { target, key, ctrlKey, metaKey, shiftKey, altKey } = event;
-  if (!place || event.defaultPrevented || target.matches("select, input:not([type=range], [type=checkbox])")) return;
+  if (!bucket || event.defaultPrevented || target.matches("select, input:not([type=range], [type=checkbox])")) return;
   if ($("#viewer").open) {
     if (key === "Enter") $("#viewer").close();
-    if (key === "Enter" || (key !== "Escape" && selection.key(event))) event.preventDefault();
+    if (key === "Enter" || (key !== "Escape" && selection.handleKey(event))) event.preventDefault();
     return;
   }
   if ($("dialog[open]")) return;
-  const isTyped = event.getModifierState("AltGraph") || "[]".includes(key); // on many keyboards these need Alt
+  const isTyped = event.getModifierState("AltGraph") || "[]".includes(key); // On many keyboards, these need Alt.
   if (altKey && !isTyped) return;
-  const held = (ctrlKey && !altKey) || metaKey ? `ctrl+${shiftKey ? "shift+" : ""}` : "";
-  const name = KEYS[held + key.toLowerCase()];
-  if (name) command(name);
+  const modifiers = (ctrlKey && !altKey) || metaKey ? `ctrl+${shiftKey ? "shift+" : ""}` : "";
+  const name = KEYS[modifiers + key.toLowerCase()];
+  if (name) runCommand(name);
   else if (target.matches("input") || (target.matches("button") && [" ", "Enter"].includes(key))) return;
-  else if (!selection.key(event)) return;
+  else if (!selection.handleKey(event)) return;
   event.preventDefault();
 });
 
 $("#viewer").onclick = () => $("#viewer").close();
-$("#fineness").oninput = ({ target }) => drawFineness(target.valueAsNumber);
+$("#fineness").oninput = ({ target }) => drawFinenessValue(target.valueAsNumber);
 $("#fineness").onchange = ({ target: { valueAsNumber } }) => run(() => regroup(valueAsNumber));
 $("#stack").onchange = () => drawTiles(false);
 $("#size").oninput = ({ target }) => grid.resize(target.valueAsNumber);
 
+/** Catches up with what another tab or program has changed. */
 async function refresh() {
   const latest = await get("overview");
-  if (latest.revision !== overview?.revision) await take(latest);
+  if (latest.revision !== overview?.revision) await drawOverview(latest);
 }
 
-addEventListener("focus", () => waiting || run(refresh));
+addEventListener("focus", () => tasks.isBusy || run(refresh));
 run(refresh);

@@ -1,15 +1,15 @@
-// Which tiles of a grid are selected, by mouse and keyboard.
+// Tracks which tiles of a grid are selected, by mouse and by keyboard.
 
-import { $, counted, make } from "./dom.js";
+import { $, formatCount, make } from "./dom.js";
 
-const DRAG = 5; // pixels before a press becomes a drag
+const DRAG = 5; // A press becomes a drag after so many pixels.
 
 export class Selection {
   indices = new Set();
   cursor = 0;
   #anchor = 0;
 
-  /** `on` has change(), open(), accepts(key) and drop(key), for a drag onto a place. */
+  /** `on` has the callbacks change() and open(), and accepts(key) and drop(key) for a drag onto a bucket. */
   constructor(grid, on) {
     this.grid = grid;
     this.on = on;
@@ -28,6 +28,12 @@ export class Selection {
     return [...this.indices].flatMap((index) => this.grid.tiles[index].rows);
   }
 
+  get rowCount() {
+    let count = 0;
+    for (const index of this.indices) count += this.grid.tiles[index].rows.length;
+    return count;
+  }
+
   set(indices, cursor = this.cursor) {
     this.indices = new Set(indices);
     this.cursor = Math.max(0, Math.min(cursor, this.grid.tiles.length - 1));
@@ -36,12 +42,13 @@ export class Selection {
     this.on.change();
   }
 
-  /** For new tiles. */
+  /** Clears the selection and sets the cursor, after the grid has got new tiles. */
   reset(cursor) {
     this.set([], cursor);
     this.#anchor = this.cursor;
   }
 
+  /** Selects a tile, or the `range` from the anchor to it. With `keep`, it adds a range or toggles the tile. */
   #choose(index, { range, keep }) {
     if (range) {
       const [low, high] = [Math.min(this.#anchor, index), Math.max(this.#anchor, index)];
@@ -54,8 +61,8 @@ export class Selection {
     this.set(this.indices, index);
   }
 
-  /** True if the key was one of the grid's. */
-  key(event) {
+  /** Acts on a key, and returns whether it was one of the grid's. */
+  handleKey(event) {
     const { tiles, columns, pitch, element } = this.grid;
     const keep = event.ctrlKey || event.metaKey;
     const page = columns * Math.max(1, Math.floor(element.clientHeight / pitch));
@@ -78,6 +85,7 @@ export class Selection {
     return true;
   }
 
+  /** Follows a press of the pointer, which becomes a click, a rectangle, or a drag of the selection. */
   #press(down) {
     if (down.button !== 0) return;
     const tile = down.target.closest(".tile");
@@ -89,7 +97,7 @@ export class Selection {
     let drag;
     listen("pointermove", (event) => {
       if (!drag && Math.hypot(event.clientX - down.clientX, event.clientY - down.clientY) < DRAG) return;
-      drag ??= isPlain && this.indices.has(index) ? this.#carry() : this.#band(down, !isPlain);
+      drag ??= isPlain && this.indices.has(index) ? this.#dragToSidebar() : this.#selectRectangle(down, !isPlain);
       drag.move(event);
     });
     listen("pointerup", () => {
@@ -105,7 +113,7 @@ export class Selection {
   }
 
   /** Selects by a rectangle, and scrolls while the pointer is above or below the grid. */
-  #band(down, keep) {
+  #selectRectangle(down, keep) {
     const { sheet, element } = this.grid;
     const onSheet = ({ clientX, clientY }) => {
       const { left, top, width, height } = sheet.getBoundingClientRect();
@@ -142,15 +150,15 @@ export class Selection {
     };
   }
 
-  /** Carries the selection to a place in the list. */
-  #carry() {
-    const label = Object.assign($("#carried"), { hidden: false, textContent: counted(this.rows.length) });
+  /** Lets the selection be dropped on a bucket in the sidebar. */
+  #dragToSidebar() {
+    const label = Object.assign($("#carried"), { hidden: false, textContent: formatCount(this.rowCount) });
     let target;
     return {
       move: ({ clientX, clientY }) => {
         Object.assign(label.style, { left: `${clientX + 12}px`, top: `${clientY + 12}px` });
         target?.classList.remove("target");
-        const under = document.elementFromPoint(clientX, clientY)?.closest(".place");
+        const under = document.elementFromPoint(clientX, clientY)?.closest(".bucket");
         target = under && this.on.accepts(under.dataset.drop) ? under : null;
         target?.classList.add("target");
       },

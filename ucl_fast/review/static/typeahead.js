@@ -11,7 +11,7 @@ const isText = (element) => element.matches("input:not([type=range], [type=check
 const mustWait = () => isBusy() && !$("dialog[open]:not(#working)");
 const isShortcut = ({ ctrlKey, altKey, metaKey }) => (ctrlKey && !altKey) || metaKey;
 
-/** Whether the key is the page's, and not the browser's, as Tab and Ctrl+R are. */
+/** Returns whether the page handles the key. Tab and Ctrl+R, for example, are the browser's. */
 function isOurs(event) {
   return isShortcut(event) ? /^(a|y|z|enter)$/i.test(event.key) : event.key.length === 1 || NAMED.test(event.key);
 }
@@ -35,12 +35,12 @@ export function playHeldKeys() {
     const modifierAltGraph = event.getModifierState("AltGraph");
     const options = { key, ctrlKey, shiftKey, altKey, metaKey, modifierAltGraph, bubbles: true, cancelable: true };
     const target = document.activeElement;
-    if (target.dispatchEvent(new KeyboardEvent("keydown", options))) actAsTheBrowser(target, event);
+    if (target.dispatchEvent(new KeyboardEvent("keydown", options))) imitateDefault(target, event);
   }
 }
 
-/** No button is pressed: a question is not answered before it was seen. */
-function actAsTheBrowser(target, event) {
+/** Does what the browser would for a real key. It presses no button, so no question is answered unseen. */
+function imitateDefault(target, event) {
   const { key } = event;
   if (key === "Escape") $("dialog[open]:not(#working)")?.close();
   else if (target.type === "range" && key.startsWith("Arrow")) {

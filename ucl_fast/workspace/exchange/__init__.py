@@ -1,1 +1,1 @@
-"""Sending images and labels to spreadsheets, folders and other tools, and reading them back."""
+"""Sends images and labels to spreadsheets, folders and other tools, and reads them back."""

@@ -1,4 +1,4 @@
-"""Embeddings as a file that a learner with no backbone reads."""
+"""Writes embeddings as a file that a learner with no backbone can learn from."""
 
 import io
 import warnings
@@ -20,7 +20,11 @@ from ucl_fast.store.files import write_whole
 def write_embeddings(
     path: Path, learner: Learner, source: Source, progress: Progress | None
 ) -> np.ndarray:
-    arrays: dict[str, Any] = {"y": _labels(source, learner), "class_names": source.class_names}
+    """Embeds the source, writes an .npz with any files and labels, and returns the embeddings."""
+    arrays: dict[str, Any] = {
+        "y": _choose_labels(source, learner),
+        "class_names": source.class_names,
+    }
     arrays |= {"files": source.files, "x": learner.embed(source, progress=progress)}
     content = io.BytesIO()
     np.savez(content, **{name: value for name, value in arrays.items() if value is not None})
@@ -28,7 +32,7 @@ def write_embeddings(
     return np.asarray(arrays["x"])
 
 
-def _labels(source: Source, learner: Learner) -> np.ndarray | None:
+def _choose_labels(source: Source, learner: Learner) -> np.ndarray | None:
     """Returns the source's labels in a form that this learner takes for the same classes."""
     is_flat = isinstance(source, FolderSource) and all("/" not in f for f in source.files or ())
     if is_flat or not source.has_labels:
@@ -43,9 +47,9 @@ def _labels(source: Source, learner: Learner) -> np.ndarray | None:
         warnings.warn(f"no labels are written: {error}", stacklevel=4)
         return None
     assert labels is not None
-    meant, names = [reading.label for reading in labels.readings], learner.names
+    meanings, names = [reading.label for reading in labels.readings], learner.names
     spelling = spelling_of(catalogue_of(learner))
-    if all(isinstance(label, int) and label not in names for label in meant):
-        return np.array(meant)[labels.index]
-    texts = [x if isinstance(x, str) else spelling.write_data(x, is_csv=False) for x in meant]
+    if all(isinstance(label, int) and label not in names for label in meanings):
+        return np.array(meanings)[labels.index]
+    texts = [x if isinstance(x, str) else spelling.write_data(x, is_csv=False) for x in meanings]
     return np.array(texts)[labels.index]

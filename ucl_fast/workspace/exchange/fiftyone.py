@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.workspace.exchange.annotations import Annotation
-from ucl_fast.workspace.listings import Listing, class_confidence, facts
+from ucl_fast.workspace.exchange.listing import Listing, describe_entry, rate_label
 
-IMAGES = "data"
-FILE = "filepath"
+IMAGE_FOLDER = "data"
+IMAGE_FIELD = "filepath"
 _NO_LABEL = "_unlabeled"
 _LABEL_COLUMNS = ("label", "ground_truth", "ground_truth.label")
 
 
 def write_dataset(out: Path, listing: Listing, files: Sequence[str]) -> dict[str, int]:
     """Writes a FiftyOneImageClassificationDataset, and returns the label of each title."""
-    titles = listing.titles()
+    titles = listing.make_titles()
     numbers = {label: number for number, label in enumerate(titles)}
     labels = {
         Path(file).stem: {
             "label": numbers[entry.label],
-            "confidence": class_confidence(entry),
-            "attributes": facts(entry, titles),
+            "confidence": rate_label(entry),
+            "attributes": describe_entry(entry, titles),
         }
         for file, entry in zip(files, listing.entries, strict=True)
     }
@@ -33,12 +33,12 @@ def write_dataset(out: Path, listing: Listing, files: Sequence[str]) -> dict[str
 
 def read_labels(values: Mapping[str, Any]) -> Iterator[Annotation]:
     """Reads the labels.json of a FiftyOneImageClassificationDataset."""
-    for image, given in values["labels"].items():
-        for own in given if isinstance(given, list) else [given]:
-            label = own["label"] if isinstance(own, dict) else own
+    for image, field in values["labels"].items():
+        for classification in field if isinstance(field, list) else [field]:
+            label = classification["label"] if isinstance(classification, dict) else classification
             if isinstance(label, int) and values.get("classes"):
                 label = values["classes"][label]
-            yield from _annotations(image, label)
+            yield from _annotate(image, label)
 
 
 def read_samples(samples: Sequence[Mapping[str, Any]]) -> Iterator[Annotation]:
@@ -55,10 +55,10 @@ def read_samples(samples: Sequence[Mapping[str, Any]]) -> Iterator[Annotation]:
             "counts, with select_fields"
         )
     for sample in samples:
-        for given in filter(None, map(sample.get, fields)):
-            for own in given.get("classifications", [given]):
-                tags = [*sample.get("tags", ()), *own.get("tags", ())]
-                yield from _annotations(sample[FILE], own.get("label"), tags)
+        for field in filter(None, map(sample.get, fields)):
+            for classification in field.get("classifications", [field]):
+                tags = [*sample.get("tags", ()), *classification.get("tags", ())]
+                yield from _annotate(sample[IMAGE_FIELD], classification.get("label"), tags)
 
 
 def read_rows(rows: Sequence[Mapping[str, str]]) -> Iterator[Annotation]:
@@ -70,16 +70,17 @@ def read_rows(rows: Sequence[Mapping[str, str]]) -> Iterator[Annotation]:
                 f"it has the columns {', '.join(row)}; expected one of labels, such as "
                 "ground_truth.label"
             )
-        yield from _annotations(row[FILE], row[columns[0]], row.get("tags", "").split(","))
+        yield from _annotate(row[IMAGE_FIELD], row[columns[0]], row.get("tags", "").split(","))
 
 
 def read_tree(root: Path, files: Sequence[Path]) -> Iterator[Annotation]:
-    """Reads an ImageClassificationDirectoryTree, where a class with a slash lies deeper."""
+    """Reads an ImageClassificationDirectoryTree. A class with a slash is a nested folder."""
     for file in files:
         if (title := file.parent.relative_to(root).as_posix()) not in (".", _NO_LABEL):
-            yield from _annotations(file.name, title)
+            yield from _annotate(file.name, title)
 
 
-def _annotations(image: str, label: object, tags: Sequence[str] = ()) -> Iterator[Annotation]:
+def _annotate(image: str, label: object, tags: Sequence[str] = ()) -> Iterator[Annotation]:
+    """Yields an annotation for the image, unless its label is empty."""
     if label is not None and str(label).strip():
         yield Annotation(image.rpartition("/")[2], image, str(label), tags=tags)

@@ -11,13 +11,15 @@ from ucl_fast.workspace.exchange.manifest import Manifest
 def read_folders(manifest: Manifest) -> Annotations:
     """Takes each image's folder as its class.
 
-    An image is known by its content, so it may be renamed; or else by its name.
+    An image is recognised by its content or else by its name, so it may have been renamed or
+    retouched, but not both.
     """
     root, by_name = manifest.root, {folded(name): n for n, name in enumerate(manifest.files)}
 
-    def place_of(file: str) -> int | None:
-        named, same = by_name.get(folded(Path(file).name)), manifest.places_like(root / file)
-        return named if named in same or not same else same[0]
+    def find_index(file: str) -> int | None:
+        same_name = by_name.get(folded(Path(file).name))
+        same_content = manifest.match_content(root / file)
+        return same_name if same_name in same_content or not same_content else same_content[0]
 
     files = ImageFolder(root).files
     if loose := [file.as_posix() for file in files if len(file.parts) != 2]:
@@ -28,6 +30,6 @@ def read_folders(manifest: Manifest) -> Annotations:
         origin=root,
         manifest=manifest,
         items=[Annotation(file.as_posix(), file.as_posix(), file.parts[0]) for file in files],
-        place_of=place_of,
-        copy_of=lambda _, where: root / where,
+        find_index=find_index,
+        find_copy=lambda _, location: root / location,
     )

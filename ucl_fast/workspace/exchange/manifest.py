@@ -1,4 +1,4 @@
-"""The file in a shared folder that says which row each image is, and which class each title."""
+"""Writes and reads the file in a shared folder that maps its images and titles to ids."""
 
 import json
 from collections import defaultdict
@@ -9,7 +9,9 @@ from ucl_fast.data.label_text import folded
 from ucl_fast.data.shared_folders import MANIFEST
 from ucl_fast.learner.persistence.storage import trusting
 from ucl_fast.store.files import digest, read_json
-from ucl_fast.workspace.listings import Entry, Listing
+from ucl_fast.workspace.entries import Entry
+from ucl_fast.workspace.exchange.listing import Listing
+from ucl_fast.workspace.migrations import upgrade_manifest
 
 _FORMAT = 2
 
@@ -17,8 +19,9 @@ _FORMAT = 2
 def write_manifest(
     out: Path,
     listing: Listing,
+    *,
     files: Sequence[str],
-    contents: Sequence[str],
+    checksums: Sequence[str],
     titles: Mapping[str, int],
     tag: str | None,
 ) -> None:
@@ -26,61 +29,69 @@ def write_manifest(
 
     Args:
         files: The names that the images are shared under.
-        contents: The digests of their original files.
+        checksums: The SHA-256 checksums of their original files.
         titles: The label that each title or folder's name stands for.
     """
-    own = {"format": _FORMAT, "tag": tag, "titles": titles}
-    values = (own if tag else {"format": 1, "folders": titles}) | {
+    tool_header = {"format": _FORMAT, "tag": tag, "titles": titles}
+    values = (tool_header if tag else {"format": 1, "folders": titles}) | {
         "discovery": listing.token,
         "proposed": list(listing.proposed),
         "names": list(listing.names.items()),
         "images": [
-            [file, content, entry.file, entry.path, entry.row, entry.label]
-            for file, content, entry in zip(files, contents, listing.entries, strict=True)
+            [file, checksum, entry.file, entry.path, entry.row, entry.label]
+            for file, checksum, entry in zip(files, checksums, listing.entries, strict=True)
         ],
     }
     (out / MANIFEST).write_text(json.dumps(values) + "\n", encoding="ascii")
 
 
 class Manifest:
-    """What `share` wrote into the folder `root`. Images are given by their place in `entries`.
+    """Describes what `share` wrote into the folder `root`.
 
     Attributes:
-        tag: Tells this folder from others that were shared. For a tool, each image's name has it.
-        token: That of the discovery, or None for predictions.
-        names: Those that the classes had then.
+        entries: The shared images. Elsewhere, an image is given by its index in this list.
+        files: The names that the images were shared under.
+        has_folders: Whether the images are in folders by class, and not laid out for a tool.
+        tag: The id of this shared folder. For a tool, each image's name ends with it.
+        token: The id of the discovery, or None for predictions.
+        proposed: The ids of the discovery's proposals.
+        names: The names that the classes had when they were shared.
     """
 
     def __init__(self, root: Path) -> None:
         values = read_json(root / MANIFEST, _FORMAT)
-        self.root, self.has_folders = root, "titles" not in values
+        self.root = root
         self.entries: list[Entry] = []
         self.files: list[str] = []
         self._by_content: dict[str, list[int]] = defaultdict(list)
         with trusting(root / MANIFEST):
-            self.tag: str = values.get("tag") or digest(json.dumps(values).encode())
+            values = upgrade_manifest(values)
+            self.has_folders: bool = values["has_folders"]
+            self.tag: str = values["tag"]
             self.token: str | None = values["discovery"]
             self.proposed: set[int] = {*values["proposed"]}
             self.names: dict[int, str] = dict(values["names"])
-            self._titles: dict[str, int] = values["folders" if self.has_folders else "titles"]
-            self._alike: dict[str, set[int]] = defaultdict(set)
+            self._titles: dict[str, int] = values["titles"]
+            self._by_folded_title: dict[str, set[int]] = defaultdict(set)
             for title, label in self._titles.items():
-                self._alike[folded(title)].add(label)
-            for place, (name, content, file, path, row, label) in enumerate(values["images"]):
-                self.entries.append(Entry(file, path, row, label, None))
+                self._by_folded_title[folded(title)].add(label)
+            for index, (name, checksum, file, path, row, label) in enumerate(values["images"]):
+                self.entries.append(
+                    Entry(file=file, path=path, row=row, label=label, is_novel=None)
+                )
                 self.files.append(name)
-                self._by_content[content].append(place)
+                self._by_content[checksum].append(index)
 
-    def label_of(self, title: str) -> int | None:
-        """Returns the label that was shared under this title, in any case if that is clear."""
-        alike = self._alike.get(folded(title), set())
+    def find_label(self, title: str) -> int | None:
+        """Returns the label that was shared under this title. Case counts only to break a tie."""
+        alike = self._by_folded_title.get(folded(title), set())
         return min(alike) if len(alike) == 1 else self._titles.get(title)
 
-    def places_like(self, file: Path) -> list[int]:
-        """Returns the images whose originals had this file's content."""
+    def match_content(self, file: Path) -> list[int]:
+        """Returns the indices of the images whose originals had this file's content."""
         return self._by_content.get(digest(file.read_bytes()), [])
 
-    def original(self, place: int) -> Path | None:
+    def find_original(self, index: int) -> Path | None:
         """Returns the file that was shared, if it is still there and the same."""
-        path = Path(self.entries[place].path or "")
-        return path if path.is_file() and place in self.places_like(path) else None
+        path = Path(self.entries[index].path or "")
+        return path if path.is_file() and index in self.match_content(path) else None

@@ -1,4 +1,4 @@
-"""Opens what came back of a shared folder: tells its format, and finds its manifest."""
+"""Opens sorted folders or a tool's export: detects the format, and finds the manifest."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from ucl_fast.workspace.exchange import fiftyone, label_studio
 from ucl_fast.workspace.exchange.annotations import Annotation, Annotations
 from ucl_fast.workspace.exchange.folders import read_folders
 from ucl_fast.workspace.exchange.manifest import Manifest
-from ucl_fast.workspace.exchange.share import TAGGED
+from ucl_fast.workspace.exchange.share import TAGGED_NAME
 
 _EXPECTED = (
     "expected Label Studio's JSON, JSON-MIN, CSV or TSV, or FiftyOne's "
@@ -34,7 +34,7 @@ def open_annotations(path: Path, learner_folder: Path) -> Annotations:
         return read_folders(manifest)
     try:
         items = [*(_read_folder(path) if path.is_dir() else _read_file(path))]
-        tags = {found["tag"] for item in items if (found := _tagged(item.image))}
+        tags = {name["tag"] for item in items if (name := _match_shared_name(item.image))}
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole export ({error!r}); {_EXPECTED}") from None
     except ValueError as error:
@@ -52,25 +52,30 @@ def open_annotations(path: Path, learner_folder: Path) -> Annotations:
             f"filtering on the end of their names: {', '.join(sorted(tags))}"
         )
     manifest = _find_manifest(tags.pop(), path, learner_folder)
-    places = {Path(file).stem: place for place, file in enumerate(manifest.files)}
-    images = manifest.root / label_studio.IMAGES
-    images = images if images.is_dir() else manifest.root / fiftyone.IMAGES
+    indices = {Path(file).stem: index for index, file in enumerate(manifest.files)}
+    images = manifest.root / label_studio.IMAGE_FOLDER
+    images = images if images.is_dir() else manifest.root / fiftyone.IMAGE_FOLDER
     return Annotations(
         origin=path,
         manifest=manifest,
         items=items,
-        place_of=lambda image: places.get(name[0]) if (name := _tagged(image)) else None,
-        copy_of=lambda place, _: images / manifest.files[place],
+        find_index=lambda image: (
+            indices.get(name[0]) if (name := _match_shared_name(image)) else None
+        ),
+        find_copy=lambda index, _: images / manifest.files[index],
     )
 
 
-def _tagged(image: str) -> re.Match[str] | None:
+def _match_shared_name(image: str) -> re.Match[str] | None:
     """Matches an image's shared name without its suffix, at the end of a path or an address."""
-    return TAGGED.match(re.split(r"[/\\]", image)[-1])
+    return TAGGED_NAME.match(re.split(r"[/\\]", image)[-1])
 
 
 def _find_manifest(tag: str, export: Path, learner_folder: Path) -> Manifest:
-    """Looks around the export, the learner and the working folder for the manifest of a tag."""
+    """Finds the manifest with this tag above or beside the export, beside the learner, or here.
+
+    "Here" is the working folder and its subfolders.
+    """
     export = export.absolute()
     folders = [export, *export.parents]
     for parent in (Path(), learner_folder.absolute().parent, export.parent):
@@ -92,15 +97,16 @@ def _find_manifest(tag: str, export: Path, learner_folder: Path) -> Manifest:
 
 
 def _read_folder(folder: Path) -> Iterator[Annotation]:
+    """Reads any of FiftyOne's exports that are folders."""
     if (folder / MANIFEST).exists():
         raise ValueError("it is the folder that was shared; give what the tool exported")
     for name in ("samples.json", "labels.json", "labels.csv"):
         if (folder / name).exists():
             return _read_file(folder / name)
     if (folder / "metadata.json").exists():
-        return fiftyone.read_samples([*map(_json, sorted(folder.glob("samples/**/*.json")))])
+        return fiftyone.read_samples([*map(_read_json, sorted(folder.glob("samples/**/*.json")))])
     files = [file for file in sorted(folder.rglob("[!.]*")) if not file.is_dir()]
-    if not any(_tagged(file.name) for file in files):
+    if not any(_match_shared_name(file.name) for file in files):
         raise FileNotFoundError(
             f"{folder} has no {MANIFEST}, which share writes beside the class folders, and is no "
             "export of FiftyOne; for other labelled folders, use learn"
@@ -109,15 +115,16 @@ def _read_folder(folder: Path) -> Iterator[Annotation]:
 
 
 def _read_file(file: Path) -> Iterator[Annotation]:
+    """Reads a CSV, TSV or JSON export of either tool."""
     if is_csv(file):
-        known = {label_studio.IMAGE, fiftyone.FILE}
-        cells = read_csv(file, lambda names: len(known & {*names})).cells
-        if label_studio.IMAGE in cells:
+        image_fields = {label_studio.IMAGE_FIELD, fiftyone.IMAGE_FIELD}
+        cells = read_csv(file, lambda names: len(image_fields & {*names})).cells
+        if label_studio.IMAGE_FIELD in cells:
             return label_studio.read_rows(cells.to_dict("records"))
-        if fiftyone.FILE in cells:
+        if fiftyone.IMAGE_FIELD in cells:
             return fiftyone.read_rows(cells.to_dict("records"))
         raise ValueError(f"it has no column of images; {_EXPECTED}")
-    values = _json(file)
+    values = _read_json(file)
     if isinstance(values, list):
         is_full = any("data" in task for task in values)
         return label_studio.read_tasks(values) if is_full else label_studio.read_rows(values)
@@ -126,7 +133,7 @@ def _read_file(file: Path) -> Iterator[Annotation]:
     return fiftyone.read_labels(values)
 
 
-def _json(file: Path) -> Any:
+def _read_json(file: Path) -> Any:
     content = read_file(file)
     try:
         return json.loads(content)

@@ -1,1 +1,1 @@
-"""Static pages and tables that show a learner to a person."""
+"""Writes the static pages and tables that show a learner and its discoveries to a person."""

@@ -1,4 +1,4 @@
-"""CSV files in which users' text stays text."""
+"""Writes CSV files that a spreadsheet opens correctly, and never runs as formulas."""
 
 import csv
 import io
@@ -10,13 +10,13 @@ from ucl_fast.store.files import write_whole
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
-    """In UTF-8 with a byte-order mark, which spreadsheets need to read it as that."""
+    """Writes UTF-8 with a byte-order mark, which spreadsheets need to detect the encoding."""
     text = io.StringIO()
-    csv.writer(text).writerows(map(_as_text, row) for row in rows)
+    csv.writer(text).writerows(map(_escape_formula, row) for row in rows)
     write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"), unlocked=True)
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a name such as =A1 as a formula. Negative figures stay numbers."""
-    is_figure = re.fullmatch(r"-\d+(\.\d+)?(e[-+]\d+)?", cell)
-    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not is_figure else cell
+def _escape_formula(cell: str) -> str:
+    """Puts an apostrophe before a cell such as =A1, but not before a negative number."""
+    is_number = re.fullmatch(r"-\d+(\.\d+)?(e[-+]\d+)?", cell)
+    return "'" + cell if cell.startswith(tuple("=+-@\t\r")) and not is_number else cell

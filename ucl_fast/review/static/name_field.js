@@ -1,14 +1,14 @@
-// The field with a group's name. What was typed stays there until it is saved, or Escape is pressed.
+// Runs the field with a group's name. What was typed stays there until it is saved, or Escape is pressed.
 
 import { $ } from "./dom.js";
 
 export class NameField {
   element = $("#name");
-  /** By a group's key, the names that are not saved: {name, isRefused}. */
+  /** This maps a group's key to its unsaved name, as {name, isRefused}. */
   #typed = new Map();
-  #place;
+  #bucket;
 
-  /** `on` has save(key, name), which returns a promise of whether that went well, and leave(). */
+  /** `on` has the callbacks save(key, name), which returns a promise of whether that succeeded, and leave(). */
   constructor(on) {
     this.on = on;
     this.element.onblur = () => document.hasFocus() && this.#commit(false);
@@ -16,7 +16,7 @@ export class NameField {
       if (!["Enter", "Escape"].includes(event.key) || event.isComposing) return;
       event.preventDefault();
       if (event.key === "Escape") {
-        this.#typed.delete(this.#place.key);
+        this.#typed.delete(this.#bucket.key);
         this.#fill();
       }
       this.#commit(true);
@@ -28,7 +28,7 @@ export class NameField {
     return document.activeElement === this.element;
   }
 
-  /** The refused names, as [key, name]. */
+  /** Returns the refused names, each as [key, name]. */
   get refused() {
     return [...this.#typed].filter(([, { isRefused }]) => isRefused).map(([key, { name }]) => [key, name]);
   }
@@ -42,21 +42,22 @@ export class NameField {
     this.#typed.clear();
   }
 
-  draw(place, isShown, isEnabled) {
-    if (this.isFocused && place.key !== this.#place.key) this.element.blur();
-    this.#place = place;
-    Object.assign(this.element, { hidden: !isShown, placeholder: `Name ${place.title} (N)`, disabled: !isEnabled });
+  draw(bucket, isShown, isEnabled) {
+    if (this.isFocused && bucket.key !== this.#bucket.key) this.element.blur();
+    this.#bucket = bucket;
+    Object.assign(this.element, { hidden: !isShown, placeholder: `Name ${bucket.title} (N)`, disabled: !isEnabled });
     this.#fill(this.isFocused);
   }
 
   #fill(keepText = false) {
-    const typed = this.#typed.get(this.#place.key);
-    if (!keepText) this.element.value = typed?.name ?? this.#place.name;
+    const typed = this.#typed.get(this.#bucket.key);
+    if (!keepText) this.element.value = typed?.name ?? this.#bucket.name;
     this.element.setAttribute("aria-invalid", Boolean(typed?.isRefused));
   }
 
+  /** Saves the text if it has changed. With `triesAgain`, it also sends a name that was refused before. */
   async #commit(triesAgain) {
-    const { key, name: saved } = this.#place;
+    const { key, name: saved } = this.#bucket;
     const [name, before] = [this.element.value.trim(), this.#typed.get(key)];
     if (name === saved && before?.isRefused) this.#typed.delete(key);
     else if (name !== (before?.name ?? saved) || (triesAgain && before?.isRefused)) {

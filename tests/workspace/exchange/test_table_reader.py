@@ -14,7 +14,7 @@ from helpers import blobs
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.learner.labels.spelling import Spelling
-from ucl_fast.workspace.exchange.tables import read_table
+from ucl_fast.workspace.exchange.table_reader import read_table
 
 NAMES = ["apple", "007", "=sum", "1-2", "Öl, kalt"]
 TABLE = Path("model/discovery.csv")

@@ -1,4 +1,4 @@
-"""Exports in the shapes of Label Studio 1.23 and FiftyOne 1.22, read back by accept and correct."""
+"""Accept and correct read exports in the shapes of Label Studio 1.23 and FiftyOne 1.22."""
 
 import csv
 import json
@@ -14,7 +14,7 @@ from PIL import Image
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.store.files import digest
-from ucl_fast.workspace.exchange.browser_images import browser_form
+from ucl_fast.workspace.exchange.browser_images import choose_browser_format
 
 
 @pytest.fixture(scope="module")
@@ -353,7 +353,7 @@ def test_images_are_shared_as_a_browser_shows_them(members, options):
 
 def test_a_file_with_a_wrong_suffix_gets_the_right_one(tmp_path):
     Image.new("RGB", (4, 4)).save(tmp_path / "scan.tif", "JPEG")
-    assert browser_form(tmp_path / "scan.tif") == (".jpg", False)
+    assert choose_browser_format(tmp_path / "scan.tif") == (".jpg", False)
 
 
 def test_deep_grey_is_shown_on_the_learners_scale(tmp_path, monkeypatch):

@@ -16,44 +16,56 @@ from ucl_fast.data.tables.number_text import plain_signs
 from ucl_fast.learner.labels.spelling import Label, Spelling, class_name
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.state.ledger import JUNK
+from ucl_fast.workspace.entries import Entry, list_discovery_entries
 from ucl_fast.workspace.exchange.edits import Edits
-from ucl_fast.workspace.listings import (
+from ucl_fast.workspace.exchange.table_writer import (
     COLUMNS,
     CONFIDENCE,
     KEY,
-    Entry,
-    discovery_entries,
-    figure,
-    key_prefix,
+    format_number,
+    make_key_prefix,
 )
 
-_OWN_NOTES = ("note", "notes", "comment", "comments", "remark", "remarks")
-_MEASURED = "only class and decision can be edited, so put it back or delete the column"
+_NOTE_COLUMNS = ("note", "notes", "comment", "comments", "remark", "remarks")
+_READ_ONLY = "only class and decision can be edited, so put it back or delete the column"
 
 
 def read_table(
-    path: Path, found: Discovery, known: set[int], names: Mapping[int, str], then: Mapping[int, str]
+    path: Path,
+    found: Discovery,
+    known: set[int],
+    names: Mapping[int, str],
+    old_names: Mapping[int, str],
 ) -> Edits:
-    """`known` and `names` are the learner's now, and `then` its names when the table was made."""
-    columns, reader = _columns(path), _Reader(found, path.parent, known, names, then)
+    """Reads the edits to a discovery's table, which a spreadsheet may have sorted and reformatted.
+
+    Args:
+        known: The learner's classes.
+        names: The learner's class names.
+        old_names: The names that the classes had when the table was written.
+
+    Raises:
+        ValueError: If a change cannot be honoured. It gives the line and the cause.
+    """
+    columns, reader = _read_columns(path), _RowReader(found, path.parent, known, names, old_names)
     edits = Edits(path, reader.entries)
     for line, *values in zip(columns.pop("line"), *columns.values(), strict=True):
         cells = dict(zip(columns, values, strict=True))
         try:
-            place = reader.place(cells, edits.where)
-            entry = reader.entries[place]
-            reader.check_letters(cells)
-            reader.check_measures(cells, entry)
-            label = reader.label(cells, entry)
-            if place in edits.where and edits.labels.get(place, entry.label) != label:
-                raise ValueError(f"it repeats {edits.where[place]} with another class")
+            index = reader.find_index(cells, edits.locations)
+            entry = reader.entries[index]
+            reader.check_encoding(cells)
+            reader.check_read_only_cells(cells, entry)
+            label = reader.read_label(cells, entry)
+            if index in edits.locations and edits.labels.get(index, entry.label) != label:
+                raise ValueError(f"it repeats {edits.locations[index]} with another class")
         except ValueError as error:
             edits.problems.append(f"line {line}: {error}")
             continue
-        edits.where.setdefault(place, f"line {line}")
+        edits.locations.setdefault(index, f"line {line}")
         if label != entry.label:
-            edits.labels[place] = label
-    edits.check()
+            edits.labels[index] = label
+    edits.raise_problems()
     return edits
 
 
@@ -62,7 +74,11 @@ def _is_header(cells: Iterable[str]) -> bool:
     return "class" in names and bool({"file", KEY} & names)
 
 
-def _columns(path: Path) -> dict[str, list[str]]:
+def _read_columns(path: Path) -> dict[str, list[str]]:
+    """Returns the cells by column, with the line numbers as the column "line".
+
+    Text in an unknown column is refused, since it may be a correction that would be ignored.
+    """
     table = read_csv(path, _is_header).cells
     columns = {plain_name(name): table[name].tolist() for name in table.columns}
     if len(columns) < len(table.columns):
@@ -74,7 +90,7 @@ def _columns(path: Path) -> dict[str, list[str]]:
         )
     if all(map(str.isdecimal, columns.get("unnamed_0", "x"))):  # the index that pandas adds
         del columns["unnamed_0"]
-    for name in columns.keys() - {*COLUMNS, KEY, CONFIDENCE, *_OWN_NOTES}:
+    for name in columns.keys() - {*COLUMNS, KEY, CONFIDENCE, *_NOTE_COLUMNS}:
         for line, cell in zip(table.index, columns[name], strict=True):
             if cell.strip():
                 raise ValueError(
@@ -86,84 +102,92 @@ def _columns(path: Path) -> dict[str, list[str]]:
     return {**columns, "line": table.index.tolist()}
 
 
-class _Reader:
+class _RowReader:
+    """Matches a row of the table to its entry, checks it, and reads its label."""
+
     def __init__(
         self,
         found: Discovery,
         folder: Path,
         known: set[int],
         names: Mapping[int, str],
-        then: Mapping[int, str],
+        old_names: Mapping[int, str],
     ) -> None:
-        self.entries, self._prefix = discovery_entries(found, folder), key_prefix(found)
-        self._known, self._proposed, self._then = known, {*found.new_classes}, then
-        self._spelling = Spelling(known | self._proposed, names, then)
+        self.entries, self._prefix = list_discovery_entries(found, folder), make_key_prefix(found)
+        self._known, self._proposed, self._old_names = known, {*found.new_classes}, old_names
+        self._spelling = Spelling(known | self._proposed, names, old_names)
         labels = {label for e in self.entries for label in (e.label, e.runner_up)}
-        written = Spelling(known | labels, then)
+        written = Spelling(known | labels, old_names)
         self._written = {label: written.write_edit(label) for label in labels}
-        self._places = defaultdict(list)
-        for place, entry in enumerate(self.entries):
-            for file in {entry.file, entry.path or entry.file}:  # earlier tables have whole paths
-                self._places[_file(file)].append(place)
+        self._indices_by_file = defaultdict(list)
+        for index, entry in enumerate(self.entries):
+            for file in {entry.file, entry.path or entry.file}:  # older tables have full paths
+                self._indices_by_file[_normalise_file(file)].append(index)
 
-    def place(self, cells: Mapping[str, str], taken: Mapping[int, str]) -> int:
+    def find_index(self, cells: Mapping[str, str], taken: Mapping[int, str]) -> int:
+        """Finds a row's entry by its key, or else by its file, preferring an entry not `taken`."""
         file = cells.get("file", "")
-        places = self._places.get(_file(file), [])
+        indices = self._indices_by_file.get(_normalise_file(file), [])
         if not (key := cells.get(KEY, "").strip().lower()):
-            if not places:
+            if not indices:
                 raise ValueError(f"the last discovery has no file {file!r}")
-            return next((place for place in places if place not in taken), places[0])
+            return next((index for index in indices if index not in taken), indices[0])
         number = key.removeprefix(self._prefix)
         if number == key or not number.isdecimal() or int(number) >= len(self.entries):
             raise ValueError(f"the key {key!r} was changed, or is from another discovery")
-        is_its_file = int(number) in places or _file(file) == _in_windows_1252(
-            _file(self.entries[int(number)].file)
+        index = int(number)
+        expected = self.entries[index].file
+        is_its_file = index in indices or _normalise_file(file) == _to_windows_1252(
+            _normalise_file(expected)
         )
         if "file" in cells and not is_its_file:
             raise ValueError(
-                f"the file is {file!r}, and its key is that of {self.entries[int(number)].file!r}; "
+                f"the file is {file!r}, and its key is that of {expected!r}; "
                 "keep each row's cells together"
             )
-        return int(number)
+        return index
 
     @cached_property
-    def _lossy(self) -> dict[str, str]:
-        """The names that Windows-1252 cannot hold, by what a spreadsheet saves in their place."""
-        names = {*self._then.values(), *self._written.values()}
-        lossy = {_in_windows_1252(name): name for name in names}
+    def _garbled_names(self) -> dict[str, str]:
+        """Returns the names that Windows-1252 cannot hold, by what a spreadsheet saves for them."""
+        names = {*self._old_names.values(), *self._written.values()}
+        lossy = {_to_windows_1252(name): name for name in names}
         return {saved: name for saved, name in lossy.items() if saved not in names}
 
-    def check_letters(self, cells: Mapping[str, str]) -> None:
+    def check_encoding(self, cells: Mapping[str, str]) -> None:
         """Refuses a class whose letters became question marks, as it would be a new class."""
         for cell in (cells["class"].strip(), cells.get("runner_up", "").strip()):
-            if cell in self._lossy:
+            if cell in self._garbled_names:
                 raise ValueError(
                     f"{cell!r} lost letters that the file's encoding lacks; write the name again, "
                     "and save the table as CSV in UTF-8"
                 )
 
-    def check_measures(self, cells: Mapping[str, str], entry: Entry) -> None:
-        """They also show a sort that left some columns behind."""
+    def check_read_only_cells(self, cells: Mapping[str, str], entry: Entry) -> None:
+        """Refuses a changed score or runner-up. That also catches a sort of only some columns."""
         measures = {"novelty": entry.score, "p_value": entry.p_value, CONFIDENCE: entry.confidence}
         for name, value in measures.items():
-            if name in cells and not _is_shown(cells[name].strip(), value):
-                raise ValueError(f"{name} is {cells[name]!r}, not {figure(value)!r}; {_MEASURED}")
-        if "runner_up" in cells and self._meant(cells, "runner_up", entry.runner_up) != (
-            entry.runner_up
-        ):
-            raise ValueError(f"runner_up was changed to {cells['runner_up']!r}; {_MEASURED}")
+            if name in cells and not _matches_number(cells[name].strip(), value):
+                raise ValueError(
+                    f"{name} is {cells[name]!r}, not {format_number(value)!r}; {_READ_ONLY}"
+                )
+        runner_up = entry.runner_up
+        if "runner_up" in cells and self._parse_class(cells, "runner_up", runner_up) != runner_up:
+            raise ValueError(f"runner_up was changed to {cells['runner_up']!r}; {_READ_ONLY}")
 
-    def _meant(self, cells: Mapping[str, str], column: str, label: int) -> Label:
+    def _parse_class(self, cells: Mapping[str, str], column: str, label: int) -> Label:
+        """Returns the class in a cell. `label` is the one that was written there."""
         cell = cells[column]
         if cell.strip() == self._written[label].strip():
             return label
-        # The first release wrote no key, and no mark before a name.
-        if KEY not in cells and label >= 0 and cell == class_name(self._then, label):
+        # A table with no keys may be from version 0.1, which put no "name:" before a name.
+        if KEY not in cells and label >= 0 and cell == class_name(self._old_names, label):
             return label
         return self._spelling.read_edit(cell)
 
-    def label(self, cells: Mapping[str, str], entry: Entry) -> Label:
-        label = self._meant(cells, "class", entry.label)
+    def read_label(self, cells: Mapping[str, str], entry: Entry) -> Label:
+        """Returns the label that the class and decision cells give, which must agree."""
+        label = self._parse_class(cells, "class", entry.label)
         decision, is_changed = folded(cells.get("decision", entry.decision)), label != entry.label
         if decision == entry.decision or (is_changed and not decision):
             return label
@@ -185,24 +209,24 @@ class _Reader:
         )
 
 
-def _in_windows_1252(text: str) -> str:
+def _to_windows_1252(text: str) -> str:
     """Returns the text as a spreadsheet saves it in that encoding, with "?" for other letters."""
     return text.encode("cp1252", "replace").decode("cp1252")
 
 
-def _file(cell: str) -> str:
-    """The same for a file and for what spreadsheets make of it. An array's rows are numbers."""
+def _normalise_file(cell: str) -> str:
+    """Undoes what spreadsheets do to a file's name, or to the number of an array's row."""
     text = unicodedata.normalize("NFC", cell.encode(errors="backslashreplace").decode())
     text = text.strip().lstrip("'").strip()
     return re.sub(r"^(\d+)[.,]0*$", r"\1", text)
 
 
-def _is_shown(cell: str, value: float | None) -> bool:
-    """Whether the cell is this number, to however many digits and with whichever separators."""
-    if value is None or cell == figure(value):
-        return cell == figure(value)
+def _matches_number(cell: str, value: float | None) -> bool:
+    """Returns whether the cell shows this number, with any rounding and any separators."""
+    if value is None or cell == format_number(value):
+        return cell == format_number(value)
     text = re.sub(r"[\s']", "", plain_signs(cell))
-    if re.sub("[.,]", "", text) == figure(value).replace(".", ""):
+    if re.sub("[.,]", "", text) == format_number(value).replace(".", ""):
         return True  # where a point marks thousands, 2.306815 comes back as 2.306.815
     grouping = "." if text.rfind(",") > text.rfind(".") else ","
     try:
@@ -212,5 +236,5 @@ def _is_shown(cell: str, value: float | None) -> bool:
     if not shown.is_finite():
         return False
     shown = shown.scaleb(-2 * text.endswith("%"))
-    last_place = Decimal(1).scaleb(min(int(shown.as_tuple().exponent), max(shown.adjusted(), 0)))
-    return abs(float(shown) - value) <= float(last_place) / 2 + 1e-6 * abs(value)
+    last_digit = Decimal(1).scaleb(min(int(shown.as_tuple().exponent), max(shown.adjusted(), 0)))
+    return abs(float(shown) - value) <= float(last_digit) / 2 + 1e-6 * abs(value)

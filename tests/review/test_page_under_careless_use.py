@@ -1,9 +1,8 @@
-"""In a browser: the page does what it says, however fast or carelessly it is used."""
+"""In a browser, the page does what it says, however fast or carelessly it is used."""
 
 import time
 
 import pytest
-from browsing import *  # noqa: F403 - its fixtures
 from browsing import answer, entry, idle, opened, press, served
 from helpers import blobs
 from playwright.sync_api import expect
@@ -11,14 +10,14 @@ from reviewing import held, nested
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.review.session import Desk
+from ucl_fast.review.session import ReviewSession
 from ucl_fast.workspace.reports.contact_sheets import class_table
 
 
 @pytest.fixture
 def slow_steps(monkeypatch):
-    step = Desk.step
-    monkeypatch.setattr(Desk, "step", lambda *given: time.sleep(0.7) or step(*given))
+    step = ReviewSession.take_step
+    monkeypatch.setattr(ReviewSession, "take_step", lambda *given: time.sleep(0.7) or step(*given))
 
 
 def apply(page):
@@ -50,7 +49,7 @@ def test_numbers_can_be_names(page, workspace):
     visit(page, "proposal-6")
     press(page, "Space", "Shift+ArrowRight", "Shift+ArrowRight", "s")
     answer(page, "n", "#name", "1")
-    page.locator(".place", has_text="Group 1").click()
+    page.locator(".bucket", has_text="Group 1").click()
     idle(page)
     answer(page, "n", "#name", "2")
     visit(page, "watch-1")
@@ -59,7 +58,7 @@ def test_numbers_can_be_names(page, workspace):
     assert sizes(workspace, "1", "2", "-2", "ant", "bee", "junk") == [27, 3, 8, 60, 60, 0]
     origins = {name: origin for name, _, origin, _ in class_table(workspace.load())}
     assert origins["2"] == origins["-2"] == "discovered"
-    expect(page.locator(".place", has_text="-2").locator(".count")).to_have_text("8")
+    expect(page.locator(".bucket", has_text="-2").locator(".count")).to_have_text("8")
 
 
 def test_strays_of_a_merged_proposal_stay_removed(page, workspace):
@@ -67,7 +66,7 @@ def test_strays_of_a_merged_proposal_stay_removed(page, workspace):
     press(page, "Space", "Shift+ArrowRight", "r")
     answer(page, "m", "#query", "Proposal 5")
     assert apply(page)[:2] == ["Learn Proposal 5 from 71 images", "Remove 2 images to the pool"]
-    expect(page.locator(".place[data-drop^=proposal]")).to_have_count(0)
+    expect(page.locator(".bucket[data-drop^=proposal]")).to_have_count(0)
     expect(entry(page, "removed")).to_contain_text("2")
     assert workspace.accept().learned.classes == [] and sizes(workspace, 5) == [71]
 
@@ -91,11 +90,11 @@ def test_names_that_are_typed_ahead(page):
     page.keyboard.press("Backspace")
     page.keyboard.type("d\n]ntractor\n")
     idle(page)
-    expect(page.locator(".place b")).to_have_text(["castle", "bed", "tractor"])
+    expect(page.locator(".bucket b")).to_have_text(["castle", "bed", "tractor"])
     page.keyboard.type("[w n")
     page.keyboard.type("wreck\n")
     idle(page)
-    expect(page.locator(".place b")).to_have_text(["castle", "bed", "wreck", "tractor"])
+    expect(page.locator(".bucket b")).to_have_text(["castle", "bed", "wreck", "tractor"])
 
 
 @pytest.mark.usefixtures("slow_steps")
@@ -201,7 +200,7 @@ CUT_OFF = """elements => elements.filter(element => {
 @pytest.mark.parametrize("width", [900, 640])
 def test_a_narrow_window_cuts_off_no_name_or_button(page, width):
     page.set_viewport_size({"width": width, "height": 720})
-    parts = page.locator("button, .place .label > :first-child, #name, footer label")
+    parts = page.locator("button, .bucket .label > :first-child, #name, footer label")
     assert parts.count() > 30 and parts.evaluate_all(CUT_OFF) == []
     assert page.locator("#grid").bounding_box()["height"] > 200
 

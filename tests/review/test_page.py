@@ -1,4 +1,4 @@
-"""The review page in a real browser."""
+"""The review page works in a real browser."""
 
 import re
 import signal
@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-from browsing import *  # noqa: F403 - its fixtures
 from browsing import answer, columns, drag, entry, idle, opened, press, selected, served, tile
 from playwright.sync_api import expect
 from reviewing import NAMES, held, nested
@@ -18,7 +17,7 @@ def test_a_weeks_review_by_keyboard(page, workspace):
     before, n_rare = held(workspace), len(workspace.last_discovery().watch[0].rows)
     answer(page, "n", "#name", "<b>rex</b>")
     expect(entry(page, "proposal-5")).to_contain_text("<b>rex</b>")
-    expect(page.locator("#taken")).to_have_text("Nothing from the known classes.")
+    expect(page.locator("#overlap")).to_have_text("Nothing from the known classes.")
     press(page, "]", "]", "[")
     press(page, "Space", "Shift+ArrowRight", "j")
     press(page, "Space", "Delete")
@@ -79,7 +78,7 @@ def test_merge_split_and_reject(page):
     answer(page, "m", "#query", "Proposal 6")
     expect(entry(page, "proposal-6")).to_contain_text("73")
     answer(page, "s", "#parts", "2")
-    expect(page.locator(".place", has_text="Group 1")).to_contain_text("name it")
+    expect(page.locator(".bucket", has_text="Group 1")).to_contain_text("name it")
     page.get_by_role("button", name="Reject", exact=True).click()
     expect(entry(page, "proposal-6")).to_contain_text("rejected")
     page.get_by_role("button", name="Apply…").click()
@@ -114,7 +113,7 @@ def test_a_second_tab_is_told_and_overwrites_nothing(context, url):
 
 def test_only_the_tiles_in_view_exist(context, url):
     listed = {"rows": [*map(str, range(50_000))], "copies": {}, "moved": [0, 0]}
-    context.route("**/places/proposal-5", lambda route: route.fulfill(json=listed))
+    context.route("**/buckets/proposal-5", lambda route: route.fulfill(json=listed))
     page = opened(context, url)
     press(page, "Space", "Shift+End")
     expect(tile(page, 49_999)).to_be_in_viewport()
@@ -143,7 +142,7 @@ def test_the_command_keeps_the_draft_through_a_reload_and_a_kill(context, worksp
 
 
 def proposals(page):
-    return page.locator(".place[data-drop^=proposal]")
+    return page.locator(".bucket[data-drop^=proposal]")
 
 
 @pytest.fixture
@@ -157,7 +156,7 @@ def test_the_dial_on_a_learner_with_no_class(context, unlabelled):
     with served(unlabelled) as url:
         page, dial = opened(context, url), "#fineness-value"
         coarse = proposals(page).count()
-        expect(page.locator("#beside")).to_be_hidden()
+        expect(page.locator("#comparison")).to_be_hidden()
         expect(page.get_by_role("button", name="Coarser")).to_be_disabled()
         page.get_by_role("button", name="Finer").click()
         expect(page.locator(dial)).to_have_text("-1.5")
