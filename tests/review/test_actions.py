@@ -23,7 +23,7 @@ def test_a_merge_into_a_known_class_makes_no_class(tab, workspace):
 
 
 @pytest.mark.parametrize(
-    ("request", "reason"),
+    ("body", "reason"),
     [
         ({"action": "name", "name": "cat"}, "cat is a known class"),
         ({"action": "name", "name": "taken"}, "another group is called taken"),
@@ -43,8 +43,8 @@ def test_a_merge_into_a_known_class_makes_no_class(tab, workspace):
         ({"action": "paint"}, "no action 'paint'"),
     ],
 )
-def test_a_bad_step_is_refused(tab, request, reason):
+def test_a_bad_step_is_refused(tab, body, reason):
     tab.step("name", "proposal-6", name="taken")
-    response = tab.send("step", **{"bucket": "proposal-5", **request})
+    response = tab.send("step", **{"bucket": "proposal-5", **body})
     assert response.status_code == 400 and reason in response.json["error"]
     assert len(tab.look()["steps"]) == 1

@@ -81,6 +81,8 @@ class ReviewSession:
         state: The review as it is now.
     """
 
+    state: ReviewState
+
     def __init__(self, workspace: Workspace) -> None:
         self.workspace, self.folder = workspace, workspace.folder
         self._files = DiscoveryFiles(self.folder)

@@ -118,7 +118,7 @@ class CorrectionLog:
         edits = annotations.resolve(ids, learner.names, created, is_current=True)
         unapplied.tag = annotations.manifest.tag
         records = (record for record in self._read_records() if record["tag"] == unapplied.tag)
-        corrected_before = {row for record in records for row, _ in record["folders"]}
+        corrected_before: set[int] = {row for record in records for row, _ in record["folders"]}
         present = (edits.entries[index] for index in edits.locations)
         reverted = {e.row: e.label for e in present if e.row in corrected_before}
         labels = reverted | edits.to_corrections(found.new_classes, unapplied.missing)

@@ -1,4 +1,4 @@
-"""A learner with a discovery to share, and one review of it that every export must give back."""
+"""Makes a learner with a discovery to share, and one review that every export must give back."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""To the real Label Studio and FiftyOne and back, by the steps that `share` prints.
+"""Images go to the real Label Studio and FiftyOne and back, by the steps that `share` prints.
 
 `make test-tools` installs both. They run on loopback, with their telemetry off.
 """

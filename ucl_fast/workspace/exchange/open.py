@@ -34,7 +34,7 @@ def open_annotations(path: Path, learner_folder: Path) -> Annotations:
         return read_folders(manifest)
     try:
         items = [*(_read_folder(path) if path.is_dir() else _read_file(path))]
-        tags = {name["tag"] for item in items if (name := _match_shared_name(item.image))}
+        tags = {match["tag"] for item in items if (match := _match_shared_name(item.image))}
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise ValueError(f"{path} is not a whole export ({error!r}); {_EXPECTED}") from None
     except ValueError as error:
