@@ -54,3 +54,18 @@ def test_the_command_says_what_it_lacks(workspace, tmp_path, monkeypatch, capsys
     monkeypatch.delitem(sys.modules, "ucl_fast.review.server")
     monkeypatch.setitem(sys.modules, "flask", None)
     assert "ucl-fast[review]" in error(workspace.folder)
+
+
+@pytest.mark.parametrize("key", ["proposal-5", "removed"])
+def test_a_reply_has_only_the_changes_to_the_rows_that_the_page_holds(tab, key):
+    rows = tab.rows("proposal-5")
+    remove = {"action": "move", "bucket": "proposal-5", "to": "removed"}
+    requests = [("step", remove | {"rows": ids}) for ids in (rows[:1], rows[5:9:3], rows[-1:])]
+    requests += [("undo", {}), ("undo", {}), ("step", remove), ("undo", {})]
+    for number, (verb, body) in enumerate(requests):
+        held_rows = tab.rows(key)
+        changes = tab.send(verb, listed=key, **body).json["rowChanges"]
+        assert number > 0 or len(changes["rows"]) <= 1
+        held_rows[changes.pop("start") : changes.pop("end")] = changes["rows"]
+        assert changes | {"rows": held_rows} == tab.get(f"api/buckets/{key}").json
+    assert "rowChanges" not in tab.send("redo", listed="nowhere").json

@@ -4,7 +4,9 @@ Row ids are sent as text, since they have more digits than a JavaScript number h
 """
 
 import math
+import operator
 from collections.abc import Mapping
+from itertools import compress, count
 from typing import Any
 
 from ucl_fast.learner.access import snapshot_of
@@ -48,13 +50,24 @@ def describe_rows(state: ReviewState, key: str) -> dict[str, Any]:
 
     `copies` maps each near-copy to the row that it is stacked with.
     """
-    view, copies = state.view, state.found.copies
-    rows, n_moved = view.list_rows(key), len(view.list_moved_in(key))
-    first_moved = len(rows) - n_moved if view.buckets[key].is_group else 0
+    rows = state.view.list_rows(key)
+    return {"rows": [*map(str, rows)], **_describe_tiles(state, key, rows)}
+
+
+def describe_row_changes(before: ReviewState, after: ReviewState, key: str) -> dict[str, Any]:
+    """Returns what `describe_rows` would, but only with the rows that differ from `before`.
+
+    The `rows` replace those from `start` to `end` of the earlier list. That spares a step on a few
+    images from sending a list of tens of thousands.
+    """
+    old, new = before.view.list_rows(key), after.view.list_rows(key)
+    start = _count_common(old, new)
+    n_last = _count_common(old[start:][::-1], new[start:][::-1])
     return {
-        "rows": [*map(str, rows)],
-        "copies": {str(row): str(copies[row]) for row in copies.keys() & rows},
-        "moved": [first_moved, first_moved + n_moved],
+        "start": start,
+        "end": len(old) - n_last,
+        "rows": [*map(str, new[start : len(new) - n_last])],
+        **_describe_tiles(after, key, new),
     }
 
 
@@ -85,6 +98,22 @@ def describe_overlaps(
             if share > 0
         ]
         for key, shares in overlaps.items()
+    }
+
+
+def _count_common(first: list[int], second: list[int]) -> int:
+    """Returns how many leading rows two lists have in common."""
+    differing = compress(count(), map(operator.ne, first, second))
+    return next(differing, min(len(first), len(second)))
+
+
+def _describe_tiles(state: ReviewState, key: str, rows: list[int]) -> dict[str, Any]:
+    """Returns which of a bucket's rows are near-copies, and which were moved in."""
+    copies, n_moved = state.found.copies, len(state.view.list_moved_in(key))
+    first_moved = len(rows) - n_moved if state.view.buckets[key].is_group else 0
+    return {
+        "copies": {str(row): str(copies[row]) for row in copies.keys() & rows},
+        "moved": [first_moved, first_moved + n_moved],
     }
 
 

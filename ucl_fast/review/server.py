@@ -179,7 +179,13 @@ def _make_routes(session: ReviewSession) -> flask.Blueprint:
             "redo_change": lambda: session.redo_change(revision),
             "regroup": lambda: session.regroup(revision, request),
         }
+        before = session.state
         what = changes[verb]()
-        return {"what": what, "overview": responses.describe_review(session.state, title)}
+        after = session.state
+        reply = {"what": what, "overview": responses.describe_review(after, title)}
+        key = str(request.get("listed"))  # the page holds this bucket's rows, as of `revision`
+        if before.revision == revision and key in before.view.buckets.keys() & after.view.buckets:
+            reply["rowChanges"] = responses.describe_row_changes(before, after, key)
+        return reply
 
     return routes

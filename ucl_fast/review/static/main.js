@@ -45,8 +45,11 @@ async function reportError({ message, status }) {
   toast(`Not done: ${message}. The page now shows that change.`, true);
 }
 
-/** Redraws the page. The open bucket stays open; if it is gone, the one that took its position opens. */
-async function drawOverview(latest) {
+/**
+ * Redraws the page. The open bucket stays open; if it is gone, the one that took its position opens.
+ * `updated` is the open bucket's new listing, if the caller has it.
+ */
+async function drawOverview(latest, updated) {
   // After a regrouping, a proposal's key stands for other images.
   const isRegrouped = overview && latest.fineness !== overview.fineness;
   const position = isRegrouped ? 0 : Math.max(0, sidebarOrder.indexOf(bucket?.key));
@@ -56,12 +59,13 @@ async function drawOverview(latest) {
   buckets = new Map(overview.buckets.map((each) => [each.key, each]));
   if (!buckets.has(wanted)) sidebarOrder = drawSidebar(buckets, wanted, visit);
   drawToolbar(overview);
-  await openBucket(buckets.has(wanted) ? wanted : sidebarOrder[Math.min(position, sidebarOrder.length - 1)], isRegrouped);
+  if (buckets.has(wanted)) await openBucket(wanted, { updated });
+  else await openBucket(sidebarOrder[Math.min(position, sidebarOrder.length - 1)], { scrollToTop: isRegrouped });
 }
 
-async function openBucket(key, scrollToTop = false) {
+async function openBucket(key, { scrollToTop = false, updated } = {}) {
   const keepScroll = !scrollToTop && key === bucket?.key;
-  listing = { ...(await get(`buckets/${key}`)), revision: overview.revision };
+  listing = { ...(updated ?? (await get(`buckets/${key}`))), revision: overview.revision };
   bucket = buckets.get(key);
   history.replaceState(null, "", `#${key}`);
   sidebarOrder = drawSidebar(buckets, key, visit);
@@ -102,11 +106,17 @@ function openViewer() {
   drawDetails(grid, selection);
 }
 
+/** Returns the listing with its rows from `start` to `end` replaced. */
+function patchListing({ start, end, rows, copies, moved }) {
+  return { rows: listing.rows.slice(0, start).concat(rows, listing.rows.slice(end)), copies, moved };
+}
+
 /** Posts a change and redraws the page. `working` is shown in a dialog meanwhile, and `prefix` starts the toast. */
 async function sendChange(verb, body, { working, prefix = "Saved: " } = {}) {
-  const call = post(verb, { revision: overview.revision, ...body });
+  const listed = listing.revision === overview.revision ? bucket.key : null;
+  const call = post(verb, { revision: overview.revision, listed, ...body });
   const reply = await (working ? whileWorking(working, call) : call);
-  await drawOverview(reply.overview);
+  await drawOverview(reply.overview, reply.rowChanges && patchListing(reply.rowChanges));
   toast(prefix + reply.what);
 }
 
