@@ -3,6 +3,7 @@
 import socket
 import sys
 
+import pytest
 from helpers import blobs
 from reviewing import OWN_ORIGIN
 
