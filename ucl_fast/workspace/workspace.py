@@ -51,8 +51,8 @@ class Workspace:
         >>> import tempfile
         >>> import numpy as np
         >>> import ucl_fast as uf
-        >>> y = np.repeat([0, 1, 2, 3], 60)
-        >>> x = np.eye(16)[y] + np.random.default_rng(0).normal(0, 0.05, (240, 16))
+        >>> y = np.repeat([0, 1, 2, 3], 100)
+        >>> x = np.eye(16)[y] + np.random.default_rng(0).normal(0, 0.05, (400, 16))
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     workspace = uf.Workspace(folder)
         ...     _ = workspace.learn(x[y < 3], y[y < 3])
