@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ucl_fast as uf
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder
-from ucl_fast.store.files import sealed
+from ucl_fast.store.checksums import sealed
 
 
 def to_float16(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

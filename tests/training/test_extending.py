@@ -105,31 +105,20 @@ class ToCentre(detectors.FeaturesDetector):
         return (features - self.centre).norm(dim=1)
 
 
-class WithUnderscores(detectors.FeaturesDetector):
-    _fitted = ("centre",)
-
-    def _fit_rows(self, features, labels):
-        self.centre = features.mean(0, keepdim=True)
-
-    def _score_rows(self, features):
-        return (features - self.centre).norm(dim=1)
-
-
-@pytest.mark.parametrize("kind", [ToCentre, WithUnderscores])
-def test_a_detector_is_two_hooks(kind):
-    (x, y), detector = blobs([0, 1], 20), kind(None)
+def test_a_detector_is_two_hooks():
+    (x, y), detector = blobs([0, 1], 20), ToCentre(None)
     with pytest.raises(detectors.NotFittedError):
         detector.predict_features(x)
     expected = np.linalg.norm(x - x.mean(0), axis=1)
     np.testing.assert_allclose(detector.fit_features(x, y).predict_features(x), expected, 1e-5)
-    loaded = kind(None).load_state_dict(detector.state_dict())
+    loaded = ToCentre(None).load_state_dict(detector.state_dict())
     np.testing.assert_allclose(loaded.predict_features(x), expected, 1e-5)
     with pytest.raises(ValueError, match="expected 32, as in fitting"):
         detector.predict_features(x[:, :5])
-    detectors.register("to_centre")(kind)
+    detectors.register("to_centre")(ToCentre)
     learner = blob_learner(detector="to_centre")
     np.testing.assert_allclose(
-        learner.decide(x).scores, learner.novelty(x, detector=kind(None)), 1e-5
+        learner.decide(x).scores, learner.novelty(x, detector=ToCentre(None)), 1e-5
     )
 
 

@@ -1,29 +1,12 @@
 """Holds a batch of rows together with whether they are images or features."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ucl_fast.data.images.pixels import to_float
-
-# A progress callback is called with the work done and the work in all.
-Progress: TypeAlias = Callable[[int, int], None]
-
-
-def between(progress: Progress | None, start: float, end: float) -> Progress:
-    """Returns the callback for a stage that runs from `start` to `end` of a job, as shares of 1.
-
-    It reports to `progress` in thousandths of the whole job.
-    """
-
-    def report(done: int, total: int) -> None:
-        if progress:
-            progress(int(1000 * (start + (end - start) * done / total)), 1000)
-
-    return report
 
 
 @dataclass(frozen=True)

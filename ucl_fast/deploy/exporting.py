@@ -18,7 +18,7 @@ from ucl_fast.deploy.learner_plan import plan_learner
 from ucl_fast.detectors.core.calibration import Calibrated
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
-from ucl_fast.store.files import write_whole
+from ucl_fast.store.safe_files import write_whole
 
 
 class Exported(NamedTuple):

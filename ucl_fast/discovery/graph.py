@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.ops.neighbours.search import neighbours
 from ucl_fast.training.ranks import Ranks
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.neighbours import average_with_neighbours
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.discovery.graph import LARGE_BATCH, WIDE_NEIGHBOURS
 from ucl_fast.discovery.space import fit_class_whitening
 from ucl_fast.ops.assign import assign

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.sparse import csgraph
 from torch import Tensor
 
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.kmeans.dense import fit_kmeans
 

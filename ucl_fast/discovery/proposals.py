@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS
 from ucl_fast.discovery.merge import Grouping
 from ucl_fast.discovery.search import Search, count_close_neighbours

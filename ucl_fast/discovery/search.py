@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ucl_fast.cluster.copies import copy_radius, find_originals, median_copy_radius
 from ucl_fast.cluster.neighbours import average_with_neighbours
-from ucl_fast.data.rows import Progress, between
+from ucl_fast.data.progress import Progress, between
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS, neighbour_graph
 from ucl_fast.discovery.overcluster import cut_into_pieces, split_disconnected
 from ucl_fast.discovery.space import project_for_search

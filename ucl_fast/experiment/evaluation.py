@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.datasets import DataSource, load_dataset
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import (
     Detectors,

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits.accept import accept_exactly, pool_batch
 from ucl_fast.learner.edits.learn import learn_source
 from ucl_fast.learner.engine import Outcome

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.live_model import LiveModel
 from ucl_fast.learner.novelty.detectors import reads_outputs
 from ucl_fast.learner.novelty.scoring import Scorer
@@ -30,7 +30,7 @@ from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task, make_blank_state
 from ucl_fast.models.network import Network
 from ucl_fast.ops.devices import no_autocast
-from ucl_fast.store.parts import Stamps
+from ucl_fast.store.store import Stamps
 from ucl_fast.training.method_state import MethodState
 from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.trainer import CheckpointSink

@@ -7,7 +7,7 @@ import torch
 
 from ucl_fast.data.base import Source, some
 from ucl_fast.data.label_text import whole_number
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.labels.reading import read_labels
 from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, check_accept, passes
 from ucl_fast.learner.state.catalogue import Catalogue

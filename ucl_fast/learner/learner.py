@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.data.open import Inputs, open_source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import rebuild
 from ucl_fast.learner.edits.accept import accept_discovery, reject_proposals
 from ucl_fast.learner.edits.classes import (
@@ -44,6 +44,7 @@ from ucl_fast.models.heads import Head
 from ucl_fast.models.network import Encoder, Network
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array
+from ucl_fast.store.documents import trusting
 from ucl_fast.training.context import check_device
 from ucl_fast.training.methods import Method
 from ucl_fast.training.ranks import Ranks
@@ -862,7 +863,7 @@ class Learner:
             "detector": detector,
             "augment": augment,
         }
-        with storage.trusting(saved.path):
+        with trusting(saved.path):
             arguments = restored(saved.values["settings"], given)
             arguments["cuda_graph"] &= check_device(device).type == "cuda" and not process_group
             learner = cls(**arguments, device=device, process_group=process_group)

@@ -13,7 +13,8 @@ from ucl_fast.cluster.copies import are_copies
 from ucl_fast.cluster.whitening import check_width
 from ucl_fast.data.base import Source
 from ucl_fast.data.images.pixels import channel_statistics, thumbnails
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.progress import Progress
+from ucl_fast.data.rows import Rows
 from ucl_fast.learner.backbones import choose_framing, make_network, with_value_range
 from ucl_fast.learner.labels.pseudo_labels import cluster
 from ucl_fast.learner.settings import Settings

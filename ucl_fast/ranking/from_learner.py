@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from ucl_fast.data.open import open_source
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.progress import Progress
+from ucl_fast.data.rows import Rows
 from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.evaluation import true_classes
 from ucl_fast.learner.learner import Learner

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ucl_fast.data.arrays import Archive, label_vector
 from ucl_fast.data.open import labelled_batches
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.detectors.core.hooks import HookedModel
 from ucl_fast.detectors.core.linear import recovered_head
 from ucl_fast.detectors.core.models import Model, device_of

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ucl_fast.data.rows import Progress, between
+from ucl_fast.data.progress import Progress, between
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import Detectors, name_detectors
 from ucl_fast.experiment.tables import left_out_lines
@@ -30,7 +30,7 @@ from ucl_fast.ranking.trials import (
     measure,
     split_into_folds,
 )
-from ucl_fast.store.files import write_whole
+from ucl_fast.store.safe_files import write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -17,7 +17,7 @@ from ucl_fast.review.draft_view import DraftView
 from ucl_fast.review.initial_groups import InitialGroups
 from ucl_fast.review.plan import Plan, build_plan
 from ucl_fast.review.thumbnails import Thumbnails
-from ucl_fast.store.files import locked
+from ucl_fast.store.lock import locked
 from ucl_fast.workspace.corrections import CorrectionLog, Corrections
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.draft import DRAFT_FILE, AppliedRound, Draft, Step, read_draft

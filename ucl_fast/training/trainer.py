@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ucl_fast.data.images.augment import CropFlip
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.progress import Progress
+from ucl_fast.data.rows import Rows
 from ucl_fast.models.network import Network, load_weights
-from ucl_fast.store.files import section
+from ucl_fast.store.tensors import section
 from ucl_fast.training.context import global_generators
 from ucl_fast.training.cuda_graph import GraphedStep
 from ucl_fast.training.methods import Method, Step, Views

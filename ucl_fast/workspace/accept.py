@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.edits.accept import chosen_classes
 from ucl_fast.learner.labels.spelling import Spelling

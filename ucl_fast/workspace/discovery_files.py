@@ -12,7 +12,10 @@ from ucl_fast.learner.labels.spelling import Spelling
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.persistence import discovery_storage
-from ucl_fast.store.files import Bundle, digest, read_file, read_json, staged, write_whole
+from ucl_fast.store.checksums import digest
+from ucl_fast.store.documents import read_json
+from ucl_fast.store.safe_files import read_file, staged, write_whole
+from ucl_fast.store.store import Store
 from ucl_fast.workspace.exchange.table_writer import tabulate_discovery
 from ucl_fast.workspace.migrations import upgrade_notes
 from ucl_fast.workspace.reports.discovery_page import write_discovery_page
@@ -33,11 +36,11 @@ class DiscoveryFiles:
         self.page = folder / discovery_storage.PAGE
         self.table = folder / "discovery.csv"
         self._notes_path = folder / "discovery.notes.json"
-        self._bundle = Bundle(folder, "discovery")
+        self._store = Store(folder, "discovery")
 
     def exists(self) -> bool:
         """Returns whether the folder holds a discovery."""
-        return self._bundle.exists()
+        return self._store.exists()
 
     def load(self) -> Discovery:
         """Loads the discovery as it was found, with none of the edits to it."""
@@ -54,7 +57,7 @@ class DiscoveryFiles:
     ) -> None:
         """Replaces the last discovery's files, but only once all the new ones are written."""
         spelling = Spelling([*learner.classes, *found.new_classes], learner.names)
-        with staged(self.folder, last=self._bundle.path.name) as stage:
+        with staged(self.folder, last=self._store.path.name) as stage:
             new = DiscoveryFiles(stage)
             packed = discovery_storage.packed_discovery(
                 self.folder, found, snapshot_of(learner).begun, settings_of(learner)
@@ -69,7 +72,7 @@ class DiscoveryFiles:
                 title=title,
             )
             write_discovery_page(new.page, found, learner, source=source, title=title, drift=drift)
-        self._bundle.remove_unused()
+        self._store.remove_unused()
 
     def is_batch_unpooled(self, found: Discovery, learner: Learner) -> bool:
         """Returns whether the discovery is this learner's, and its batch is not in the pool yet."""

@@ -13,7 +13,10 @@ from typing import Any
 from ucl_fast.learner.novelty.discover import Discovery
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change, Timeline
-from ucl_fast.store.files import check_seal, digest, locked, read_json, write_whole
+from ucl_fast.store.checksums import check_seal, digest
+from ucl_fast.store.documents import read_json, trusting
+from ucl_fast.store.lock import locked
+from ucl_fast.store.safe_files import write_whole
 from ucl_fast.workspace.buckets import Bucket, BucketsWithRows
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.migrations import upgrade_draft
@@ -135,7 +138,7 @@ def read_draft(folder: Path) -> Draft | None:
         check_seal(values, path)
     except ValueError as error:
         raise ValueError(f"{error}; delete it to begin the review anew") from None
-    with storage.trusting(path):
+    with trusting(path):
         values = upgrade_draft(values, folder)
         return Draft(
             token=values["token"],

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.learner.persistence.storage import read_timeline
-from ucl_fast.store.files import digest
+from ucl_fast.store.checksums import digest
 
 
 def upgrade_draft(values: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import warnings
 from pathlib import Path
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import catalogue_of
 from ucl_fast.learner.labels.reading import spelling_of
 from ucl_fast.learner.learner import Learner

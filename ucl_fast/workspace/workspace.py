@@ -12,7 +12,7 @@ from typing import Any
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.open import Inputs, open_source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.evaluation import Evaluation
 from ucl_fast.learner.learner import LearnedTask, Learner
 from ucl_fast.learner.novelty.discover import Discovery
@@ -20,7 +20,9 @@ from ucl_fast.learner.novelty.scoring import Decisions
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change
 from ucl_fast.ops.inputs import Array
-from ucl_fast.store.files import Bundle, differences, locked
+from ucl_fast.store.documents import differences
+from ucl_fast.store.lock import locked
+from ucl_fast.store.store import Store
 from ucl_fast.workspace import draft
 from ucl_fast.workspace.accept import Accepted, accept_last_discovery, load_with_corrections
 from ucl_fast.workspace.discover import discover_and_write, regroup_and_write
@@ -72,7 +74,7 @@ class Workspace:
         Returns:
             True if there is one.
         """
-        return Bundle(self.folder, "learner").exists()
+        return Store(self.folder, "learner").exists()
 
     def load(self) -> Learner:
         """Loads the saved learner. To have changes to it saved, use `editing`.

@@ -11,7 +11,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.store.files import sealed
+from ucl_fast.store.checksums import sealed
 
 pytestmark = pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.store.files import digest
+from ucl_fast.store.checksums import digest
 from ucl_fast.workspace.exchange.browser_images import choose_browser_format
 
 

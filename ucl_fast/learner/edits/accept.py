@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import relabel
 from ucl_fast.learner.edits.classes import describe_class_changes
 from ucl_fast.learner.edits.pool import pooled
@@ -154,7 +154,7 @@ def _build_verdict(
     Each of these overrides those before it: the chosen proposals, `labels`, edits to
     `found.labels`, `found.corrections`, and `corrections`.
     """
-    chosen, proposed = chosen_classes(found, classes), np.asarray(found._labels)
+    chosen, proposed = chosen_classes(found, classes), np.asarray(found._proposed_labels)
     n_rows, ledger = len(proposed), state.ledger
     columns = {
         "the discovery's labels": (found.labels, n_rows),
@@ -259,7 +259,7 @@ def _final_labels(found: Discovery, state: State) -> np.ndarray:
 
     A row gets -1 if it is an outlier, junk or rejected, or if its proposal was left out.
     """
-    proposed = as_tensor(found._labels, "labels").numpy()
+    proposed = as_tensor(found._proposed_labels, "labels").numpy()
     held = state.ledger.labels_of(found.rows)
     unlearned = np.where(np.isin(proposed, found.new_classes) | (held < POOL), -1, proposed)
     return np.where(held >= 0, state.catalogue.answers_of(held), unlearned)

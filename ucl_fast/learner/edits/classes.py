@@ -8,7 +8,7 @@ import torch
 
 from ucl_fast.data.base import some
 from ucl_fast.data.open import Inputs
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import relabel
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.labels.pseudo_labels import cluster

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import relabel
 from ucl_fast.learner.edits.classes import describe_class_changes
 from ucl_fast.learner.engine import Engine, Outcome

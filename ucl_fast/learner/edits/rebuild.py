@@ -13,7 +13,7 @@ from torch import nn
 
 from ucl_fast.data.base import some
 from ucl_fast.data.items import ItemsSource
-from ucl_fast.data.rows import Progress, between
+from ucl_fast.data.progress import Progress, between
 from ucl_fast.learner.edits.pool import pooled
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.settings import Settings, make_settings

@@ -84,11 +84,11 @@ class Discovery:
     """This hash tells the discovery from others."""
 
     # The learner keeps these fields for `accept` and `regroup`.
-    _rows: Keyed = field(repr=False)
+    _batch: Keyed = field(repr=False)
     """These are the batch's features or images."""
-    _earlier: Keyed | None = field(default=None, repr=False)
+    _pool_rows: Keyed | None = field(default=None, repr=False)
     """These are the pooled, junk and rejected rows that were searched with the batch."""
-    _labels: np.ndarray | None = field(default=None, repr=False)
+    _proposed_labels: np.ndarray | None = field(default=None, repr=False)
     """These are the labels as they were proposed, before any edit."""
     _search: dict[str, Tensor] = field(default_factory=dict, repr=False)
     """These results of the search let `regroup` skip it."""
@@ -112,12 +112,12 @@ def completed(found: Discovery, labels: np.ndarray, earlier: Keyed) -> Discovery
     """Returns the discovery with its proposed labels and earlier rows, and its paths and token."""
     paths = {
         key: file
-        for part in (earlier, found._rows)
+        for part in (earlier, found._batch)
         if any(part.files)
         for key, file in zip(part.keys.tolist(), part.files, strict=True)
         if file
     }
-    found = replace(found, paths=paths, _earlier=earlier, _labels=labels.copy())
+    found = replace(found, paths=paths, _pool_rows=earlier, _proposed_labels=labels.copy())
     return replace(found, token=_compute_token(found))
 
 
@@ -125,7 +125,7 @@ def _compute_token(found: Discovery) -> str:
     """Returns a hash of all that `accept` relies on, except the fields that users may edit."""
     lists = [found.new_classes, [*found.members], [*found.groups], *found.members.values()]
     lists += [group.rows for group in (*found.groups.values(), *found.watch)]
-    arrays = [found.rows, found._labels, as_tensor(found.is_novel, "is_novel").cpu(), *lists]
+    arrays = [found.rows, found._proposed_labels, as_tensor(found.is_novel, "is_novel").cpu(), *lists]
     digest = hashlib.sha256(found._fingerprint.encode())
     for values in arrays:
         digest.update(np.asarray(values, np.int64).tobytes() + b";")
@@ -160,7 +160,7 @@ def check_discovery(found: Discovery, state: State) -> None:
 
 def batch_rows(found: Discovery) -> Keyed:
     """Returns the batch's rows, except those that the user has removed since."""
-    return found._rows[~np.isin(found._rows.keys, found._erased)]
+    return found._batch[~np.isin(found._batch.keys, found._erased)]
 
 
 def gone_rows(found: Discovery, state: State) -> np.ndarray:
@@ -172,7 +172,7 @@ def gone_rows(found: Discovery, state: State) -> np.ndarray:
 def fetch_keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> Keyed:
     """Returns the rows with these ids, in order, from the discovery or else from the ledger."""
     parts, positions, remaining = [], [], np.arange(len(keys))
-    for held in (found._rows, found._earlier):
+    for held in (found._batch, found._pool_rows):
         assert held is not None
         index = np.where(
             np.isin(keys[remaining], found._erased), -1, Index(held.keys)(keys[remaining])

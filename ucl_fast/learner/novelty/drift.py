@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from ucl_fast.data.base import some
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.items import ItemsSource
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.conditions import imitate_conditions

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.open import Inputs
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.progress import Progress
+from ucl_fast.data.rows import Rows
 from ucl_fast.detectors.core.calibration import Calibrated, calibrate
 from ucl_fast.detectors.core.direction_check import evenly, refuse_backwards
 from ucl_fast.detectors.core.for_model import ForModel

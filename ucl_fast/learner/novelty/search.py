@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.open import Inputs, open_source
-from ucl_fast.data.rows import Progress, Rows, between
+from ucl_fast.data.progress import Progress, between
+from ucl_fast.data.rows import Rows
 from ucl_fast.discovery.proposals import Biases, Evidence, propose
 from ucl_fast.discovery.search import Search, search
 from ucl_fast.discovery.watch import Found
@@ -209,8 +210,8 @@ def _search_batch(
         p_values=p_values[:n_rows],
         runners_up=candidates.runners_up[:n_rows],
         copies=dict(copies.tolist()),
-        _rows=candidates.batch,
-        _earlier=candidates.earlier,
+        _batch=candidates.batch,
+        _pool_rows=candidates.earlier,
         _fingerprint=state.fingerprint(),
         _search=for_regrouping,
     )
@@ -285,9 +286,9 @@ def _propose_groups(
     found: Discovery, state: State, fineness: float, progress: Progress, ranks: Ranks = ALONE
 ) -> Discovery:
     """Returns the discovery grouped at this fineness. Its `labels` and `is_novel` are tensors."""
-    kept, earlier, n_rows = found._search, found._earlier, len(found.rows)
+    kept, earlier, n_rows = found._search, found._pool_rows, len(found.rows)
     assert earlier is not None
-    keys, labels = np.concatenate([found._rows.keys, earlier.keys]), kept["answers"].clone()
+    keys, labels = np.concatenate([found._batch.keys, earlier.keys]), kept["answers"].clone()
     searched = (labels < 0).nonzero()[:, 0]
     is_refused = torch.from_numpy(np.isin(state.ledger.labels_of(keys), [JUNK, REJECTED]))[searched]
     result = Search(*(kept[name] for name in Search._fields))

@@ -47,11 +47,11 @@ def packed_discovery(
         "rows": found.rows,
         "p_values": found.p_values,
         "runners_up": found.runners_up,
-        "labels": found._labels,
+        "labels": found._proposed_labels,
     }
     tensors = {name: as_tensor(array, name) for name, array in arrays.items()}
     tensors |= add_prefix(found._search, "search")
-    for name, rows in {"batch": found._rows, "earlier": found._earlier}.items():
+    for name, rows in {"batch": found._batch, "earlier": found._pool_rows}.items():
         assert rows is not None
         values[f"{name}_paths"] = paths.from_folder(rows.files, folder) if any(rows.files) else None
         tensors |= {f"{name}.rows": rows.rows.values, f"{name}.keys": torch.from_numpy(rows.keys)}
@@ -89,7 +89,7 @@ def load_discovery(folder: Path) -> Discovery:
         watch=[Group(**group) for group in values["watch"]],
         copies=dict(values["copies"]),
         fineness=values["fineness"],
-        _rows=stored_rows("batch"),
+        _batch=stored_rows("batch"),
         _fingerprint=values["learner"],
         _search=section(tensors, "search"),
         _erased=tuple(values["erased"]),
@@ -100,7 +100,7 @@ def load_discovery(folder: Path) -> Discovery:
 
 def is_of_this_learner(folder: Path, found: Discovery, state: State, settings: Settings) -> bool:
     """Returns whether the rows of the folder's discovery are of the kind that the learner keeps."""
-    row_kind, rows = Store(folder, "discovery").read_values().get("row_kind"), found._rows.rows
+    row_kind, rows = Store(folder, "discovery").read_values().get("row_kind"), found._batch.rows
     if row_kind not in (None, _hash_row_kind(state, settings)):
         return False
     if not state.keeps_features:

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.learner.backbones import make_network
-from ucl_fast.learner.edits.relabel import NO_PLACES
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import refit
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.ledger import GONE, Ledger, roles_in
+from ucl_fast.learner.state.ledger import GONE, NO_PLACES, Ledger, roles_in
 from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Encoder, Network, load_weights
 from ucl_fast.store.parts import Part

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ucl_fast.store import paths
-from ucl_fast.store.parts import ROWS, Part, as_bytes, from_bytes
+from ucl_fast.store.parts import ROWS, Part
+from ucl_fast.store.tensors import as_bytes, from_bytes
 
 _COLUMNS = "keys", "labels", "batches"
 _FILES = "files"

@@ -22,7 +22,8 @@ from torch import Tensor
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner.state.blocks import Block
-from ucl_fast.store.parts import Part, bytes_by_row
+from ucl_fast.store.parts import Part
+from ucl_fast.store.tensors import bytes_by_row
 
 # A row that is in no class has one of these labels.
 POOL = -1

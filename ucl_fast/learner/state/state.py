@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.images.resize import Framing
-from ucl_fast.data.rows import Progress, Rows
+from ucl_fast.data.progress import Progress
+from ucl_fast.data.rows import Rows
 from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.learner.own_classifier import OwnClassifier
 from ucl_fast.learner.settings import Settings
@@ -24,7 +25,8 @@ from ucl_fast.learner.state.ledger import HELD_OUT, USED, Keyed, Ledger, file_ar
 from ucl_fast.learner.state.memory import ExemplarMemory
 from ucl_fast.models.network import INFERENCE_BATCH, Encoder, Network, Outputs
 from ucl_fast.ops.inputs import row_blocks
-from ucl_fast.store.files import digest, pack
+from ucl_fast.store.checksums import digest
+from ucl_fast.store.tensors import pack
 from ucl_fast.training.ranks import ALONE, Ranks
 
 

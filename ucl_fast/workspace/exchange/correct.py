@@ -6,7 +6,7 @@ import numpy as np
 
 from ucl_fast.data.base import some
 from ucl_fast.data.items import ItemsSource
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import Learner

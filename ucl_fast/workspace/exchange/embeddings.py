@@ -9,12 +9,12 @@ import numpy as np
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.items import FolderSource
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.data.shared_folders import shared_labels
 from ucl_fast.learner.access import catalogue_of
 from ucl_fast.learner.labels.reading import read_labels, spelling_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.store.files import write_whole
+from ucl_fast.store.safe_files import write_whole
 
 
 def write_embeddings(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ucl_fast.data.label_text import folded
 from ucl_fast.data.shared_folders import MANIFEST
-from ucl_fast.learner.persistence.storage import trusting
-from ucl_fast.store.files import digest, read_json
+from ucl_fast.store.checksums import digest
+from ucl_fast.store.documents import read_json, trusting
 from ucl_fast.workspace.entries import Entry
 from ucl_fast.workspace.exchange.listing import Listing
 from ucl_fast.workspace.migrations import upgrade_manifest

@@ -9,7 +9,7 @@ from typing import Any
 
 from ucl_fast.data.shared_folders import MANIFEST
 from ucl_fast.data.tables.csv_files import is_csv, read_csv
-from ucl_fast.store.files import read_file
+from ucl_fast.store.safe_files import read_file
 from ucl_fast.workspace.exchange import fiftyone, label_studio
 from ucl_fast.workspace.exchange.annotations import Annotation, Annotations
 from ucl_fast.workspace.exchange.folders import read_folders

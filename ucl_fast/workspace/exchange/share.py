@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ucl_fast.data.base import some
 from ucl_fast.data.images.decoding import Decoding
-from ucl_fast.data.rows import Progress
+from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.state.ledger import JUNK
-from ucl_fast.store.files import digest
+from ucl_fast.store.checksums import digest
 from ucl_fast.workspace.exchange import fiftyone, label_studio
 from ucl_fast.workspace.exchange.browser_images import (
     BrowserFormat,

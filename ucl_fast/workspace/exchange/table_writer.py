@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ucl_fast.learner.labels.spelling import Spelling
 from ucl_fast.learner.novelty.discover import Discovery
-from ucl_fast.store.files import digest
+from ucl_fast.store.checksums import digest
 from ucl_fast.workspace.entries import Entry, list_discovery_entries
 
 COLUMNS = ("file", "class", "novelty", "decision", "p_value", "runner_up")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from ucl_fast.store.files import write_whole
+from ucl_fast.store.safe_files import write_whole
 
 Picture = tuple[str, str]
 """A picture is its caption or name, and its data URI."""

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ucl_fast.store.files import write_whole
+from ucl_fast.store.safe_files import write_whole
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
