@@ -20,8 +20,8 @@ from scipy.ndimage import gaussian_filter, uniform_filter1d
 from scipy.spatial.transform import Rotation
 
 import ucl_fast as uf
-from ucl_fast.learner.novelty.discover import Group
-from ucl_fast.learner.novelty.drift import drift_marks
+from ucl_fast.learner.novelty.discovery import Group
+from ucl_fast.learner.novelty.drift import mark_drift
 
 KNOWN_SIZE = 30
 GROUP_SIZE = 16
@@ -125,7 +125,7 @@ def judge(photos: Photos, classes: str, learner: uf.Learner, folder: Path) -> pa
     images = np.concatenate([case.images for case in cases])
     found = learner.discover(write_images(folder / "batch", images))
     groups = [Group(rows.tolist(), 0) for rows in found.rows.reshape(len(cases), GROUP_SIZE)]
-    marks = drift_marks(learner, replace(found, groups=dict(enumerate(groups))))
+    marks = mark_drift(learner, replace(found, groups=dict(enumerate(groups))))
     rows = [(case.kind, case.name, marks.get(place, "")) for place, case in enumerate(cases)]
     return pandas.DataFrame(rows, columns=["kind", "name", "mark"])
 

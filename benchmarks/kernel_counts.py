@@ -24,7 +24,7 @@ from torch import Tensor, nn
 import ucl_fast as uf
 from ucl_fast.ops.generalised_entropy import generalised_entropy
 from ucl_fast.ops.layers.batch_norm import batch_norm_fused
-from ucl_fast.ops.shaping import quantiles, shape
+from ucl_fast.ops.shaping import quantiles, shape_rows
 
 
 class Card(NamedTuple):
@@ -75,8 +75,10 @@ def jobs() -> Iterator[Job]:
         yield Job(f"Task confidence, {size}", z, confidence)
         yield Job(f"GEN, {size}", z, generalised_entropy)
     features, maps = draw(256, 2048).relu(), draw(8, 2048 * 49).relu()
-    yield Job("Shaping, 256 x 2,048", features, lambda x: shape(x, 205, "sharpen"))
-    yield Job("Shaping, 8 x 2,048 x 7 x 7", maps, lambda x: shape(x, 35_000, "scale", pixels=49))
+    yield Job("Shaping, 256 x 2,048", features, lambda x: shape_rows(x, 205, "sharpen"))
+    yield Job(
+        "Shaping, 8 x 2,048 x 7 x 7", maps, lambda x: shape_rows(x, 35_000, "scale", pixels=49)
+    )
     yield Job("Quantiles, 256 x 2,048", features, lambda x: quantiles(x, [0.9]))
     yield Job("One quantile of 4,000,000", draw(1, 4_000_000), lambda x: quantiles(x, [0.9]))
 

@@ -18,14 +18,14 @@ from torch import Tensor
 
 import ucl_fast as uf
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
-from ucl_fast.ops.task_confidence import task_means
+from ucl_fast.ops.task_confidence import task_mean_norms
 
 CHOSEN_ON = 2  # The readings are ranked on this many first steps.
 
 
 def mean_by_task(values: Tensor, step: StepRecord) -> Tensor:
     """Replaces each class's value by the mean over its task."""
-    return task_means(values, step.knowledge.task_sizes)
+    return task_mean_norms(values, step.knowledge.task_sizes)
 
 
 def usual_logits(step: StepRecord) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ucl_fast as uf
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder
-from ucl_fast.store.checksums import sealed
+from ucl_fast.store.checksums import add_checksum
 
 
 def to_float16(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -32,7 +32,7 @@ def ship(run: Path, out: Path, data: str) -> None:
     for index, step in enumerate(results["steps"]):
         step[MODEL_CHECKSUM] = copy.write_model(index, to_float16(source.read_model(index)))
         del step["checksum"]  # It covers the step's outputs, which the copy leaves out.
-    copy.write_results(sealed(results))
+    copy.write_results(add_checksum(results))
     copy.write_results(uf.evaluate(out, list(results["config"]["detectors"]), data=data))
 
 

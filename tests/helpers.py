@@ -53,9 +53,13 @@ def small_backbone():
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
         return nn.Sequential(
-            nn.Conv2d(3, 8, 3, stride=2), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(),
-            nn.Dropout(0.1), nn.Linear(72, 16),
-        )  # fmt: skip
+            nn.Conv2d(3, 8, 3, stride=2),
+            nn.BatchNorm2d(8),
+            nn.ReLU(),
+            nn.Flatten(),
+            nn.Dropout(0.1),
+            nn.Linear(72, 16),
+        )
 
 
 def small_learner(**settings):
@@ -126,16 +130,38 @@ def tensors(data, split):
 # test_detectors.py checks that these lists have every detector.
 LOGITS_DETECTORS = ["MaxSoftmax", "EnergyBased", "MaxLogit", "Entropy", "GEN"]
 OTHER_LOGITS_DETECTORS = [
-    "KLMatching", "OpenMax", "RelativeLogit", "TemperatureScaling", "WeightedEBO",
-]  # fmt: skip
+    "KLMatching",
+    "OpenMax",
+    "RelativeLogit",
+    "TemperatureScaling",
+    "WeightedEBO",
+]
 FEATURES_DETECTORS = [
-    "KNN", "Mahalanobis", "RMD", "NearestMean", "GMM", "LocalContrast", "MahalanobisPlusPlus",
-    "MeanAndNeighbour", "RMDPlusPlus",
-]  # fmt: skip
+    "KNN",
+    "Mahalanobis",
+    "RMD",
+    "NearestMean",
+    "GMM",
+    "LocalContrast",
+    "MahalanobisPlusPlus",
+    "MeanAndNeighbour",
+    "RMDPlusPlus",
+]
 HEAD_DETECTORS = [
-    "ASH", "DICE", "fDBD", "LTS", "MCM", "NCI", "NNGuide", "PNML", "ReAct", "SCALE", "SHE", "ViM",
+    "ASH",
+    "DICE",
+    "fDBD",
+    "LTS",
+    "MCM",
+    "NCI",
+    "NNGuide",
+    "PNML",
+    "ReAct",
+    "SCALE",
+    "SHE",
+    "ViM",
     "VRA",
-]  # fmt: skip
+]
 ON_OUTPUTS = [*LOGITS_DETECTORS, *OTHER_LOGITS_DETECTORS, *FEATURES_DETECTORS, *HEAD_DETECTORS]
 DETECTORS = [*ON_OUTPUTS, "RankFeat", "AdaSCALE", "ODIN", "TaskConfidence", "AlignedConfidence"]
 

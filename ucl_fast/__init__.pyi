@@ -16,8 +16,8 @@ from .experiment.run import run as run
 from .learner.evaluation import Evaluation as Evaluation
 from .learner.learner import LearnedTask as LearnedTask
 from .learner.learner import Learner as Learner
-from .learner.novelty.discover import Discovery as Discovery
-from .learner.novelty.discover import Group as Group
+from .learner.novelty.discovery import Discovery as Discovery
+from .learner.novelty.discovery import Group as Group
 from .learner.novelty.scoring import Decisions as Decisions
 from .learner.novelty.scoring import Explained as Explained
 from .learner.state.history import Change as Change

@@ -88,7 +88,7 @@ def test_a_mistake_gets_one_line_before_any_training(folder, capsys, arguments, 
 
 
 def test_the_papers_recipe():
-    config = RECIPES["paper"].learner().config
+    config = RECIPES["paper"].make_learner().config
     keys = "epochs", "first_epochs", "batch_size", "lr", "momentum", "weight_decay", "memory"
     assert [config[key] for key in keys] == [120, 120, 128, 0.1, 0.9, 5e-4, 2000]
 
@@ -97,7 +97,7 @@ def test_a_recipe_as_a_windows_editor_saves_it(folder):
     (folder / "r.toml").write_bytes(
         '\ufeffbase = "paper"\r\nlr = 1  # é\r\nflip = false\r\n'.encode()
     )
-    assert load_recipe("r.toml") == RECIPES["paper"].changed(lr=1, flip=False)
+    assert load_recipe("r.toml") == RECIPES["paper"].replace(lr=1, flip=False)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ucl_fast import detectors as ours
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
-from ucl_fast.ops.products import largest_output, second_moment
+from ucl_fast.ops.products import linear_argmax, second_moment
 
 NAMES = {
     "fDBD": "fdbd",
@@ -139,7 +139,7 @@ def test_an_exported_program_takes_any_batch(name):
 def test_the_largest_output_at_any_scale(size, bias):
     x, w, b = (noise(1100, 40) + 3) * size, noise(300, 40, seed=1) / 50, noise(300) * bias
     x[0], x[1] = torch.nan, 0
-    found, logits = largest_output(x, w, b), F.linear(x.double(), w.double(), b.double())
+    found, logits = linear_argmax(x, w, b), F.linear(x.double(), w.double(), b.double())
     shortfall = logits.amax(1) - logits.gather(1, found[:, None])[:, 0]
     assert (shortfall <= 1e-6 * logits.abs().amax(1))[1:].all()
 

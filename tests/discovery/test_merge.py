@@ -5,7 +5,7 @@ import pytest
 from helpers import blob_learner, blobs, small_learner, task
 
 import ucl_fast as uf
-from ucl_fast.learner.novelty import discover
+from ucl_fast.learner.novelty import search
 
 
 def test_a_start_with_no_labels(tmp_path):
@@ -55,7 +55,7 @@ def test_new_classes_are_as_wide_as_the_known_ones():
 def test_the_dial_needs_no_new_search(monkeypatch):
     learner, batch = uf.Learner(backbone=None), families(range(12), 50, 2)[0]
     found, finer = learner.discover(batch), learner.discover(batch, fineness=2)
-    monkeypatch.setattr(discover, "search", None)
+    monkeypatch.setattr(search, "search", None)
     turned = [learner.regroup(found, fineness) for fineness in (-2, 0, 2)]
     assert [len(each.new_classes) for each in turned[::2]] == [4, 12]
     assert turned[1].members == found.members and turned[2].members == finer.members

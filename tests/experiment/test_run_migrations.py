@@ -10,7 +10,7 @@ from helpers import FIXTURES, blobs, small_backbone, small_learner
 
 import ucl_fast as uf
 from ucl_fast.experiment.results import PAPER_DETECTORS
-from ucl_fast.store.checksums import sealed
+from ucl_fast.store.checksums import add_checksum
 
 NAMES = "x_train", "y_train", "x_test", "y_test"
 DATA = dict(zip(NAMES, (*blobs(range(4), 20), *blobs(range(4), 5, 1)), strict=True))
@@ -85,8 +85,8 @@ def run(out, detector=None, **options):
 def remove_fingerprint(folder, results):
     """Leaves the folder as the first release would have written it."""
     del results["config"]["own_objects"]
-    (folder / "results.json").write_text(json.dumps(sealed(results)))
-    return sealed(results)
+    (folder / "results.json").write_text(json.dumps(add_checksum(results)))
+    return add_checksum(results)
 
 
 @pytest.mark.parametrize("make", [Column, lambda k: uf.detectors.KNN(None, k=k)])

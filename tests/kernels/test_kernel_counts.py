@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 import ucl_fast as uf
 from ucl_fast.kernels import codes, kmeans, launch
 from ucl_fast.ops.generalised_entropy import generalised_entropy
-from ucl_fast.ops.shaping import RULES, quantiles, shape
+from ucl_fast.ops.shaping import RULES, quantiles, shape_rows
 
 SMS = 132  # of an H100
 
@@ -111,13 +111,13 @@ def test_few_wide_rows_are_split(launches, score):
 @pytest.mark.parametrize(("d", "pixels"), [(2048, 1), (512 * 49, 49)])
 def test_shaping_reads_a_row_at_most_three_times(launches, rule, d, pixels):
     x = draw(2, d).relu()
-    (only,) = launches(lambda: shape(x, d // 3, rule, pixels=pixels))
+    (only,) = launches(lambda: shape_rows(x, d // 3, rule, pixels=pixels))
     assert only.loaded["values"] + only.loaded.get("scratch", 0) <= 3 * x.nbytes
 
 
 def test_so_it_does_for_a_row_whose_candidates_outgrow_the_registers(launches):
     x = draw(1, 256 * 56 * 56)
-    (only,) = launches(lambda: shape(x, x.numel() // 2, "scale"))
+    (only,) = launches(lambda: shape_rows(x, x.numel() // 2, "scale"))
     assert only.loaded["values"] + only.loaded["scratch"] <= 3 * x.nbytes
 
 

@@ -8,7 +8,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.data.open import open_source
-from ucl_fast.workspace.reports.evaluation_page import tables, write_evaluation
+from ucl_fast.workspace.reports.evaluation_page import tabulate_evaluation, write_evaluation
 
 
 def test_the_figures_are_those_of_decide():
@@ -93,7 +93,7 @@ def test_with_no_threshold_there_is_only_accuracy(tmp_path):
     result = learner.evaluate(x, y)
     assert (result.accuracy, result.false_alarms, result.flagged) == (0.98, None, None)
     assert "Nothing is flagged" in result.notes[0]
-    assert tables(result, {})["Known classes"][0] == ["Class", "Images", "Accuracy"]
+    assert tabulate_evaluation(result, {})["Known classes"][0] == ["Class", "Images", "Accuracy"]
     write_evaluation(tmp_path / "page.html", result, learner, open_source(x))
     assert "1 taken for 0: rows 0" in (tmp_path / "page.html").read_text()
 

@@ -14,10 +14,10 @@ import torch
 from helpers import blobs, interrupted, same_state, snapshot
 
 import ucl_fast as uf
-from ucl_fast.learner.state.ledger import keys_of
+from ucl_fast.learner.state.ledger import hash_rows
 
 X, BLOB = blobs(range(12), 40)
-ROW = {key: row for row, key in enumerate(keys_of(torch.from_numpy(X)).tolist())}
+ROW = {key: row for row, key in enumerate(hash_rows(torch.from_numpy(X)).tolist())}
 POOL, JUNK, REJECTED = "pool", "junk", "rejected"
 DEPTH = 4
 
@@ -217,7 +217,7 @@ def test_a_learner_agrees_with_the_plain_record(tmp_path, seed, method):
     with ThreadPoolExecutor(2) as threads:
         for _ in range(120):
             before, was, choice = seen_at_once(twin), copy.deepcopy(plain), draw.random()
-            latest = twin._engine.now
+            latest = twin._engine.snapshot
             if choice < 0.15 and pasts:
                 call, plain = uf.Learner.undo, pasts.pop()
                 call(twin)
@@ -229,7 +229,7 @@ def test_a_learner_agrees_with_the_plain_record(tmp_path, seed, method):
                 call, expect = change(draw, plain)
                 expect(call(twin))
                 used.add(change)
-                pasts = pasts if twin._engine.now is latest else [*pasts, was][-DEPTH:]
+                pasts = pasts if twin._engine.snapshot is latest else [*pasts, was][-DEPTH:]
             disturb(draw, call, learner, [before, seen_at_once(twin)], threads)
             if draw.random() < 0.3:
                 interrupted(lambda: learner.save(tmp_path), draw.randrange(1500))  # noqa: B023
@@ -243,7 +243,7 @@ def test_a_learner_agrees_with_the_plain_record(tmp_path, seed, method):
 
 def disturb(draw, call, learner, states, threads):
     """Makes the call: plainly, beside a reader, beside a writer, or after an interrupt."""
-    way, latest = draw.randrange(4), learner._engine.now
+    way, latest = draw.randrange(4), learner._engine.snapshot
     if way == 0:
         call(learner)
     elif way == 1:
@@ -255,7 +255,7 @@ def disturb(draw, call, learner, states, threads):
     else:
         interrupted(lambda: call(learner), int(2 ** draw.uniform(0, 11)))
         assert seen_at_once(learner) in states
-        if learner._engine.now is latest:
+        if learner._engine.snapshot is latest:
             call(learner)
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import FLOATS, as_double, assert_exact, layouts
 
-from ucl_fast.ops.shaping import RULES, quantiles, shape
+from ucl_fast.ops.shaping import RULES, quantiles, shape_rows
 
 
 def reference(rows, kept, rule, pixels=1):
@@ -22,11 +22,11 @@ def reference(rows, kept, rule, pixels=1):
 
 def test_worked_case_keeps_the_first_of_equal_values(backend):
     x, grown = backend.tensor([[2, 4, -2, 2]]), math.e
-    assert_exact(shape(x, 2, "prune"), [[2, 4, 0, 0]])
-    assert_exact(shape(x, 2, "binarise"), [[3, 3, 0, 0]])
-    assert_exact(shape(x, 2, "sharpen", pixels=2), [[3 * grown, 0]])
-    assert_exact(shape(x, 2, "scale"), [[2 * grown, 4 * grown, -2 * grown, 2 * grown]])
-    assert_exact(shape(x, 2, "ratio"), [[8 / 6]])
+    assert_exact(shape_rows(x, 2, "prune"), [[2, 4, 0, 0]])
+    assert_exact(shape_rows(x, 2, "binarise"), [[3, 3, 0, 0]])
+    assert_exact(shape_rows(x, 2, "sharpen", pixels=2), [[3 * grown, 0]])
+    assert_exact(shape_rows(x, 2, "scale"), [[2 * grown, 4 * grown, -2 * grown, 2 * grown]])
+    assert_exact(shape_rows(x, 2, "ratio"), [[8 / 6]])
     assert_exact(quantiles(x, [0, 0.5, 0.9, 1]), [[-2, 2, 3.4, 4]])
 
 
@@ -42,7 +42,7 @@ def test_random_shapes_against_float64(backend, seed):
     kept = torch.as_tensor(rng.integers(1 + d // 8, d + 1, n)).to(x.device)
     expected = reference(x, kept, rule, pixels)
     for view in [layouts(x)[seed % 3], x]:
-        assert_exact(shape(view, kept, rule, pixels=pixels), expected)
+        assert_exact(shape_rows(view, kept, rule, pixels=pixels), expected)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -65,7 +65,7 @@ def test_long_rows_which_are_cut_down_by_a_sample(backend, kind, dtype):
     }
     x, fractions = backend.tensor(values[kind], dtype), [0, 1e-4, 0.3, 0.5, 0.8413, 0.99, 1]
     assert_exact(quantiles(x, fractions), np.quantile(as_double(x), fractions, 1).T)
-    assert_exact(shape(x, 24_500, "binarise"), reference(x, 24_500, "binarise"))
+    assert_exact(shape_rows(x, 24_500, "binarise"), reference(x, 24_500, "binarise"))
 
 
 @pytest.mark.parametrize("kept", [1, 3, 4000, 19_990, 20_000])
@@ -75,7 +75,7 @@ def test_long_rows_under_every_rule(backend, rule, kept):
     values = np.stack([z + 1, z.clip(0), z.round() + 1, np.ones_like(z)])
     values[:, -1] = 5000
     x = backend.tensor(values)
-    assert_exact(shape(x, kept, rule, pixels=4), reference(x, kept, rule, 4))
+    assert_exact(shape_rows(x, kept, rule, pixels=4), reference(x, kept, rule, 4))
 
 
 def test_a_sample_that_misleads_costs_only_time(executor):
@@ -85,7 +85,7 @@ def test_a_sample_that_misleads_costs_only_time(executor):
     x = torch.rand(2, d, generator=torch.Generator().manual_seed(0))
     x[:, (jitter * 4 >> 32) + draws * 4] += torch.tensor([[1.0], [-1.0]])
     with executor.recording() as launches:
-        assert_exact(shape(x, 9000, "sharpen"), reference(x, 9000, "sharpen"))
+        assert_exact(shape_rows(x, 9000, "sharpen"), reference(x, 9000, "sharpen"))
     assert launches[0].loaded["values"] > 5 * x.nbytes  # so the pivots did miss
 
 
@@ -105,21 +105,21 @@ def test_extreme_values_and_both_zeros(backend):
 
 def test_a_row_that_is_not_finite_is_spoiled_alone(backend):
     x = backend.tensor([[1, math.nan], [1, 3], [-math.inf, 0]])
-    assert_exact(shape(x, 1, "prune"), [[math.nan] * 2, [0, 3], [math.nan] * 2])
-    assert_exact(shape(x, 1, "ratio"), [[math.nan], [4 / 3], [math.nan]])
+    assert_exact(shape_rows(x, 1, "prune"), [[math.nan] * 2, [0, 3], [math.nan] * 2])
+    assert_exact(shape_rows(x, 1, "ratio"), [[math.nan], [4 / 3], [math.nan]])
     assert_exact(quantiles(x, [0.5]), [[math.nan], [2], [math.nan]])
     long = x.repeat(1, 5000)
-    assert_exact(shape(long, 5000, "ratio"), [[math.nan], [4 / 3], [math.nan]])
-    assert shape(x[:0], 1, "scale").shape == (0, 2)
+    assert_exact(shape_rows(long, 5000, "ratio"), [[math.nan], [4 / 3], [math.nan]])
+    assert shape_rows(x[:0], 1, "scale").shape == (0, 2)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: shape(x, 0, "prune"), "kept is 0; expected 1 to 4"),
-        (lambda x: shape(x, torch.tensor([1, 5]), "prune"), "expected 2 counts from 1 to 4"),
-        (lambda x: shape(x, 1, "trim"), "rule is 'trim'"),
-        (lambda x: shape(x, 1, "prune", pixels=3), "pixels is 3"),
+        (lambda x: shape_rows(x, 0, "prune"), "kept is 0; expected 1 to 4"),
+        (lambda x: shape_rows(x, torch.tensor([1, 5]), "prune"), "expected 2 counts from 1 to 4"),
+        (lambda x: shape_rows(x, 1, "trim"), "rule is 'trim'"),
+        (lambda x: shape_rows(x, 1, "prune", pixels=3), "pixels is 3"),
         (lambda x: quantiles(x, [90]), "not a percentage"),
     ],
 )

@@ -11,7 +11,7 @@ from reviewing import held, nested
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.review.session import ReviewSession
-from ucl_fast.workspace.reports.contact_sheets import class_table
+from ucl_fast.workspace.reports.summaries import tabulate_classes
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_numbers_can_be_names(page, workspace):
     answer(page, "n", "#name", "-2")
     apply(page)
     assert sizes(workspace, "1", "2", "-2", "ant", "bee", "junk") == [27, 3, 8, 60, 60, 0]
-    origins = {name: origin for name, _, origin, _ in class_table(workspace.load())}
+    origins = {name: origin for name, _, origin, _ in tabulate_classes(workspace.load())}
     assert origins["2"] == origins["-2"] == "discovered"
     expect(page.locator(".bucket", has_text="-2").locator(".count")).to_have_text("8")
 

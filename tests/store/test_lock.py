@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from helpers import blob_learner
 
-from ucl_fast.store.lock import locked
+from ucl_fast.store.lock import lock_folder
 
 FORKS = """
 import os, signal
@@ -40,7 +40,7 @@ print(is_free())
 
 
 def test_a_second_writer_is_told_who_holds_the_folder(tmp_path):
-    with locked(tmp_path), ThreadPoolExecutor() as pool:
+    with lock_folder(tmp_path), ThreadPoolExecutor() as pool:
         error = pool.submit(blob_learner().save, tmp_path).exception()
     assert f"in use by process {os.getpid()} on" in str(error)
     blob_learner().save(tmp_path)
@@ -52,7 +52,7 @@ def test_where_there_is_no_flock_a_lock_file_serves(tmp_path, monkeypatch, numbe
         raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", flock)
-    with locked(tmp_path), ThreadPoolExecutor() as pool:
+    with lock_folder(tmp_path), ThreadPoolExecutor() as pool:
         error = pool.submit(blob_learner().save, tmp_path).exception()
     assert f"in use by process {os.getpid()}" in str(error) and ".lock.soft if" in str(error)
     blob_learner().save(tmp_path)
@@ -60,7 +60,7 @@ def test_where_there_is_no_flock_a_lock_file_serves(tmp_path, monkeypatch, numbe
 
 
 def test_the_holder_may_lock_again_and_leaves_nothing_behind(tmp_path):
-    with locked(tmp_path / "new"), locked(tmp_path / "new"), locked(tmp_path):
+    with lock_folder(tmp_path / "new"), lock_folder(tmp_path / "new"), lock_folder(tmp_path):
         pass
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(".lock", "")]
 
@@ -71,9 +71,12 @@ def test_a_forked_child_does_not_hold_the_lock_and_a_kill_frees_it(python):
 
 def test_it_excludes_earlier_releases_which_call_flock_themselves(tmp_path):
     with (tmp_path / ".lock").open("w") as theirs:
-        with locked(tmp_path), pytest.raises(BlockingIOError):
+        with lock_folder(tmp_path), pytest.raises(BlockingIOError):
             fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
         fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
         print("process 7 on elsewhere", end="", file=theirs, flush=True)
-        with pytest.raises(BlockingIOError, match="by process 7 on elsewhere;"), locked(tmp_path):
+        with (
+            pytest.raises(BlockingIOError, match="by process 7 on elsewhere;"),
+            lock_folder(tmp_path),
+        ):
             pass

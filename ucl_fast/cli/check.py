@@ -11,16 +11,16 @@ def check(
     ] = None,
 ) -> None:
     """Run every kernel against float64, and time it beside plain torch."""
-    from ucl_fast.diagnostics import check as kernel_check
+    from ucl_fast.diagnostics.check import check_kernels, describe_machine, list_devices
     from ucl_fast.training.context import check_device
 
-    places = [*map(check_device, device)] if device else kernel_check.devices()
+    places = [*map(check_device, device)] if device else list_devices()
     row = "| {:20} | {:6} | {:7} | {:>7} | {:>7} | {:>9} | {:>8} | {:6} |".format
     header = row("Kernel", "Device", "Backend", "Error", "Limit", "Time", "Speed-up", "Result")
     rule = "".join(letter if letter == "|" else "-" for letter in header)
-    print(*kernel_check.machine(), "", header, rule, sep="\n")
+    print(*describe_machine(), "", header, rule, sep="\n")
     wrong = []
-    for found in (outcome for place in places for outcome in kernel_check.check(place)):
+    for found in (outcome for place in places for outcome in check_kernels(place)):
         figures = (
             f"{found.error:.1e}",
             f"{found.limit:.0e}",

@@ -25,7 +25,7 @@ from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
     from ucl_fast.learner.learner import Learner
-    from ucl_fast.learner.novelty.discover import Discovery
+    from ucl_fast.learner.novelty.discovery import Discovery
     from ucl_fast.workspace.workspace import Workspace
 
 MinSize = Annotated[int, Option(help="The fewest images that make a class.")]
@@ -118,7 +118,7 @@ def accept(
     if none and classes:
         raise ValueError("--none was given with classes to learn; expected one or the other")
     names: dict[int | str, str] = dict(split_pairs(name))
-    with terminal.bar("Learning") as progress:
+    with terminal.progress_bar("Learning") as progress:
         learner, learned, corrections = uf.Workspace(folder, device=device).accept(
             classes=[] if none else classes or None,
             names=names,
@@ -182,7 +182,7 @@ def _search(
     step: Callable[..., tuple["Learner", "Discovery"]], images: Path, source: Any, **options: Any
 ) -> tuple["Learner", "Discovery"]:
     """Calls a workspace's `discover` or `observe` under a progress bar."""
-    with terminal.bar("Discovering, in %") as show:
+    with terminal.progress_bar("Discovering, in %") as show:
         return step(
             source,
             title=f"New classes in {images.resolve().name}",

@@ -73,7 +73,7 @@ def evaluate(
     workspace = uf.Workspace(folder, device=device)
     page = output_file(out, ".html") if out else workspace.folder / "evaluation.html"
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "test")
-    with terminal.bar("Reading") as progress:
+    with terminal.progress_bar("Reading") as progress:
         learner, evaluation = workspace.evaluate(
             source,
             page,
@@ -81,8 +81,8 @@ def evaluate(
             progress=progress,
             **given_settings(accept=accept),
         )
-    print(*evaluation_page.summary(evaluation), sep="\n")
-    for title, rows in evaluation_page.tables(evaluation, learner.names).items():
+    print(*evaluation_page.summarise_evaluation(evaluation), sep="\n")
+    for title, rows in evaluation_page.tabulate_evaluation(evaluation, learner.names).items():
         terminal.show_table(title, rows)
     print(f"Page: {page}")
 
@@ -94,10 +94,10 @@ def _score_detectors(
     from ucl_fast.experiment import evaluation
 
     named = own_code.load_detectors(detectors) if detectors else None
-    with terminal.bar("Steps") as progress:
+    with terminal.progress_bar("Steps") as progress:
         results = evaluation.evaluate(folder, named, data=data, device=device, progress=progress)
     if ood := results["average"]["ood"]:
         results["average"]["ood"] = dict(sorted(ood.items(), key=lambda pair: -pair[1]["auroc"]))
     terminal.show_results(results)
-    for line in tables.left_out_lines(results.get("left_out", {})):
+    for line in tables.explain_reasons(results.get("left_out", {})):
         print(line)

@@ -46,7 +46,7 @@ def learn(
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
     own_labels = labels and FileLabels(map_npy(labels.expanduser()))
     with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
-        with terminal.bar("Learning") as progress:
+        with terminal.progress_bar("Learning") as progress:
             learner, learned = workspace.learn(
                 source, own_labels, n_classes=n_classes, progress=progress, **settings
             )
@@ -67,7 +67,7 @@ def predict(
     """Write a CSV of each image's nearest class, novelty score, decision and runner-up."""
     out = output_file(out, ".csv")
     source = open_images(images, skip_unreadable, input_column)
-    with terminal.bar("Reading") as progress:
+    with terminal.progress_bar("Reading") as progress:
         decided = uf.Workspace(folder, device=device).predict(
             source, out, accept=accept, progress=progress
         )

@@ -8,30 +8,30 @@ from ucl_fast.experiment import terminal
 
 if TYPE_CHECKING:
     from ucl_fast.learner.learner import Learner
-    from ucl_fast.learner.novelty.discover import Discovery
+    from ucl_fast.learner.novelty.discovery import Discovery
     from ucl_fast.workspace.workspace import Workspace
 
 
 def show_classes(learner: "Learner", title: str = "") -> None:
-    from ucl_fast.workspace.reports.contact_sheets import class_table
+    from ucl_fast.workspace.reports.summaries import tabulate_classes
 
     if learner.classes:
-        terminal.show_table(title, class_table(learner))
+        terminal.show_table(title, tabulate_classes(learner))
     else:
         print(f"{title}. " * bool(title) + "The learner knows no class yet.")
 
 
 def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery") -> None:
     """Prints the proposals, their drift marks, the watch list and where the files are."""
-    from ucl_fast.workspace.reports import contact_sheets
+    from ucl_fast.workspace.reports import summaries
 
-    print(contact_sheets.summary(found))
+    print(summaries.summarise_discovery(found))
     if found.new_classes:
-        terminal.show_table("", contact_sheets.proposal_table(found, learner.names))
+        terminal.show_table("", summaries.tabulate_proposals(found, learner.names))
     for label, mark in workspace.drift_marks().items():
         print(f"Class {label}: {mark}")
     if found.watch:
-        terminal.show_table("Watch list", contact_sheets.watch_table(found, learner.names))
+        terminal.show_table("Watch list", summaries.tabulate_watch_list(found, learner.names))
     folder = workspace.folder
     print(f"Page: {folder / 'discovery.html'}\nEach image: {folder / 'discovery.csv'}")
 

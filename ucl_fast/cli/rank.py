@@ -55,9 +55,9 @@ def rank(
 ) -> None:
     """Rank the novelty detectors on your model and your data."""
     from ucl_fast.data.arrays import map_npy
-    from ucl_fast.ranking.ranking import plot_file
+    from ucl_fast.ranking.ranking import check_plot_path
 
-    out, path = plot_file(out), Path(model).expanduser()
+    out, path = check_plot_path(out), Path(model).expanduser()
     reading = skip_unreadable, input_column, label_column, class_level
     rows: Any = known
     others: Any = novel
@@ -75,7 +75,7 @@ def rank(
         raise ValueError(f"{model} holds the known rows, so KNOWN and --device are not for it")
     else:
         given, rows = None, path
-    with terminal.bar("Ranking") as progress:
+    with terminal.progress_bar("Ranking") as progress:
         ranking = uf.rank_detectors(
             given,
             rows,

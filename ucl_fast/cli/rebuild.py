@@ -49,6 +49,6 @@ def rebuild(
         undo_depth=undo_depth,
         value_range=value_range,
     )
-    with terminal.bar("Rebuilding") as progress:
+    with terminal.progress_bar("Rebuilding") as progress:
         learner = uf.Workspace(folder, device=device).rebuild(new, progress=progress, **given)
     show_classes(learner, f"Rebuilt in {new}")

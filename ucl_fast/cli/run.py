@@ -51,8 +51,8 @@ def run(
     """Learn task after task, and report how well each detector tells known from novel."""
     from ucl_fast.data.datasets import load_dataset
     from ucl_fast.experiment import recipes
-    from ucl_fast.experiment import run as protocol
     from ucl_fast.experiment.checkpoint import OtherRunError
+    from ucl_fast.experiment.run import run as run_protocol
 
     recipe = recipe or ("digits" if data == "digits" else "short")
     recipes.load_recipe(recipe)  # so that a mistake in it shows before a download
@@ -60,7 +60,7 @@ def run(
         dataset, more = load_dataset(data), {"process_group": group}
         if is_embedded := dataset.x_train.ndim == 2:
             more |= {"backbone": None, "augment": False}
-        settings = recipes.load_recipe(recipe, "prototypes" if is_embedded else None).changed(
+        settings = recipes.load_recipe(recipe, "prototypes" if is_embedded else None).replace(
             method=method,
             step_size=step_size,
             first_task=first_task,
@@ -75,10 +75,10 @@ def run(
         for folder in folders:
             try:
                 with terminal.training_bars() as progress:
-                    results = protocol.run(
-                        settings.learner(device, **more),
+                    results = run_protocol(
+                        settings.make_learner(device, **more),
                         dataset,
-                        **settings.protocol(),
+                        **settings.run_arguments(),
                         out=folder,
                         start_from=start_from,
                         progress=progress if is_first else None,
@@ -155,7 +155,7 @@ def reproduce(
     """Run the paper's table, skipping finished cells, and print it beside the published one."""
     from ucl_fast.experiment import recipes, reproduction
 
-    settings = recipes.load_recipe(recipe).changed(
+    settings = recipes.load_recipe(recipe).replace(
         tasks=tasks, epochs=epochs, true_labels=true_labels or None
     )
     cells = method or ["distill", "lucir"], step_size or [5, 10, 20], seed or [0]

@@ -45,7 +45,7 @@ def share(
     if not predict and (accept is not None or skip_unreadable or input_column):
         raise ValueError("--accept, --skip-unreadable and --input-column go with --predict")
     source = predict and open_images(predict, skip_unreadable, input_column)
-    with terminal.bar("Reading") as progress:
+    with terminal.progress_bar("Reading") as progress:
         count = uf.Workspace(folder, device=device).share(
             out,
             source,
@@ -100,7 +100,7 @@ def correct(
     device: Device = None,
 ) -> None:
     """Learn the shared images that got another class, in folders, Label Studio or FiftyOne."""
-    with terminal.bar("Learning") as progress:
+    with terminal.progress_bar("Learning") as progress:
         learner, moved = uf.Workspace(folder, device=device).correct(folders, progress=progress)
     if not moved:
         print("No image was moved to another class, so nothing is learned.")
@@ -124,6 +124,6 @@ def embed(
     if out.resolve() == Path(str(images).partition(":")[0]).expanduser().resolve():
         raise ValueError(f"--out is {out}, which is the input; choose another file")
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
-    with terminal.bar("Reading") as progress:
+    with terminal.progress_bar("Reading") as progress:
         features = uf.Workspace(folder, device=device).embed(source, out, progress=progress)
     print(f"Wrote {len(features)} embeddings of {features.shape[1]} values to {out}")

@@ -292,7 +292,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         if isinstance(x, Tensor):
             return unit_rows(x) if unit else x, centres.to(x.device)
         rows = SparseRows(x, "X", unit=unit)
-        return rows, rows.narrowed(centres.numpy(force=True), "cluster_centers_")
+        return rows, rows.narrow_centroids(centres.numpy(force=True), "cluster_centers_")
 
     def _nearest(self, X: Array) -> tuple[Tensor, Tensor]:
         """Returns each row's nearest centre, and the squared distance to it."""

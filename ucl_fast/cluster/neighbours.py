@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import check_width
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import unit_rows
 from ucl_fast.ops.neighbours.search import neighbours
 
@@ -24,7 +24,7 @@ def average_with_neighbours(units: Tensor, nearest: Tensor, rounds: int) -> Tens
     return units
 
 
-def drawn_together(features: Tensor, count: int) -> Tensor:
+def reduce_and_smooth(features: Tensor, count: int) -> Tensor:
     """Returns unit rows on which K-means finds classes more easily.
 
     They are the 64 principal components, half whitened, and averaged three times over each row's
@@ -35,8 +35,8 @@ def drawn_together(features: Tensor, count: int) -> Tensor:
     centred = units - units.mean(0)
     if centred.shape[1] > max(64, 2 * len(centred)):
         # A QR factor keeps the distances between the rows, in only as many axes as there are rows.
-        centred = torch.linalg.qr(in_float64(centred).T, mode="r").R.T.float().to(units.device)
-    variances, axes = torch.linalg.eigh(in_float64(centred.T @ centred))
+        centred = torch.linalg.qr(to_float64(centred).T, mode="r").R.T.float().to(units.device)
+    variances, axes = torch.linalg.eigh(to_float64(centred.T @ centred))
     scales = (variances[-64:].clamp_min(0) + 1e-4 * variances[-1] + 1e-30) ** -0.25
     reduced = F.normalize(centred @ (axes[:, -64:] * scales).float().to(units.device))
     return average_with_neighbours(reduced, _itself_and_nearest(reduced, count), 3)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.ops.devices import float64_device, in_float64
+from ucl_fast.ops.devices import float64_device, to_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 # This share of the mean variance is added to each, which bounds how far a direction is stretched.
@@ -39,7 +39,7 @@ def class_means(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     sums = index.new_zeros(len(classes), features.shape[1], dtype=torch.float64)
     # Unlike index_add_, index_put_ gives the same bits in each run on CUDA.
     for rows in row_blocks(*features.shape):
-        sums.index_put_((index[rows],), in_float64(features[rows]), accumulate=True)
+        sums.index_put_((index[rows],), to_float64(features[rows]), accumulate=True)
     return sums / index.bincount()[:, None], index
 
 
@@ -50,10 +50,10 @@ def class_moments(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     means, index = class_means(units, labels)
     means = means.float().to(units.device)
     residuals = units - means[index]
-    return means, scatter_of(residuals)
+    return means, compute_scatter(residuals)
 
 
-def scatter_of(residuals: Tensor) -> Tensor:
+def compute_scatter(residuals: Tensor) -> Tensor:
     """Returns the scatter matrix of these residuals, or the residuals as its factor if smaller."""
     n_rows, n_features = residuals.shape
     return residuals if n_features > max(_NARROW, 2 * n_rows) else residuals.T @ residuals
@@ -63,17 +63,17 @@ def _is_factor(matrix: Tensor) -> bool:
     return matrix.shape[0] < matrix.shape[1]
 
 
-def joined_scatter(first: Tensor, second: Tensor) -> Tensor:
+def add_scatters(first: Tensor, second: Tensor) -> Tensor:
     """Returns the sum of two scatters, each of which may be a matrix or a factor."""
     if _is_factor(first) and _is_factor(second):
-        return scatter_of(torch.cat([first, second]))
+        return compute_scatter(torch.cat([first, second]))
     first, second = (part.T @ part if _is_factor(part) else part for part in (first, second))
     return first + second
 
 
-def whitening(scatter: Tensor) -> Tensor:
+def fit_whitening(scatter: Tensor) -> Tensor:
     """Returns W such that W W^T inverts the scatter plus a ridge, or a factor for a factor."""
-    wide = in_float64(scatter)
+    wide = to_float64(scatter)
     if _is_factor(scatter):
         wide = wide / (wide.square().sum() / wide.shape[1]).clamp_min(1e-12).sqrt()
         variances, axes = torch.linalg.eigh(wide @ wide.T)
@@ -88,7 +88,7 @@ def whitening(scatter: Tensor) -> Tensor:
     return inverse.T.float().contiguous().to(scatter.device)
 
 
-def centre_of(means: Tensor) -> Tensor:
+def centring_point(means: Tensor) -> Tensor:
     """Returns the point that features are centred on before cosines are taken.
 
     It is the mean of the class means. Centred on that, one class would have no direction and two
@@ -97,11 +97,11 @@ def centre_of(means: Tensor) -> Tensor:
     return means.mean(0) if len(means) > 2 else means.mean(0) / 2
 
 
-def whitened(centred: Tensor, matrix: Tensor) -> Tensor:
+def whiten(centred: Tensor, matrix: Tensor) -> Tensor:
     """Applies a whitening, which may be a matrix or a factor, to centred rows."""
     return centred - centred @ matrix.T @ matrix if _is_factor(matrix) else centred @ matrix
 
 
-def directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
+def whitened_directions(units: Tensor, means: Tensor, matrix: Tensor) -> Tensor:
     """Returns the rows centred on the classes' centre, whitened, and scaled to length 1."""
-    return F.normalize(whitened(units - centre_of(means), matrix))
+    return F.normalize(whiten(units - centring_point(means), matrix))

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ucl_fast.data.label_text import no_label
+from ucl_fast.data.label_text import missing_label_error
 from ucl_fast.ops.inputs import Array
 
 # An .npz file may unpack to this many bytes. CIFAR-100 takes 0.2 GB. An .npy file has no limit,
@@ -28,7 +28,7 @@ _READ_ERRORS = (
 )
 
 
-class Archive:
+class NpzArchive:
     """An open .npz file, whose arrays are read on demand. Its unpacked size is checked first."""
 
     def __init__(self, path: Path) -> None:
@@ -103,7 +103,7 @@ def label_vector(value: Array, name: str, n_images: int) -> np.ndarray:
     if labels.dtype.kind not in "iub":
         values = labels.tolist()
         if missing := [row for row, label in enumerate(values) if _is_missing(label)]:
-            raise no_label(name, missing, values[missing[0]])
+            raise missing_label_error(name, missing, values[missing[0]])
         labels = np.array(values)
     if labels.dtype.kind in "US":
         return np.char.decode(labels, "utf-8") if labels.dtype.kind == "S" else labels

@@ -16,7 +16,7 @@ from ucl_fast.ops.inputs import Array, as_tensor
 LabelOrigin: TypeAlias = Literal["code", "frame", "csv", "file"]
 
 
-def some(names: Sequence[str], limit: int = 5) -> str:
+def shorten_list(names: Sequence[str], limit: int = 5) -> str:
     """Joins the first `limit` names for a message, as in "a, b and 3 more"."""
     more = f" and {len(names) - limit} more" * (len(names) > limit)
     return ", ".join(names[:limit]) + more

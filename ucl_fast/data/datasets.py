@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from filelock import FileLock
 
-from ucl_fast.data.arrays import Archive, label_vector
+from ucl_fast.data.arrays import NpzArchive, label_vector
 from ucl_fast.data.images.pixels import as_embeddings, as_images
 from ucl_fast.ops.inputs import Array, as_tensor
 
@@ -110,7 +110,7 @@ def _load_cifar100() -> Dataset:
 def _load_npz(path: Path) -> Dataset:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; expected digits, cifar100 or an .npz file")
-    with Archive(path) as archive:
+    with NpzArchive(path) as archive:
         wanted = (*_KEYS, "class_names")
         return _from_arrays(
             path.name, {k: archive[k] if k in wanted else None for k in archive.keys}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 
 INPUT_NAMES = (
     "x",
@@ -30,14 +30,14 @@ INPUT_NAMES = (
 LABEL_NAMES = ("y", "label", "labels", "class", "class_name", "target", "category")
 
 
-def plain_name(name: Any) -> str:
+def normalise_name(name: Any) -> str:
     """Returns a name in lower case, with "_" between its words, and without NumPy's leading "#"."""
-    return re.sub(r"[\s-]+", "_", folded(str(name)).lstrip("# "))
+    return re.sub(r"[\s-]+", "_", fold_text(str(name)).lstrip("# "))
 
 
 def matching_names(names: Collection[Any], known: tuple[str, ...]) -> list[Any]:
     """Returns those of `names` that are among the known ones, whatever their case and spacing."""
-    return [name for name in names if plain_name(name) in known]
+    return [name for name in names if normalise_name(name) in known]
 
 
 def split_item(item: Any) -> tuple[Any, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from PIL import Image, UnidentifiedImageError
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.images import decoding
 from ucl_fast.data.images.deep_grey import FEW_LEVELS
 from ucl_fast.ops.inputs import check_count
@@ -111,11 +111,11 @@ class ImageFolder:
         outcomes = [(p.relative_to(self.root), why) for p, why in zip(found, problems, strict=True)]
         self.files: list[Path] = [file for file, why in outcomes if why is None]
         if strays := [str(file) for file, why in outcomes if why == ""]:
-            message = f"{self.root} has files that are not images: {some(strays)}"
+            message = f"{self.root} has files that are not images: {shorten_list(strays)}"
             warnings.warn(message, SkippedFilesWarning, stacklevel=2)
         if bad := [f"{file} ({why})" for file, why in outcomes if why]:
             if not skip_unreadable:
-                raise unreadable_error(self.root, some(bad, 20))
+                raise unreadable_error(self.root, shorten_list(bad, 20))
             message = f"skipped unreadable images in {self.root}: {', '.join(bad)}"
             warnings.warn(message, SkippedFilesWarning, stacklevel=2)
         if not self.files:
@@ -144,10 +144,10 @@ class ImageFolder:
         """
         try:
             with decoding.open_image(self.root / self.files[index]) as image:
-                return decoding.plain_image(image, _DEFAULT_DECODING)[0]
+                return decoding.decode_image(image, _DEFAULT_DECODING)[0]
         except decoding.LostContentError as error:
             raise ValueError(f"{self.files[index]} {error}") from None
-        except decoding.FAILURES as error:
+        except decoding.READ_ERRORS as error:
             raise unreadable_error(self.root, f"{self.files[index]} ({error})") from None
 
     def labels(self) -> list[str]:
@@ -167,14 +167,14 @@ class ImageFolder:
         level = self._level or 1
         if loose := [str(file) for file in self.files if len(file.parts) <= level]:
             raise ValueError(
-                f"{self.root} has images outside any class's folder ({some(loose)}); "
+                f"{self.root} has images outside any class's folder ({shorten_list(loose)}); "
                 "expected one folder for each class, or a number of classes to find"
             )
         used = {file.parts[level - 1] for file in self.files}
         folders = (p.relative_to(self.root) for p in self.root.glob("*/" * level))
         names = {path.name for path in folders if not any(map(_is_hidden, path.parts))}
         if empty := sorted(names - used):
-            raise ValueError(f"{self.root} has class folders with no images: {some(empty)}")
+            raise ValueError(f"{self.root} has class folders with no images: {shorten_list(empty)}")
         return [unicodedata.normalize("NFC", file.parts[level - 1]) for file in self.files]
 
     def _check_first_level(self) -> None:
@@ -183,7 +183,7 @@ class ImageFolder:
         if cause := _why_not_classes(folders):
             tops = sorted({path[0] for path in folders})
             raise ValueError(
-                f"{self.root} has the folders {some(tops)}, which may not be classes, "
+                f"{self.root} has the folders {shorten_list(tops)}, which may not be classes, "
                 f"since {cause}; give the folder that holds the classes, or say which level they "
                 "are with --class-level or ImageFolder(class_level=), which is 1 for these"
             )
@@ -214,8 +214,8 @@ def _diagnose(path: Path, decode: bool) -> str | None:
             if decode:
                 image.draft(None, (64, 64))
                 decoding.check_fully_readable(image)
-                decoding.plain_image(image, decoding.Decoding(is_strict=False))
-    except decoding.FAILURES as error:
+                decoding.decode_image(image, decoding.Decoding(is_strict=False))
+    except decoding.READ_ERRORS as error:
         suffix, kind = path.suffix.lower(), mimetypes.guess_type(path.name)[0] or ""
         has_image_suffix = Image.registered_extensions().get(suffix) in decoding.FORMATS
         is_image = (

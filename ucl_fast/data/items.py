@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.base import Source, some
+from ucl_fast.data.base import Source, shorten_list
 from ucl_fast.data.fields import split_item
 from ucl_fast.data.folders import ImageFolder, unreadable_error
 from ucl_fast.data.images import decoding, deep_grey
@@ -61,7 +61,7 @@ class ItemsSource(Source):
             return tuple(self._array_as_image(item, 0).shape[1:])
         with self._open_image(item, 0) as image:
             decoding.check_fully_readable(image)
-            plain, _ = decoding.plain_image(image, decoding.Decoding(is_strict=False))
+            plain, _ = decoding.decode_image(image, decoding.Decoding(is_strict=False))
             return 3, plain.height, plain.width
 
     def deep_spans(self) -> list[deep_grey.Span]:
@@ -71,7 +71,7 @@ class ItemsSource(Source):
         for index in range(len(self)):
             if isinstance(item := self._item(index), _IMAGE_TYPES):
                 with self._open_image(item, index) as image:
-                    if decoding.is_deep(image):
+                    if decoding.is_deep_grey(image):
                         spans.append(deep_grey.measure_span(np.asarray(image)))
         return spans
 
@@ -79,7 +79,7 @@ class ItemsSource(Source):
         """Yields the batches, and then warns once of each remark that their decoding gave."""
         yield from super().batches(framing, size)
         for remark in self._remarks.keys() - self._warned:
-            names = some([*map(self._name, sorted(self._remarks[remark]))])
+            names = shorten_list([*map(self._name, sorted(self._remarks[remark]))])
             warnings.warn(f"these images {remark}: {names}", InputWarning, stacklevel=2)
             self._warned.add(remark)
 
@@ -121,7 +121,7 @@ class ItemsSource(Source):
                 yield image
         except decoding.LostContentError as error:
             raise ValueError(f"{self._name(index)} {error}") from None
-        except decoding.FAILURES as error:
+        except decoding.READ_ERRORS as error:
             name = self._name(index)
             raise self._unreadable_error(
                 f"{name} ({decoding.why_unreadable(error, name)})"
@@ -143,7 +143,7 @@ class ItemsSource(Source):
             # A large JPEG is decoded smaller, unless a library's transform must see all its pixels.
             if image is not item and framing.transform is None:
                 image.draft(None, (3 * max(framing.height, framing.width),) * 2)
-            plain, remarks = decoding.plain_image(image, framing)
+            plain, remarks = decoding.decode_image(image, framing)
             pixels = framing(decoding.as_pixels(plain)).clone()
             if framing.is_strict:
                 _check_not_blanked(plain, pixels)

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ucl_fast.data.arrays import Archive, map_npy
-from ucl_fast.data.base import ArraySource, Source, some
+from ucl_fast.data.arrays import NpzArchive, map_npy
+from ucl_fast.data.base import ArraySource, Source, shorten_list
 from ucl_fast.data.fields import LABEL_NAMES, matching_names, split_item
 from ucl_fast.data.folders import ImageFolder
 from ucl_fast.data.items import DatasetSource, FolderSource, ItemsSource
@@ -68,7 +68,7 @@ def _check_column_order(columns: list[Any]) -> None:
     for series in find_numbered_series(columns).values():
         if len(series) == len(columns) and series != columns:
             raise ValueError(
-                f"the DataFrame's columns {some([*map(str, columns)])} are not in the "
+                f"the DataFrame's columns {shorten_list([*map(str, columns)])} are not in the "
                 "order of their numbers; give Table(frame) for that order, or frame.to_numpy() "
                 "for this one"
             )
@@ -172,7 +172,7 @@ def _open_npz(path: Path, key: str | None, labelled: Split | None) -> Source:
     that split. The labels are `y` or `labels`, or `y_NAME` for `x_NAME`. `class_names` names their
     ids.
     """
-    with Archive(path) as archive:
+    with NpzArchive(path) as archive:
         usual_keys = [k for k in archive.keys if k in _INPUT_KEYS or k == f"x_{labelled}"]
         choices = [key] if key else usual_keys or archive.keys
         if len(choices) != 1 or choices[0] not in archive.keys:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 Progress: TypeAlias = Callable[[int, int], None]
 
 
-def between(progress: Progress | None, start: float, end: float) -> Progress:
+def stage_progress(progress: Progress | None, start: float, end: float) -> Progress:
     """Returns the callback for a stage that runs from `start` to `end` of a job, as shares of 1.
 
     It reports to `progress` in thousandths of the whole job.

@@ -13,7 +13,7 @@ from ucl_fast.detectors.adascale import AdaSCALE
 from ucl_fast.detectors.core.calibration import Calibrated
 from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, apply_head
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
-from ucl_fast.detectors.core.pooling import pooled
+from ucl_fast.detectors.core.pooling import pool_features
 from ucl_fast.detectors.odin import ODIN
 from ucl_fast.ops.inputs import as_tensor
 
@@ -65,7 +65,7 @@ def plan_detector(
         if reads_logits:
             return z, mask_bad_rows(detector.predict_logits(z), z.isnan())
         takes_maps = isinstance(detector, FeatureMapsDetector)
-        rows = z if takes_maps else pooled(z, getattr(detector, "channel_axis", None))
+        rows = z if takes_maps else pool_features(z, getattr(detector, "channel_axis", None))
         # The last layer gets a copy, since it may work in place.
         logits = None if last_layer is None else apply_head(last_layer, rows.clone())
         return logits, mask_bad_rows(detector.predict_features(z), z.isnan())

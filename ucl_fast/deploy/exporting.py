@@ -18,7 +18,8 @@ from ucl_fast.deploy.learner_plan import plan_learner
 from ucl_fast.detectors.core.calibration import Calibrated
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store import documents
+from ucl_fast.store.safe_files import write_atomically
 
 
 class Exported(NamedTuple):
@@ -99,7 +100,7 @@ def export(
         shape = [graph.free_axes.get(i, size) for i, size in enumerate(graph.example.shape)]
         dtype = str(graph.example.dtype).removeprefix("torch.")
         metadata = {
-            "format": 1,
+            "format": documents.FORMATS["export"],
             "input": {"dtype": dtype, "shape": ["n", *shape[1:]]},
             "threshold": graph.threshold,
             "threshold_margin": graph.margin,
@@ -111,7 +112,7 @@ def export(
             part, cases = plan.after_backbone
             run = file_format.open(file_format.write(replace(part, margin=graph.margin), {}))
             counts.append(compare(run, part, cases, plan.known_scores))
-    write_whole(out, content, unlocked=True)
+    write_atomically(out, content, unlocked=True)
     n_checked, n_borderline = map(sum, zip(*counts, strict=True))
     return Exported(metadata, n_checked, n_borderline)
 

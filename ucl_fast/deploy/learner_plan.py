@@ -19,8 +19,8 @@ from ucl_fast.detectors.core.models import owner_of
 from ucl_fast.learner.access import scorer_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import scoring
-from ucl_fast.learner.own_classifier import Unframed
-from ucl_fast.learner.state.classifier_classes import Classified
+from ucl_fast.learner.own_classifier import FullSizeFraming
+from ucl_fast.learner.state.classifier_classes import ClassifierOutputs
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.network import Outputs
 
@@ -44,7 +44,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
     device = model.encoder.mean.device
 
     def decide(rows: Rows, out: Outputs) -> tuple[Tensor, Tensor]:
-        return state.ids_of(out), mask_bad_rows(scorer(rows, out), ~out.features.isfinite())
+        return state.predict_ids(out), mask_bad_rows(scorer(rows, out), ~out.features.isfinite())
 
     def from_features(features: Tensor) -> tuple[Tensor, Tensor]:
         return decide(Rows(features, True), Outputs(features, model.head(features)))
@@ -59,20 +59,22 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
         out = Outputs(features, model.head(features))
         if state.classifier:
             classifier_output = state.classifier.function(x.contiguous())
-            out = Classified(
+            out = ClassifierOutputs(
                 features, out.logits, getattr(classifier_output, "logits", classifier_output)
             )
         return decide(Rows(features, True), out)
 
     def case(inputs: Tensor, rows: Rows, out: Outputs) -> Case:
         """Returns the file's `inputs` with the library's labels and scores for them."""
-        is_tied = find_ties(out.logits) | (isinstance(out, Classified) and find_ties(out.own))
-        return Case(inputs, state.ids_of(out), scorer(rows, out), is_tied)
+        is_tied = find_ties(out.logits) | (
+            isinstance(out, ClassifierOutputs) and find_ties(out.classifier_logits)
+        )
+        return Case(inputs, state.predict_ids(out), scorer(rows, out), is_tied)
 
     def held_out_cases(through_backbone: bool) -> Iterator[Case]:
         """Yields the held-out rows as cases for the whole file, or for the head's graph."""
         for values in state.held_out.split(_CASE_ROWS):
-            rows = state.stored(values)
+            rows = state.as_rows(values)
             if through_backbone and not rows.are_features:
                 rows = Rows(values if floats else _as_bytes(values), False)
                 yield case(_as_file_input(rows.values, floats), rows, model.outputs(rows))
@@ -88,7 +90,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
                 if not state.classifier:
                     yield case(inputs, rows, model.outputs(rows))
                     continue
-            ((rows, out),) = scoring.passes(state, ArraySource(inputs), None)
+            ((rows, out),) = scoring.forward_batches(state, ArraySource(inputs), None)
             yield case(inputs, rows, out)
 
     keeps_no_images = framing is not None and state.keeps_features
@@ -174,7 +176,7 @@ def _read_file_inputs(
     size = 32 if framing else _CASE_ROWS
     if framing and scales_in_graph:
         size = 1  # Each image keeps its own size, so they cannot be batched.
-        framing = Unframed.like(framing, framing.channels)
+        framing = FullSizeFraming.like(framing, framing.channels)
     for batch in source.batches(framing, size):
         yield _as_file_input(batch, floats) if framing else batch
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ucl_fast.ops.generalised_entropy import FLOOR
+from ucl_fast.ops.generalised_entropy import PROBABILITY_FLOOR
 from ucl_fast.ops.inputs import result_dtype, unit_rows
 from ucl_fast.ops.scores import ARGMAX, ENERGY, MAX_LOGIT, MAX_SOFTMAX
 
@@ -53,7 +53,9 @@ def _generalised_entropy(
     logits: Tensor, gamma: float, counted: int, dtype: torch.dtype, _: Any
 ) -> Tensor:
     p = logits.double().softmax(1).topk(counted).values
-    p = p.maximum(float64_constant(FLOOR)).minimum(float64_constant(1 - FLOOR))
+    p = p.maximum(float64_constant(PROBABILITY_FLOOR)).minimum(
+        float64_constant(1 - PROBABILITY_FLOOR)
+    )
     return ((p * (1 - p)).log() * float64_constant(gamma)).exp().mean(1).to(dtype)
 
 

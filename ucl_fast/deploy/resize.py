@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ucl_fast.data.images.resize import LONGEST, Framing
+from ucl_fast.data.images.resize import MAX_ASPECT_RATIO, Framing
 
 _FIXED_POINT_ONE = float(1 << 22)
 _FILTER_RADIUS = {"bilinear": 1, "bicubic": 2}  # These are in pixels of the coarser image.
@@ -40,7 +40,7 @@ def resize_and_crop(images: Tensor, framing: Framing) -> Tensor:
     """Brings uint8 images (n, h, w, c) to the frame's size, as whole numbers in float64."""
     sides = [torch.full((), side, dtype=torch.int64).double() for side in images.shape[1:3]]
     shorter, squash = sides[0].minimum(sides[1]), framing.transform == "squash"
-    used = sides if squash else [side.minimum(LONGEST * shorter) for side in sides]
+    used = sides if squash else [side.minimum(MAX_ASPECT_RATIO * shorter) for side in sides]
     scaled = [
         torch.full_like(length, target) if squash else (target * length / shorter).floor()
         for length, target in zip(used, scaled_size(framing), strict=True)

@@ -30,10 +30,10 @@ from ucl_fast.detectors.core.feature_maps import (
     require_head,
 )
 from ucl_fast.detectors.core.models import Model, call_model
-from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.core.pooling import check_channel_axis, pool_features
 from ucl_fast.detectors.core.scaling import fall_back_to_unscaled, positive_ratio
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved, no_autocast
+from ucl_fast.ops.devices import move_to, no_autocast
 from ucl_fast.ops.inputs import Array, check_finite, check_real, like, result_dtype
 from ucl_fast.ops.shaping import check_fraction
 
@@ -136,8 +136,8 @@ class AdaSCALE(ScoresItsHead):
         """Returns the scores, given a pass of the encoder that kept its graph."""
         if not self.is_fitted:
             raise pytorch_ood.not_fitted_error(self)
-        shifts, features = self._shifts(inputs, output), pooled(output.detach(), None)
-        known = moved(self.known_shifts, shifts.device)
+        shifts, features = self._shifts(inputs, output), pool_features(output.detach(), None)
+        known = move_to(self.known_shifts, shifts.device)
         low, high = self._check_percentile()
         ranks = torch.searchsorted(known.to(shifts.dtype), shifts, right=True)
         count, head = features.shape[1], require_head(self)
@@ -160,8 +160,8 @@ class AdaSCALE(ScoresItsHead):
     def _shifts(self, inputs: Tensor, output: Tensor) -> Tensor:
         """Returns Q for each input, which measures how its largest features respond to the step."""
         remedy = "let the encoder return their mean, (n, d)"
-        doubt_the_channel_axis(output, remedy, inputs, by_values=not self.is_fitted)
-        features, head = pooled(output, None), require_head(self)
+        check_channel_axis(output, remedy, inputs, by_values=not self.is_fitted)
+        features, head = pool_features(output, None), require_head(self)
         logits = self._check_output(apply_head(head, features.clone()), head, features)
         if not logits.requires_grad or not output.requires_grad:
             raise ValueError("the logits have no gradient; AdaSCALE needs one by the input")
@@ -178,7 +178,7 @@ class AdaSCALE(ScoresItsHead):
             )
             stepped = call_model(self._require_model(), inputs + self.eps * step.view(inputs.shape))
             dtype = result_dtype(features.dtype)
-            before, after = features.to(dtype), pooled(stepped, None).to(dtype)
+            before, after = features.to(dtype), pool_features(stepped, None).to(dtype)
             n_summed, n_compared = (
                 _count_of_share(before, self.k1),
                 _count_of_share(before, self.k2),

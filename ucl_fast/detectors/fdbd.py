@@ -17,7 +17,7 @@ from torch import Tensor
 from ucl_fast.detectors.core.last_layer import CentredHeadDetector, linear_parts
 from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.registry import register
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import row_blocks
 
 
@@ -54,9 +54,9 @@ class fDBD(CentredHeadDetector):
                 "binary classifier, give a head with the weights (-w, w) / 2"
             )
         self.train_mean = self._fit_layer(features)
-        w = in_float64(self.weight)
+        w = to_float64(self.weight)
         w = w - w.mean(0)
-        logits_at_mean = w @ in_float64(self.train_mean) + in_float64(self.bias)
+        logits_at_mean = w @ to_float64(self.train_mean) + to_float64(self.bias)
         layer = torch.cat([w, logits_at_mean[:, None]], 1)
         squares = w.square().sum(1)
         sums = []

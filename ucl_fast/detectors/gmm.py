@@ -17,7 +17,7 @@ from ucl_fast.detectors.core.features import FeaturesDetector
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import Array, check_real
 
 _BLOCK_VALUES = 1 << 23  # This many projections are held in memory at once.
@@ -87,7 +87,7 @@ class GMM(FeaturesDetector):
         identity = torch.eye(rank, dtype=mu.dtype, device=mu.device)
         members = index.argsort(stable=True).to(features.device).split(counts.tolist())
         for c, class_rows in enumerate(members):
-            rows = (in_float64(features[class_rows]) - mu[c]) / math.sqrt(len(class_rows))
+            rows = (to_float64(features[class_rows]) - mu[c]) / math.sqrt(len(class_rows))
             if rank < width:
                 rows = torch.cat([rows, rows.new_zeros(rank - len(class_rows), width)])
             gram = rows @ rows.T if rank < width else rows.T @ rows

@@ -18,7 +18,7 @@ from ucl_fast.detectors.core.blocks import in_blocks
 from ucl_fast.detectors.core.last_layer import all_known_labels
 from ucl_fast.detectors.core.logits import FittedOnLogits
 from ucl_fast.detectors.core.registry import register
-from ucl_fast.ops.devices import float64_device, in_float64, moved, no_autocast
+from ucl_fast.ops.devices import float64_device, move_to, no_autocast, to_float64
 from ucl_fast.ops.inputs import Array, result_dtype, row_blocks
 from ucl_fast.ops.scores import score_logits
 
@@ -58,14 +58,14 @@ class KLMatching(FittedOnLogits):
         classes, index = predicted.to(float64_device(z.device)).unique(return_inverse=True)
         sums = index.new_zeros(len(classes), z.shape[1], dtype=torch.float64)
         for rows in row_blocks(*z.shape):
-            sums.index_put_((index[rows],), in_float64(z[rows]).softmax(1), accumulate=True)
+            sums.index_put_((index[rows],), to_float64(z[rows]).softmax(1), accumulate=True)
         logs = (sums / index.bincount()[:, None]).clamp_min(torch.finfo(sums.dtype).tiny).log()
         self.log_templates = logs.to(result_dtype(z.dtype, self.dtype)).to(z.device)
         return self
 
     def score_rows(self, logits: Tensor) -> Tensor:
         z = self._check_for_scoring(logits, self.log_templates)
-        logs = moved(self.log_templates, z.device).to(z)
+        logs = move_to(self.log_templates, z.device).to(z)
 
         def least_divergence(rows: Tensor) -> Tensor:
             entropy: Tensor = score_logits(rows, ["entropy"], backend=self.backend)["entropy"]

@@ -16,7 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.whitening import centre_of, class_means, class_moments, whitened, whitening
+from ucl_fast.cluster.whitening import (
+    centring_point,
+    class_means,
+    class_moments,
+    fit_whitening,
+    whiten,
+)
 from ucl_fast.detectors.core.bank import BankDetector
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
@@ -72,7 +78,7 @@ class LocalContrast(BankDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         means, scatter = class_moments(features, labels)
-        self.centre, self.whitening = centre_of(means), whitening(scatter)
+        self.centre, self.whitening = centring_point(means), fit_whitening(scatter)
         index = labels.unique(return_inverse=True)[1]
         self.classes = self._polar(means)[0]
         parts = []
@@ -103,7 +109,7 @@ class LocalContrast(BankDetector):
 
     def _polar(self, units: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the whitened rows' directions from the centre, and their log lengths."""
-        white = whitened(units - self.centre, self.whitening)
+        white = whiten(units - self.centre, self.whitening)
         length = torch.linalg.vector_norm(white, dim=1).clamp_min(1e-6)
         return white / length[:, None], length.log()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.mahalanobis import BLOCK_ROWS, Mahalanobis
 from ucl_fast.detectors.rmd import RMD
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import unit_rows
 
 
@@ -22,7 +22,7 @@ class _OnUnitRows(Mahalanobis):
     """Scales features to length 1 before they are fitted or scored."""
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
-        blocks = [unit_rows(in_float64(rows)) for rows in features.split(BLOCK_ROWS)]
+        blocks = [unit_rows(to_float64(rows)) for rows in features.split(BLOCK_ROWS)]
         super().fit_rows(torch.cat(blocks), labels)
 
     def _score_block(self, features: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from ucl_fast.detectors.core.logit_checks import single_logit_error
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.inputs import Array, as_rows, check_finite, check_real, result_dtype, unit_rows
 from ucl_fast.ops.scores import max_softmax
 
@@ -107,7 +107,7 @@ class MCM(FeaturesDetector):
         if len(self.text_embeddings) == 1:
             raise single_logit_error(self)
         x = features.to(result_dtype(features.dtype, self.dtype))
-        texts = unit_rows(moved(self.text_embeddings, x.device).to(x))
+        texts = unit_rows(move_to(self.text_embeddings, x.device).to(x))
 
         def score(rows: Tensor) -> Tensor:
             lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min(1e-12)

@@ -13,7 +13,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ucl_fast.cluster.whitening import centre_of, class_moments, directions, whitening
+from ucl_fast.cluster.whitening import (
+    centring_point,
+    class_moments,
+    fit_whitening,
+    whitened_directions,
+)
 from ucl_fast.detectors.core.bank import BankDetector
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
@@ -57,14 +62,14 @@ class MeanAndNeighbour(BankDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         self.means, scatter = class_moments(features, labels)
-        self.whitening = whitening(scatter)
-        self.bank = directions(unit_rows(features).float(), self.means, self.whitening)
+        self.whitening = fit_whitening(scatter)
+        self.bank = whitened_directions(unit_rows(features).float(), self.means, self.whitening)
 
     def score_rows(self, features: Tensor) -> Tensor:
         units, k = unit_rows(features).float(), min(self.k, len(self.bank))
-        queries = directions(units, self.means, self.whitening)
-        classes = directions(self.means, self.means, self.whitening)
+        queries = whitened_directions(units, self.means, self.whitening)
+        classes = whitened_directions(self.means, self.means, self.whitening)
         to_class: Tensor = assign(queries, classes, backend=self.backend)[1]
         to_rows = self._distances(queries, k).mean(1)
-        to_centre = (units - centre_of(self.means)).square().sum(1).sqrt()
+        to_centre = (units - centring_point(self.means)).square().sum(1).sqrt()
         return (to_class + to_rows) / 2 * to_centre.sqrt()

@@ -23,7 +23,7 @@ from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array, check_count, check_finite, unit_rows
-from ucl_fast.ops.products import LIFT, lifted
+from ucl_fast.ops.products import LIFT_COLUMNS, lift_to_unit_length
 from ucl_fast.ops.scores import energy
 
 
@@ -69,7 +69,7 @@ class NNGuide(HeadDetector, BankDetector):
 
     @property
     def _n_features(self) -> int:
-        return self.bank.shape[1] - LIFT
+        return self.bank.shape[1] - LIFT_COLUMNS
 
     def fit(self, data_loader: Iterable[Any], device: str | torch.device | None = None) -> Self:
         """Fits the detector on known data.
@@ -130,11 +130,11 @@ class NNGuide(HeadDetector, BankDetector):
                 "to all of the head's biases, which changes no prediction, or use KNN"
             )
         weighted = in_blocks(lambda rows, weights: unit_rows(rows) * weights, x, confidence)
-        self.bank, self.longest = lifted(weighted)
+        self.bank, self.longest = lift_to_unit_length(weighted)
 
     def score_rows(self, features: Tensor) -> Tensor:
         x = self._widen(features)
-        queries = in_blocks(lambda rows: F.pad(unit_rows(rows), (0, LIFT)), x, rows=128)
+        queries = in_blocks(lambda rows: F.pad(unit_rows(rows), (0, LIFT_COLUMNS)), x, rows=128)
         squares = self._distances(queries, self.k).mean(1)
         is_zero = torch.linalg.vector_norm(queries, dim=1) == 0
         guidance = torch.where(is_zero, 0, self.longest * (1 - squares / 2))

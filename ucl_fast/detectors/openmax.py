@@ -18,13 +18,13 @@ from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors.core.blocks import in_blocks
-from ucl_fast.detectors.core.direction_check import auroc, evenly
+from ucl_fast.detectors.core.direction_check import auroc, sample_evenly
 from ucl_fast.detectors.core.logit_checks import Needs
 from ucl_fast.detectors.core.logits import FittedOnLogits
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import in_float64, moved
+from ucl_fast.ops.devices import move_to, to_float64
 from ucl_fast.ops.inputs import Array, check_count, check_finite, check_real, result_dtype
 from ucl_fast.ops.scores import energy
 
@@ -125,7 +125,7 @@ class OpenMax(FittedOnLogits):
         means, index = class_means(z, labels)
         classes, mix = labels.unique().to(means.device), means.new_tensor(self.euclid_weight)
         centres = means.new_zeros(n_classes, n_classes).index_copy_(0, classes, means)
-        distances = _distances(z, labels[:, None], moved(centres, z.device).to(z), mix)[:, 0]
+        distances = _distances(z, labels[:, None], move_to(centres, z.device).to(z), mix)[:, 0]
 
         order = distances.argsort(descending=True, stable=True)
         order = order[index[order].argsort(stable=True)]  # Each class has its farthest row first.
@@ -159,8 +159,8 @@ class OpenMax(FittedOnLogits):
         is as unconfident as unseen rows may be, or `min_confidence` if that is lower.
         """
         n_classes = len(labels.unique())
-        rows, per_class = evenly(z, 256), len(z) / n_classes
-        if n_classes < 2 or (rows.argmax(1) == evenly(labels, 256)).float().mean() < 0.5:
+        rows, per_class = sample_evenly(z, 256), len(z) / n_classes
+        if n_classes < 2 or (rows.argmax(1) == sample_evenly(labels, 256)).float().mean() < 0.5:
             return False  # The logits predict too little for their order to matter.
         middle = rows.mean(0)
         min_confidence = min(
@@ -178,7 +178,9 @@ class OpenMax(FittedOnLogits):
         z = self._check_for_scoring(logits, self.centres)
         alpha, device = min(self.alpha, z.shape[1]), self.centres.device
         tops, classes = z.topk(alpha)
-        distances = _distances(z, classes, moved(self.centres, z.device).to(z), self.mix).to(device)
+        distances = _distances(z, classes, move_to(self.centres, z.device).to(z), self.mix).to(
+            device
+        )
         top_classes, tops = classes.to(device), tops.to(device).double()
         log_distances = (1 + (distances - self.starts[top_classes]) / _SHIFT).clamp_min(1e-30).log()
         powers = (
@@ -192,7 +194,7 @@ class OpenMax(FittedOnLogits):
             return energies
 
         energies = in_blocks(
-            revised_energy, z, classes, moved(tops - to_unknown, z.device).to(z), rows=256
+            revised_energy, z, classes, move_to(tops - to_unknown, z.device).to(z), rows=256
         )
         log_odds = to_unknown.sum(1) + energies.to(device)
         winner, distance = top_classes[:, 0], distances[:, 0]
@@ -214,7 +216,7 @@ def _distances(z: Tensor, classes: Tensor, centres: Tensor, mix: Tensor) -> Tens
         gaps, z, classes, rows=max(1, _BLOCK_VALUES // (classes.shape[1] * z.shape[1]))
     )
     a, b = torch.linalg.vector_norm(z, dim=1)[:, None], torch.linalg.vector_norm(centres, dim=1)
-    euclid, a, b = in_float64(euclid), in_float64(a), in_float64(b[classes])
+    euclid, a, b = to_float64(euclid), to_float64(a), to_float64(b[classes])
     by_angle = (euclid.square() - (a - b).square()) / (2 * a * b).clamp_min(1e-30)
     mix = mix.to(euclid.device)
     return mix * euclid + (1 - mix) * torch.where(a * b > 0, by_angle, 1)

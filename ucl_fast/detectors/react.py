@@ -19,7 +19,7 @@ from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, Scorer, ch
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.shaping import check_fraction, quantiles
 
 
@@ -87,4 +87,4 @@ class ReAct(FeatureMapsDetector):
 
     def shaped(self, maps: Tensor) -> Tensor:
         assert self.ceiling is not None
-        return torch.minimum(maps, moved(self.ceiling, maps.device).to(maps.dtype))
+        return torch.minimum(maps, move_to(self.ceiling, maps.device).to(maps.dtype))

@@ -18,7 +18,7 @@ from ucl_fast.detectors.adapters import pytorch_ood
 from ucl_fast.detectors.core.logit_checks import Needs, check_logits
 from ucl_fast.detectors.core.logits import LogitsDetector, as_class_indices
 from ucl_fast.detectors.core.registry import register
-from ucl_fast.ops.devices import in_float64, moved
+from ucl_fast.ops.devices import move_to, to_float64
 from ucl_fast.ops.inputs import Array, as_logits, check_finite
 from ucl_fast.ops.scores import score_logits
 
@@ -70,7 +70,7 @@ class RelativeLogit(LogitsDetector):
         if not (labels >= 0).any() or labels.max() >= z.shape[1]:
             raise ValueError(f"y must have labels from 0 to {z.shape[1] - 1}, one for each logit")
         check_finite(label_logits, "logits")
-        label_logits = in_float64(label_logits[labels >= 0])
+        label_logits = to_float64(label_logits[labels >= 0])
         labels = labels[labels >= 0].to(label_logits.device)
         self.levels = label_logits.new_full((z.shape[1],), float(label_logits.mean()))
         self.levels[labels.unique()] = class_means(label_logits, labels)[0][:, 0]
@@ -83,6 +83,6 @@ class RelativeLogit(LogitsDetector):
         if z.shape[1] != len(self.levels):
             raise ValueError(f"logits has {z.shape[1]} classes; expected {len(self.levels)}")
         dtype = torch.promote_types(z.dtype, torch.float32)
-        shifted = z - moved(self.levels / 2, z.device).to(dtype)
+        shifted = z - move_to(self.levels / 2, z.device).to(dtype)
         scores = score_logits(shifted, ["max_logit"], dtype=self.dtype, backend=self.backend)
         return torch.neg(scores["max_logit"])

@@ -19,7 +19,7 @@ from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors.core.last_layer import HeadDetector
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.inputs import Array, check_count
-from ucl_fast.ops.products import chosen_products
+from ucl_fast.ops.products import products_with_chosen
 
 
 @register("she", head=None)
@@ -78,5 +78,5 @@ class SHE(HeadDetector):
 
     def score_rows(self, features: Tensor) -> Tensor:
         x = self._widen(features)
-        products = chosen_products(x, self.patterns.to(x), self._predict_classes(x))
+        products = products_with_chosen(x, self.patterns.to(x), self._predict_classes(x))
         return torch.where(products.isfinite(), -products, torch.nan)

@@ -22,7 +22,7 @@ from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
 from ucl_fast.ops.inputs import Array
-from ucl_fast.ops.task_confidence import task_confidence, task_means
+from ucl_fast.ops.task_confidence import task_confidence, task_mean_norms
 
 
 @register("task_confidence")
@@ -107,4 +107,4 @@ class AlignedConfidence(TaskConfidence):
     """
 
     def _divisors(self, norms: Array, sizes: Sequence[int]) -> Array:
-        return task_means(norms, sizes)
+        return task_mean_norms(norms, sizes)

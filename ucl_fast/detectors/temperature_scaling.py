@@ -21,7 +21,7 @@ from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.detectors.max_softmax import MaxSoftmax
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import Array, check_finite, result_dtype
 from ucl_fast.ops.scores import max_softmax, score_logits
 
@@ -75,7 +75,7 @@ class TemperatureScaling(FittedOnLogits):
         z, y = self._select_known(logits, labels)
         label_logits = z.gather(1, y[:, None])
         check_finite(label_logits, "the labels' logits")
-        mean_label_logit = in_float64(label_logits).mean()
+        mean_label_logit = to_float64(label_logits).mean()
 
         def slope(t: float) -> float:
             """Returns the loss's slope, (z_y - E[z]) / t^2, with E[z] = -energy - t * entropy."""
@@ -85,7 +85,7 @@ class TemperatureScaling(FittedOnLogits):
                     "TemperatureScaling(None, converge=True)"
                 )
             scores = score_logits(z, ["energy", "entropy"], temperature=t, backend=self.backend)
-            energies, entropies = (in_float64(values).mean() for values in scores.values())
+            energies, entropies = (to_float64(values).mean() for values in scores.values())
             return float(mean_label_logit + energies + t * entropies) / t**2
 
         t = _bisect(slope) if self.converge else _take_short_steps(slope)

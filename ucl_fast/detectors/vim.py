@@ -25,9 +25,9 @@ from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import Array, InputWarning, as_rows, as_tensor, check_count
-from ucl_fast.ops.products import add_gram, chosen_products, largest_output, second_moment
+from ucl_fast.ops.products import add_gram, linear_argmax, products_with_chosen, second_moment
 from ucl_fast.ops.scores import energy
 
 
@@ -152,8 +152,8 @@ class ViM(HeadDetector):
         residual = in_blocks(lambda rows: _residual(rows, *parts), x).mean()
         if residual == 0:
             raise ValueError(f"the known features lie within {d} dimensions; expected a smaller d")
-        top = largest_output(x, weight, bias, backend=self.backend)
-        mean_top_logit = (chosen_products(x, weight, top) + bias[top]).mean()
+        top = linear_argmax(x, weight, bias, backend=self.backend)
+        mean_top_logit = (products_with_chosen(x, weight, top) + bias[top]).mean()
         if mean_top_logit <= 0:
             raise UnsuitableError(
                 "ViM weighs the distance from the subspace by the known rows' mean largest logit, "
@@ -178,7 +178,7 @@ class ViM(HeadDetector):
 
 def _origin(weight: Tensor, bias: Tensor) -> Tensor:
     """Returns the shortest feature whose logits are nearest to zero, -pinv(W) b, in float64."""
-    w, b = in_float64(weight), in_float64(bias)
+    w, b = to_float64(weight), to_float64(bias)
     is_wide = w.shape[0] <= w.shape[1]
     gram = w.new_zeros(min(w.shape), min(w.shape))
     add_gram(gram, w.T if is_wide else w)

@@ -18,7 +18,7 @@ from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, Scorer, ch
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.shaping import check_fraction, quantiles
 
 
@@ -89,4 +89,4 @@ class VRA(FeatureMapsDetector):
                 f"z has rows of shape {tuple(maps.shape[1:])}; expected "
                 f"{tuple(self.lower.shape)}, as in fitting"
             )
-        return maps.clamp(moved(self.lower, maps.device), moved(self.upper, maps.device))
+        return maps.clamp(move_to(self.lower, maps.device), move_to(self.upper, maps.device))

@@ -20,7 +20,7 @@ from ucl_fast.detectors.core.logits import LogitsDetector
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.inputs import Array, as_logits, as_tensor, result_dtype
 from ucl_fast.ops.scores import energy
 
@@ -67,7 +67,7 @@ class WeightedEBO(LogitsDetector):
     def score_rows(self, logits: Tensor) -> Tensor:
         z = as_logits(logits)
         dtype = result_dtype(z.dtype, self.dtype)
-        w = z.new_ones(z.shape[1]) if self.weights is None else moved(self.weights, z.device)
+        w = z.new_ones(z.shape[1]) if self.weights is None else move_to(self.weights, z.device)
         if w.shape not in ((z.shape[1],), (1, z.shape[1])):
             raise ValueError(f"weights has shape {tuple(w.shape)}; expected ({z.shape[1]},)")
         w = w.to(torch.promote_types(z.dtype, dtype))

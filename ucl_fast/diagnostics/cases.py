@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import choose_backend
-from ucl_fast.ops.generalised_entropy import FLOOR, generalised_entropy
+from ucl_fast.ops.generalised_entropy import PROBABILITY_FLOOR, generalised_entropy
 from ucl_fast.ops.herd import herd, herd_torch
 from ucl_fast.ops.kmeans.dense import kmeans
 from ucl_fast.ops.layers.batch_norm import batch_norm
@@ -22,7 +22,7 @@ from ucl_fast.ops.neighbours.nn_descent import RECALL, search_by_descent
 from ucl_fast.ops.neighbours.running_search import RunningSearch
 from ucl_fast.ops.neighbours.search import neighbours
 from ucl_fast.ops.scores import energy, score_logits
-from ucl_fast.ops.shaping import quantiles, shape
+from ucl_fast.ops.shaping import quantiles, shape_rows
 from ucl_fast.ops.task_confidence import task_confidence
 
 SCORE_LIMIT, DISTANCE_LIMIT = 1e-5, 1e-4  # The operations promise these bounds on their errors.
@@ -70,7 +70,7 @@ def _plain_task_confidence(z: Tensor, norms: Tensor) -> Tensor:
 
 
 def _plain_generalised_entropy(z: Tensor) -> Tensor:
-    p = z.softmax(1).clamp(FLOOR, 1 - FLOOR)
+    p = z.softmax(1).clamp(PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
     return (p * (1 - p)).pow(0.1).mean(1)
 
 
@@ -201,14 +201,14 @@ def make_cases(device: torch.device) -> Iterator[Case]:
     yield Case(
         name="shaping",
         inputs=(activations,),
-        ours=lambda x: shape(x, 100, "sharpen"),
+        ours=lambda x: shape_rows(x, 100, "sharpen"),
         plain=_plain_sharpen,
     )
     long_rows = (torch.arange(4)[:, None] + 167 * torch.arange(20_000)) % 20_011 / 20_011
     yield Case(
         name="shaping, long rows",
         inputs=(long_rows,),
-        ours=lambda x: shape(x, 7000, "sharpen"),
+        ours=lambda x: shape_rows(x, 7000, "sharpen"),
         plain=lambda x: _plain_sharpen(x, 7000),
     )
     yield Case(

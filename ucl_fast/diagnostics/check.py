@@ -38,14 +38,14 @@ class Outcome(NamedTuple):
         return self.error <= self.limit
 
 
-def devices() -> list[torch.device]:
+def list_devices() -> list[torch.device]:
     """Returns the CPU and every accelerator."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     count = torch.accelerator.device_count() if kind else 0
     return [torch.device("cpu"), *(torch.device(kind.type, i) for i in range(count) if kind)]
 
 
-def machine() -> list[str]:
+def describe_machine() -> list[str]:
     """Returns lines on the packages and the hardware, for a bug report."""
     packages = ("ucl-fast", "torch", "triton", "numpy")
     versions = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
@@ -56,13 +56,13 @@ def machine() -> list[str]:
         f"cpu: {native}, {torch.get_num_threads()} threads",
         *(
             f"{device}: {torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
-            for device in devices()
+            for device in list_devices()
             if device.type == "cuda"
         ),
     ]
 
 
-def check(device: torch.device) -> Iterator[Outcome]:
+def check_kernels(device: torch.device) -> Iterator[Outcome]:
     """Yields the outcome of each kernel on `device`. One that raises does not stop the others."""
     backend = backends.choose_backend(None, device)
     for case in make_cases(device):

@@ -3,7 +3,9 @@
 import numpy as np
 
 
-def survivors(scores: np.ndarray, known: np.ndarray, ages: np.ndarray, size: int) -> np.ndarray:
+def select_rows_to_keep(
+    scores: np.ndarray, known: np.ndarray, ages: np.ndarray, size: int
+) -> np.ndarray:
     """Returns a mask of the `size` rows with the lowest p-value times (1 + age).
 
     By the p-value alone, the pool would fill up with the odd rows of known classes, and have no

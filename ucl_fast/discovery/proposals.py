@@ -10,8 +10,8 @@ from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.progress import Progress
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS
 from ucl_fast.discovery.merge import Grouping
-from ucl_fast.discovery.search import Search, count_close_neighbours
-from ucl_fast.discovery.watch import MIN_GROUP_SIZE, Found, mutual_neighbour_groups
+from ucl_fast.discovery.search import SearchResult, count_close_neighbours
+from ucl_fast.discovery.watch import MIN_GROUP_SIZE, CandidateGroup, mutual_neighbour_groups
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.inputs import row_blocks
 
@@ -72,16 +72,16 @@ class Biases(NamedTuple):
 class Proposals(NamedTuple):
     """The outcome of a discovery. Rows are indices into the searched batch, copies included."""
 
-    classes: list[Found]
+    classes: list[CandidateGroup]
     """The proposed classes, the most confident first, and of equal ones the largest."""
-    watch: list[Found]
+    watch: list[CandidateGroup]
     """The groups that are too small or too weak to propose, the largest first."""
     is_known: Tensor
     """Whether each row counts as its nearest known class, unless it is in a proposal."""
 
 
 def propose(
-    search: Search,
+    search: SearchResult,
     evidence: Evidence,
     biases: Biases,
     min_size: int,
@@ -130,7 +130,7 @@ def propose(
     if len(distinct) < len(place):
         copies = place.argsort(stable=True).split(place.bincount().tolist())
 
-        def with_copies(found: Found) -> Found:
+        def with_copies(found: CandidateGroup) -> CandidateGroup:
             return found._replace(rows=torch.cat([copies[row] for row in found.rows.tolist()]))
 
         classes, watch = [*map(with_copies, classes)], [*map(with_copies, watch)]
@@ -142,8 +142,8 @@ def propose(
 
 
 def _judge_groups(
-    search: Search, grouping: Grouping, evidence: Evidence, min_size: int, is_thinned: bool
-) -> tuple[list[Found], list[Found]]:
+    search: SearchResult, grouping: Grouping, evidence: Evidence, min_size: int, is_thinned: bool
+) -> tuple[list[CandidateGroup], list[CandidateGroup]]:
     """Returns the groups to propose and the groups to watch, in terms of distinct rows."""
     units, n_rows = search.units, len(search.pieces)
     groups = [group for group in grouping.groups()[grouping.n_known :] if len(group) >= min_size]
@@ -170,11 +170,13 @@ def _judge_groups(
             by_chance = len(group) / (len(units) + 1)
             confidence = (grouping.containment(core, WIDE_NEIGHBOURS) - by_chance) / (1 - by_chance)
             is_alone = len(group) == len(units)
-            proposed.append(Found(core, "", 0.0 if is_alone else round(max(0.0, confidence), 2)))
+            proposed.append(
+                CandidateGroup(core, "", 0.0 if is_alone else round(max(0.0, confidence), 2))
+            )
         elif (
             len(core) >= MIN_GROUP_SIZE and evidence.p_value[core].median() <= _MAX_WATCHED_P_VALUE
         ):
-            watch.append(Found(core, reason))
+            watch.append(CandidateGroup(core, reason))
     for found in mutual_neighbour_groups(
         search.graph, evidence.p_value, evidence.is_novel, is_free, min_size
     ):
@@ -183,7 +185,7 @@ def _judge_groups(
     return proposed, watch
 
 
-def _shares_taken(search: Search, groups: list[Tensor]) -> list[float]:
+def _shares_taken(search: SearchResult, groups: list[Tensor]) -> list[float]:
     """Returns, for each group, the largest share of one class's exemplars that it would take.
 
     An exemplar is taken if it is nearer to the group's mean than to every known class's mean.

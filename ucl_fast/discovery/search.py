@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ucl_fast.cluster.copies import copy_radius, find_originals, median_copy_radius
 from ucl_fast.cluster.neighbours import average_with_neighbours
-from ucl_fast.data.progress import Progress, between
+from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS, neighbour_graph
 from ucl_fast.discovery.overcluster import cut_into_pieces, split_disconnected
 from ucl_fast.discovery.space import project_for_search
@@ -23,7 +23,7 @@ _MOSTLY_DISTINCT = 0.99
 _PIECE_SIZE = 15
 
 
-class Search(NamedTuple):
+class SearchResult(NamedTuple):
     """The neighbour graph and the pieces of a batch, on the CPU. Near-copies count once.
 
     A saved discovery holds these tensors under the names of the fields.
@@ -54,7 +54,7 @@ def search(
     seed: int,
     progress: Progress,
     ranks: Ranks,
-) -> Search:
+) -> SearchResult:
     """Projects a batch, builds its neighbour graph, sets copies aside and cuts it into pieces.
 
     Args:
@@ -72,7 +72,7 @@ def search(
     is_large = n_rows > LARGE_BATCH
     count = CLOSE_NEIGHBOURS if is_large else WIDE_NEIGHBOURS
     units = project_for_search(rows, exemplars, classes, seed)
-    graph = neighbour_graph(units, count, ranks, between(progress, 0, 0.7)).cpu()
+    graph = neighbour_graph(units, count, ranks, stage_progress(progress, 0, 0.7)).cpu()
 
     original = _find_copies(rows.cpu(), exemplars, classes, graph)
     original = ranks.agree(original.to(units.device)).cpu()
@@ -86,14 +86,14 @@ def search(
             new_index = torch.cat([place, torch.arange(n, len(units))])
             graph = new_index[graph[kept]]
         else:
-            graph = neighbour_graph(units, count, ranks, between(progress, 0.7, 0.8)).cpu()
+            graph = neighbour_graph(units, count, ranks, stage_progress(progress, 0.7, 0.8)).cpu()
 
     close = graph[:n, : count_close_neighbours(min_size)]
     with_itself = torch.cat([torch.arange(n)[:, None], close], 1)
     smooth = average_with_neighbours(units, with_itself.to(units.device), 1)
     size = min(_PIECE_SIZE, min_size) * (2 if is_large else 1)
-    pieces = ranks.agree(cut_into_pieces(smooth, size, seed, between(progress, 0.8, 1)))
-    return Search(
+    pieces = ranks.agree(cut_into_pieces(smooth, size, seed, stage_progress(progress, 0.8, 1)))
+    return SearchResult(
         original=original,
         units=units.cpu(),
         graph=graph.int(),
@@ -115,9 +115,9 @@ def _find_copies(rows: Tensor, exemplars: Tensor, classes: Tensor, graph: Tensor
     return find_originals(rows, radius, nearest)
 
 
-def _without_pieces(original: Tensor, classes: Tensor) -> Search:
+def _without_pieces(original: Tensor, classes: Tensor) -> SearchResult:
     """Returns the result for a batch with too few distinct rows to search."""
     empty = classes[:0]
-    return Search(
+    return SearchResult(
         original=original, units=torch.empty(0, 0), graph=empty, pieces=empty, classes=classes
     )

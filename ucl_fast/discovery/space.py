@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.discovery.graph import LARGE_BATCH
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 # Trust, from 0 to 1, is the weight of the known classes against the batch's principal components.
@@ -57,7 +57,7 @@ def project_for_search(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: i
         return values if basis is None else values @ basis
 
     sample = narrow(sample)
-    scatter = in_float64(sample.T @ sample).cpu()
+    scatter = to_float64(sample.T @ sample).cpu()
     white = torch.eye(len(scatter), dtype=torch.float64)
     if n_known:
         ridge = _RIDGE / trust**1.5
@@ -81,7 +81,7 @@ def fit_class_whitening(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
     """
     means, index = class_means(rows, labels.to(rows.device))
     residuals = rows - means.float().to(rows.device)[index.to(rows.device)]
-    scatter = in_float64(residuals.T @ residuals).cpu()
+    scatter = to_float64(residuals.T @ residuals).cpu()
     variances, axes = torch.linalg.eigh(scatter / scatter.diagonal().mean().clamp_min(1e-12))
     white: Tensor = axes * (variances.clamp_min(0) + ridge).rsqrt()
     return white

@@ -18,7 +18,7 @@ _MAX_ROW_P_VALUE = 0.25
 _MAX_MEDIAN_P_VALUE = 0.06
 
 
-class Found(NamedTuple):
+class CandidateGroup(NamedTuple):
     """A group of rows that is proposed as a class, or put on the watch list."""
 
     rows: Tensor
@@ -31,7 +31,7 @@ class Found(NamedTuple):
 
 def mutual_neighbour_groups(
     graph: Tensor, p_value: Tensor, is_novel: Tensor, is_free: Tensor, min_size: int
-) -> list[Found]:
+) -> list[CandidateGroup]:
     """Returns the groups of unusual rows that are mutual neighbours and together look novel.
 
     A group looks novel if its median p-value is low, or most of it is over the threshold.
@@ -60,5 +60,5 @@ def mutual_neighbour_groups(
         if p_value[rows].median() <= _MAX_MEDIAN_P_VALUE or is_novel[rows].float().mean() > 0.5:
             small = f"It has {len(rows)} distinct rows, and a class needs {min_size}."
             weak = "Its rows have too many of their neighbours outside it."
-            found.append(Found(rows, small if len(rows) < min_size else weak))
+            found.append(CandidateGroup(rows, small if len(rows) < min_size else weak))
     return found

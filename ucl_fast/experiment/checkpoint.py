@@ -14,10 +14,10 @@ from ucl_fast.experiment.report import write_report
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, RunFolder, StepRecord
 from ucl_fast.learner.access import ranks_of, restore_checkpoint, restore_saved, to_checkpoint
 from ucl_fast.learner.learner import Learner
-from ucl_fast.store.documents import differences
-from ucl_fast.store.lock import locked
+from ucl_fast.store.documents import describe_differences
+from ucl_fast.store.lock import lock_folder
 from ucl_fast.store.store import Contents, Store
-from ucl_fast.store.tensors import add_prefix, section
+from ucl_fast.store.tensors import add_prefix, select_prefix
 
 INTERVAL = 60.0
 """Within a task, at least this many seconds pass between two checkpoints."""
@@ -79,7 +79,7 @@ class Checkpoint:
             if found.checkpoint:
                 values, tensors = found.checkpoint.values, found.checkpoint.tensors
                 self.steps, self.earlier_seconds = values["steps"], values["seconds"]
-                self._training_state = section(tensors, "training")
+                self._training_state = select_prefix(tensors, "training")
                 if "catalogue" in values:  # There is no learner before the first step ends.
                     restore_checkpoint(self._learner, values, tensors)
             yield self
@@ -87,7 +87,7 @@ class Checkpoint:
     def _lock_and_read(self, stack: contextlib.ExitStack) -> _Found:
         """Returns what the folder holds of this run. A new folder gets an empty checkpoint."""
         path = self._folder.path
-        stack.enter_context(locked(path))
+        stack.enter_context(lock_folder(path))
         has_learner = Store(path, "learner").exists()
         if self._store.exists():
             checkpoint = self._store.read()
@@ -95,7 +95,7 @@ class Checkpoint:
             self._check_config(values["config"])
             if has_learner and len(values["steps"]) < values["config"]["tasks"]:
                 raise OtherRunError(f"{path} has gained a saved learner; move that out first")
-            if other := differences(self._header["machine"], values["machine"]):
+            if other := describe_differences(self._header["machine"], values["machine"]):
                 message = f"{path} was started with another {other}, so its last bits may differ"
                 warnings.warn(message, stacklevel=2)
             return _Found(checkpoint=checkpoint)
@@ -113,7 +113,7 @@ class Checkpoint:
 
     def _check_config(self, stored: dict[str, Any]) -> None:
         config = self._header["config"]
-        if other := differences(config, upgrade_config(stored, config, self._own_objects)):
+        if other := describe_differences(config, upgrade_config(stored, config, self._own_objects)):
             raise OtherRunError(
                 f"{self._folder.path} holds a run with another {other}; choose a new folder"
             )

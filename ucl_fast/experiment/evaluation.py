@@ -22,9 +22,9 @@ from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels
 from ucl_fast.learner.access import settings_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.detectors import prepared, reads_outputs
-from ucl_fast.learner.settings import restored
-from ucl_fast.store.checksums import sealed
+from ucl_fast.learner.novelty.detectors import prepare_detector, reads_outputs
+from ucl_fast.learner.settings import restore_arguments
+from ucl_fast.store.checksums import add_checksum
 from ucl_fast.training.context import check_device, training_context
 
 
@@ -119,7 +119,7 @@ def evaluate(
         entry["ood"] = {name: entry["ood"][name] for name in kept}
     results["config"]["detectors"] = describe_detectors(kept)
     results["average"] = average_steps(results["steps"])
-    return sealed(results | {"left_out": left_out} if detectors is None else results)
+    return add_checksum(results | {"left_out": left_out} if detectors is None else results)
 
 
 def _stored_steps(
@@ -131,7 +131,7 @@ def _stored_steps(
     def scorer(record: StepRecord, left_out: dict[str, str]) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
             if reads_outputs(named[name], None):
-                return prepared(named[name], record.knowledge, refit=True)(record.outputs)
+                return prepare_detector(named[name], record.knowledge, refit=True)(record.outputs)
             # The run's own scores will do only if this is certainly the same detector.
             by_name = isinstance(asked[name], str) if isinstance(asked, Mapping) else name in asked
             if not by_name or descriptions[name] != run_descriptions.get(name):
@@ -162,7 +162,7 @@ def _restored_steps(
     if unknown := own.keys() - {"backbone", "method", "augment"}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
     not_needed = {"clusterer": None, "detector": None, "cuda_graph": False}
-    learner = Learner(**restored(models.stored_settings | not_needed, own), device=device)
+    learner = Learner(**restore_arguments(models.stored_settings | not_needed, own), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:

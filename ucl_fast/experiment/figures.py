@@ -136,7 +136,7 @@ def plot_exemplars(record: StepRecord) -> Figure:
     return figure
 
 
-def ranking(rows: Sequence[Any]) -> Figure:
+def plot_ranking(rows: Sequence[Any]) -> Figure:
     """Plots a row for each ranked detector. A small dot is one turn of holding classes out."""
     figure = Figure(figsize=(9, 1.1 + 0.22 * len(rows)), layout="constrained")
     auroc, fpr95, seconds = panels = figure.subplots(1, 3, sharey=True, width_ratios=[4, 3, 3])

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 from ucl_fast.experiment.own_objects import OWN_OBJECTS, OwnObjects, component_key
-from ucl_fast.store.checksums import digest
-from ucl_fast.store.tensors import pack
+from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.tensors import pack_tensors
 
 
 def upgrade_config(
@@ -44,8 +44,8 @@ def _old_checksum(component: Any) -> str:
     code = getattr(component, "__code__", None)
     identity = (code.co_code, code.co_names, code.co_consts) if code else component
     text = re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(identity))
-    weights = pack(component.state_dict()) if isinstance(component, nn.Module) else b""
-    return digest(text.encode() + weights)[:16]
+    weights = pack_tensors(component.state_dict()) if isinstance(component, nn.Module) else b""
+    return hash_bytes(text.encode() + weights)[:16]
 
 
 def _can_check(objects: OwnObjects) -> bool:

@@ -37,21 +37,21 @@ class Recipe:
     cuda_graph: bool = False
     true_labels: bool = False
 
-    def changed(self, **settings: Any) -> "Recipe":
+    def replace(self, **settings: Any) -> "Recipe":
         """Returns a copy with the settings that are not None. `epochs` alone sets every task's."""
         given = {key: value for key, value in settings.items() if value is not None}
         if "epochs" in given:
             given.setdefault("first_epochs", None)
         return dataclasses.replace(self, **given)
 
-    def protocol(self) -> dict[str, Any]:
+    def run_arguments(self) -> dict[str, Any]:
         """Returns the keyword arguments for `run`."""
         keys = ("step_size", "first_task", "tasks", "order_seed", "true_labels")
         return {key: getattr(self, key) for key in keys}
 
-    def learner(self, device: str | None = None, **more: Any) -> Learner:
+    def make_learner(self, device: str | None = None, **more: Any) -> Learner:
         """Returns a new learner. `more` adds arguments of `Learner`, or replaces the recipe's."""
-        others = {*self.protocol(), "pad", "flip"}
+        others = {*self.run_arguments(), "pad", "flip"}
         settings = {key: value for key, value in vars(self).items() if key not in others}
         settings["augment"] = CropFlip(self.pad, self.flip)
         return Learner(**settings | more, device=device)
@@ -80,7 +80,7 @@ def load_recipe(source: str, method: str | None = None) -> Recipe:
         ValueError: If the file is invalid, or has an unknown key or a value of the wrong type.
     """
     if source in RECIPES:
-        return RECIPES[source].changed(method=method)
+        return RECIPES[source].replace(method=method)
     path = Path(source).expanduser()
     if not path.is_file():
         raise FileNotFoundError(
@@ -99,7 +99,7 @@ def load_recipe(source: str, method: str | None = None) -> Recipe:
         raise ValueError(f"{path}: base is {base!r}; expected one of {', '.join(RECIPES)}")
     for key, value in settings.items():
         _check_setting(path, key, value)
-    return RECIPES[base].changed(method=method).changed(**settings)
+    return RECIPES[base].replace(method=method).replace(**settings)
 
 
 def _check_setting(path: Path, key: str, value: Any) -> None:

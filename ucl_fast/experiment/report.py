@@ -14,7 +14,7 @@ from ucl_fast.experiment import figures, tables
 from ucl_fast.experiment.intervals import RESAMPLES, auroc_intervals
 from ucl_fast.experiment.published import published_auroc
 from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder
-from ucl_fast.workspace.reports.pages import Section, data_uri, write_page
+from ucl_fast.workspace.reports.pages import Section, to_data_uri, write_page
 from ucl_fast.workspace.reports.spreadsheets import write_csv
 
 
@@ -30,7 +30,7 @@ class _ReportFiles:
         png = io.BytesIO()
         figure.savefig(png, format="png", dpi=100)
         (self.folder / f"{name}.png").write_bytes(png.getvalue())
-        return caption, data_uri("png", png.getvalue())
+        return caption, to_data_uri("png", png.getvalue())
 
     def save_table(self, name: str, rows: list[list[str]]) -> list[list[str]]:
         """Writes NAME.csv, and returns the rows."""

@@ -32,12 +32,12 @@ def reproduce(
     """
     dataset = load_dataset(data)
     cells = {
-        (method, step, seed): recipe.changed(method=method, step_size=step, seed=seed)
+        (method, step, seed): recipe.replace(method=method, step_size=step, seed=seed)
         for method, step, seed in itertools.product(methods, step_sizes, seeds)
     }
     # Every cell is checked first, so that a mistake in the last one shows before hours of training.
     for cell in cells.values():
-        cell.learner(device)
+        cell.make_learner(device)
         split = cell.step_size, cell.first_task, cell.tasks, cell.order_seed
         if len(split_classes(len(dataset.class_names), *split)) < 2:
             raise ValueError("tasks is 1; the table needs a second task to detect")
@@ -47,7 +47,11 @@ def reproduce(
         folder = out / f"{method}-step{step}-seed{seed}{'-true-labels' * recipe.true_labels}"
         with watch(folder.name) as progress:
             results = run(
-                cell.learner(device), dataset, **cell.protocol(), out=folder, progress=progress
+                cell.make_learner(device),
+                dataset,
+                **cell.run_arguments(),
+                out=folder,
+                progress=progress,
             )
         metrics = results["average"]["ood"]["task_confidence"]
         of_this_seed = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]

@@ -36,10 +36,10 @@ from ucl_fast.learner.access import (
     snapshot_of,
 )
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.state.refit import quota_of
+from ucl_fast.learner.state.refit import compute_quota
 from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
-from ucl_fast.store.checksums import sealed
+from ucl_fast.store.checksums import add_checksum
 from ucl_fast.store.documents import FORMATS
 from ucl_fast.store.fingerprints import name_of
 from ucl_fast.training.context import Clock, training_context
@@ -124,7 +124,7 @@ def run(
     dataset = load_dataset(data)
     task_classes = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
     # This raises now, and not at the last task, if the memory is too small for all the classes.
-    quota_of(settings, len(catalogue_of(learner).learned) + sum(map(len, task_classes)))
+    compute_quota(settings, len(catalogue_of(learner).learned) + sum(map(len, task_classes)))
     config = {
         "data": dataset.name,
         "data_checksum": dataset.checksum(),
@@ -148,7 +148,7 @@ def run(
     }
 
     def make_results(steps: list[dict[str, Any]]) -> dict[str, Any]:
-        return sealed(header | {"steps": steps, "average": average_steps(steps)})
+        return add_checksum(header | {"steps": steps, "average": average_steps(steps)})
 
     start, shared = None, []
     if start_from is not None:

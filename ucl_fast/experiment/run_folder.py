@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.models.network import Outputs
-from ucl_fast.store.checksums import check_seal, digest
+from ucl_fast.store.checksums import hash_bytes, verify_checksum
 from ucl_fast.store.documents import FORMATS, read_json
-from ucl_fast.store.safe_files import write_whole
-from ucl_fast.store.tensors import add_prefix, pack, read_tensors, section
+from ucl_fast.store.safe_files import write_atomically
+from ucl_fast.store.tensors import add_prefix, pack_tensors, read_tensors, select_prefix
 
 TRUE_LABELS = "true_labels"
 """This key is in a run's config only if every task was learned from its true labels."""
@@ -46,7 +46,7 @@ class RunFolder:
         self.results_path = self.path / "results.json"
 
     def write_results(self, results: dict[str, Any]) -> None:
-        write_whole(self.results_path, (json.dumps(results, indent=2) + "\n").encode())
+        write_atomically(self.results_path, (json.dumps(results, indent=2) + "\n").encode())
 
     def read_results(self) -> dict[str, Any]:
         """Returns what results.json holds. Its checksum is checked if it has one."""
@@ -56,7 +56,7 @@ class RunFolder:
         if not {"config", "steps"} <= results.keys():
             raise ValueError(f"{self.results_path} was not written by ucl_fast")
         if "checksum" in results:
-            check_seal(results, self.results_path)
+            verify_checksum(results, self.results_path)
         return results
 
     def write_step(self, step: int, record: StepRecord) -> str:
@@ -101,7 +101,7 @@ class RunFolder:
                     weight_norms=tensors["weight_norms"],
                     task_sizes=tensors["task_sizes"].tolist(),
                 ),
-                scores=section(tensors, "scores"),
+                scores=select_prefix(tensors, "scores"),
                 samples=tensors["samples"],
             )
         except KeyError as error:
@@ -126,6 +126,6 @@ class RunFolder:
 
 
 def _write_tensors(path: Path, tensors: dict[str, Tensor]) -> str:
-    content = pack(tensors)
-    write_whole(path, content)
-    return digest(content)
+    content = pack_tensors(tensors)
+    write_atomically(path, content)
+    return hash_bytes(content)

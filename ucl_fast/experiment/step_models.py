@@ -18,8 +18,8 @@ from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.persistence.without_images import restore_with_images, strip_images
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.state import State
-from ucl_fast.store.documents import differences
-from ucl_fast.store.tensors import add_prefix, as_bytes, from_bytes, section
+from ucl_fast.store.documents import describe_differences
+from ucl_fast.store.tensors import add_prefix, json_to_tensor, select_prefix, tensor_to_json
 
 # These keys of a config say where the data lay, how it is divided and how the run is tested. They
 # do not change how a given task is learned.
@@ -38,7 +38,7 @@ def pack_step_model(learner: Learner, dataset: Dataset) -> dict[str, Tensor]:
     if state.keeps_features and state.catalogue.n_tasks > 1:
         tensors = {name: t for name, t in tensors.items() if not name.startswith("encoder.")}
     run = {"settings": settings_of(learner).to_json(), "data": dataset.unordered_checksum}
-    return tensors | {"run": as_bytes(run)}
+    return tensors | {"run": json_to_tensor(run)}
 
 
 class StepModels:
@@ -57,9 +57,9 @@ class StepModels:
         self.folder, self.dataset, self._results = folder, dataset, results
         self.config, self.steps = results["config"], results["steps"]
         first = folder.read_model(0, results)
-        self._first_encoder = add_prefix(section(first, "encoder"), "encoder")
+        self._first_encoder = add_prefix(select_prefix(first, "encoder"), "encoder")
         self._last_read = 0, first
-        run = from_bytes(first["run"])
+        run = tensor_to_json(first["run"])
         self.stored_settings: dict[str, Any] = run["settings"]
         if run["data"] != dataset.unordered_checksum:
             raise ValueError(
@@ -78,7 +78,7 @@ class StepModels:
 
     def read_method_state(self, step: int) -> dict[str, Tensor]:
         """Returns the method's state after this step, for `MethodState.restore`."""
-        return section(self._read_model(step), "method")
+        return select_prefix(self._read_model(step), "method")
 
     def _read_model(self, step: int) -> dict[str, Tensor]:
         """Returns a model file's tensors. The last file is cached, since steps come in order."""
@@ -106,7 +106,7 @@ class StepModels:
             {key: value for key, value in each.items() if key not in ignored}
             for each in (config, upgrade_config(self.config, config, own_objects))
         )
-        if other := differences(ours, theirs):
+        if other := describe_differences(ours, theirs):
             raise ValueError(f"start_from, {self.folder.path}, holds a run with another {other}")
         # The first task always has its true labels, so it is shared even if the later ones differ.
         same_labels = config.get(TRUE_LABELS) == self.config.get(TRUE_LABELS)

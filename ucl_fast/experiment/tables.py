@@ -57,7 +57,7 @@ def mark_true_labels(name: str, results: dict[str, Any]) -> str:
     return f"{name} (true labels)" if results["config"].get(TRUE_LABELS) else name
 
 
-def left_out_lines(reasons: dict[str, str]) -> list[str]:
+def explain_reasons(reasons: dict[str, str]) -> list[str]:
     """Returns a sentence for each distinct reason, which names the detectors left out for it."""
     return [
         f"Left out {', '.join(name for name in reasons if reasons[name] == reason)}: {reason}."

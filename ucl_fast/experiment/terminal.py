@@ -49,7 +49,7 @@ def training_bars(
 
 
 @contextlib.contextmanager
-def bar(label: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that draws one bar, given the work done and the work in all."""
     with training_bars(label=label, unit="") as advance:
         yield functools.partial(advance, 0)

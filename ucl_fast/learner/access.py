@@ -17,7 +17,7 @@ from ucl_fast.learner.edits.learn import learn_source
 from ucl_fast.learner.engine import Outcome
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import LearnedTask, Learner, report_task
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.settings import Settings
@@ -31,7 +31,7 @@ from ucl_fast.training.trainer import CheckpointSink
 
 def snapshot_of(learner: Learner) -> Snapshot:
     """Returns the learner's state and history as they are now. Later changes leave it alone."""
-    return learner._engine.now
+    return learner._engine.snapshot
 
 
 def settings_of(learner: Learner) -> Settings:
@@ -99,16 +99,16 @@ def restore_state(learner: Learner, state: State, method_state: Mapping[str, Ten
 
 def restore_saved(learner: Learner, folder: Path) -> None:
     """Replaces all that the learner has learned with the learner that is saved in this folder."""
-    storage.Saved.read(folder).restore(learner._engine)
+    storage.SavedLearner.read(folder).restore(learner._engine)
 
 
 def to_checkpoint(learner: Learner) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the learner's state and its method's, as JSON values and tensors."""
-    return storage.flatten(learner._engine)
+    return storage.pack_checkpoint(learner._engine)
 
 
 def restore_checkpoint(
     learner: Learner, values: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Gives the learner what `to_checkpoint` returned, in this release or an earlier one."""
-    storage.unflatten(learner._engine, values, tensors)
+    storage.unpack_checkpoint(learner._engine, values, tensors)

@@ -20,11 +20,11 @@ from ucl_fast.data.progress import Progress
 from ucl_fast.learner.live_model import LiveModel
 from ucl_fast.learner.novelty.detectors import reads_outputs
 from ucl_fast.learner.novelty.scoring import Scorer
-from ucl_fast.learner.persistence.versions import state_of
+from ucl_fast.learner.persistence.versions import restore_version
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.history import Change, make_history_entry, new_change
-from ucl_fast.learner.state.refit import quota_of
+from ucl_fast.learner.state.refit import compute_quota
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task, make_blank_state
@@ -62,7 +62,7 @@ class _Draft(NamedTuple):
 
 
 @dataclass
-class Seen:
+class FolderRecord:
     """This records what a learner last read from one folder, or wrote to it."""
 
     checksums: tuple[str, ...]
@@ -78,7 +78,7 @@ class Engine:
     def __init__(self, settings: Settings, device: torch.device, ranks: Ranks) -> None:
         self.settings, self.device, self.ranks = settings, device, ranks
         self.method_state = MethodState(settings.method, device)
-        self.seen: dict[Path, Seen] = {}
+        self.folder_records: dict[Path, FolderRecord] = {}
         self.lock = threading.RLock()
         """A thread holds this lock while it changes or saves the learner."""
         self._published = Snapshot()
@@ -88,14 +88,14 @@ class Engine:
         self._method_before: Mapping[str, Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        copied = {"_published": self.now, "seen": dict(self.seen)}
+        copied = {"_published": self.snapshot, "folder_records": dict(self.folder_records)}
         return vars(self) | copied | dict.fromkeys(("lock", "_draft", "_method_before"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=threading.RLock())
 
     @property
-    def now(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         """Returns this thread's view: its open `one_change` block, or else what is published."""
         draft = self._draft
         is_this_thread = draft is not None and draft.thread == threading.get_ident()
@@ -104,23 +104,25 @@ class Engine:
     @property
     def state_or_none(self) -> State | None:
         """Returns the state, or None if the learner has not seen any input yet."""
-        return self.now.state_or_none
+        return self.snapshot.state_or_none
 
     @property
-    def begun(self) -> State:
+    def started_state(self) -> State:
         """Returns the state, which may have no class yet. Raises a ValueError if there is none."""
-        return self.now.begun
+        return self.snapshot.started_state
 
     @property
     def state(self) -> State:
         """Returns the state. Raises a ValueError unless it has at least one class."""
-        return self.now.state
+        return self.snapshot.state
 
     @property
     def catalogue(self) -> Catalogue:
         """Returns the classes. A new learner has those of its classifier, or none."""
         state = self.state_or_none
-        return self.settings.with_own_classes(Catalogue()) if state is None else state.catalogue
+        return (
+            self.settings.add_classifier_classes(Catalogue()) if state is None else state.catalogue
+        )
 
     @property
     def live_model(self) -> Network:
@@ -144,7 +146,7 @@ class Engine:
         with self.lock, no_autocast(self.device):
             if self._method_before is not None:
                 raise ValueError("the learner is being changed; change it once that call has ended")
-            before, method = self.now, self.method_state.capture()
+            before, method = self.snapshot, self.method_state.capture()
             try:
                 self._method_before = method
                 outcome = work()
@@ -160,7 +162,7 @@ class Engine:
     def one_change(self, what: str) -> Iterator[None]:
         """Makes the changes in the block one step of the history. Other threads see all or none."""
         with self.lock:
-            outer, before, method = self._draft, self.now, self.method_state.capture()
+            outer, before, method = self._draft, self.snapshot, self.method_state.capture()
             try:
                 self._draft = _Draft(threading.get_ident(), before)
                 yield
@@ -204,7 +206,7 @@ class Engine:
 
     def _recover(self, before: Snapshot, method: Mapping[str, Tensor]) -> None:
         """Makes the method and the live model match whichever state an error has left current."""
-        if self.now is before:
+        if self.snapshot is before:
             self.method_state.restore(method)
         self._update_live_model()
 
@@ -226,13 +228,15 @@ class Engine:
     def undo(self) -> Change:
         """Restores the state from before the latest change, and returns that change."""
         with self._lock_outside_change("undo"), no_autocast(self.device):
-            if not (before := self.now).history:
+            if not (before := self.snapshot).history:
                 raise ValueError(
                     "there is no change to undo; the learner keeps its last "
                     f"{self.settings.undo_depth} (undo_depth)"
                 )
             entry, method = before.history[-1], self.method_state.capture()
-            state = state_of(self.settings, entry.version, self.device, before.begun.model.encoder)
+            state = restore_version(
+                self.settings, entry.version, self.device, before.started_state.model.encoder
+            )
             after = replace(
                 before,
                 state_or_none=state,
@@ -250,7 +254,7 @@ class Engine:
 
     def clear_history(self) -> None:
         with self._lock_outside_change("clear_history"):
-            self._publish(self.now.with_history(self.now.history, 0))
+            self._publish(self.snapshot.with_history(self.snapshot.history, 0))
 
     def _lock_outside_change(self, call: str) -> Any:
         """Returns the writers' lock. Raises a ValueError if this thread is inside a change."""
@@ -264,7 +268,7 @@ class Engine:
 
         The fit is cached until the state, the weights or the detector's public attributes change.
         """
-        snapshot = self.now
+        snapshot = self.snapshot
         state, cache = snapshot.state, snapshot.scorers
         given = self.settings.detector if detector is None else detector
         detector = self._live.rebind(given, state.model) if self._live else given
@@ -287,7 +291,7 @@ class Engine:
 
     def check_room(self, n_new: int) -> None:
         """Raises a ValueError if the memory is too small for this many more classes."""
-        quota_of(self.settings, n_new + len(self.catalogue.learned))
+        compute_quota(self.settings, n_new + len(self.catalogue.learned))
 
     def task(
         self,
@@ -301,7 +305,7 @@ class Engine:
             before = make_blank_state(self.settings, source, self.device)
         return Task(
             settings=self.settings,
-            before=before or self.begun,
+            before=before or self.started_state,
             device=self.device,
             ranks=self.ranks,
             progress=progress,

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from ucl_fast.data.base import Source, some
-from ucl_fast.data.label_text import whole_number
+from ucl_fast.data.base import Source, shorten_list
+from ucl_fast.data.label_text import parse_whole_number
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.labels.reading import read_labels
-from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, check_accept, passes
+from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, check_accept, forward_batches
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.ledger import keys_of, places_by_label
+from ucl_fast.learner.state.ledger import hash_rows, places_by_label
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array
 
@@ -89,17 +89,17 @@ def evaluate(
     check_accept(accept)
     if len(source) == 0:
         raise ValueError("images is empty; expected at least one image")
-    names, index, ids, notes = true_classes(source, labels, state.catalogue)
+    names, index, ids, notes = read_true_classes(source, labels, state.catalogue)
     with no_autocast(state.held_out.device):
         threshold = scorer.calibrated(accept) if len(state.held_out) else None
         parts, keys = [], []
-        for batch, outputs in passes(state, source, progress):
-            predictions = state.ids_of(outputs)
+        for batch, outputs in forward_batches(state, source, progress):
+            predictions = state.predict_ids(outputs)
             is_novel = torch.zeros_like(predictions)
             if threshold:
                 is_novel = threshold.decide(scorer(batch, outputs)).is_novel
             parts.append((predictions, state.margins(outputs), is_novel))
-            keys.append(keys_of(batch.values))
+            keys.append(hash_rows(batch.values))
     predicted, margins, alarms = (torch.cat(p).numpy(force=True) for p in zip(*parts, strict=True))
 
     def flagged(rows: np.ndarray) -> float | None:
@@ -169,7 +169,7 @@ def _group_by(rows: np.ndarray, keys: np.ndarray) -> dict[int, np.ndarray]:
     return {key: rows[index] for key, index in places_by_label(keys[rows]).items()}
 
 
-def true_classes(
+def read_true_classes(
     source: Source, given: Array | None, catalogue: Catalogue
 ) -> tuple[list[str], np.ndarray, list[int], list[str]]:
     """Matches the labels of test data to the learner's classes.
@@ -186,10 +186,10 @@ def true_classes(
     doubted = [
         text
         for text, number in zip(texts, known, strict=True)
-        if number in catalogue.discovered and whole_number(text) == number
+        if number in catalogue.discovered and parse_whole_number(text) == number
     ]
     note = (
-        f"The labels {some(doubted)} are taken as the ids of discovered classes. The learner "
+        f"The labels {shorten_list(doubted)} are taken as the ids of discovered classes. The learner "
         "numbered those itself; if your numbers mean other classes, use names."
     )
     ids = catalogue.answers_of(np.array(known, np.int64)).tolist()
@@ -204,7 +204,7 @@ def _write_class_notes(
     if not classes:
         notes.append("No label is the name or the id of a known class, so there is no accuracy.")
     elif absent := sorted({*catalogue.answers, *catalogue.ids_by_name.values()} - {*classes}):
-        listed = some([names.get(label, str(label)) for label in absent])
+        listed = shorten_list([names.get(label, str(label)) for label in absent])
         notes.append(f"These known classes have no image here: {listed}.")
     unnamed = {*catalogue.discovered} - {*names}
     if pairs := [
@@ -213,7 +213,7 @@ def _write_class_notes(
         if result.nearest_known in unnamed and result.nearest_share > 0.5
     ]:
         notes.append(
-            f"Most images of some labels go to a discovered class with no name ({some(pairs)}). "
+            f"Most images of some labels go to a discovered class with no name ({shorten_list(pairs)}). "
             "Give the class that name to have it judged as known."
         )
     return notes

@@ -32,10 +32,10 @@ from ucl_fast.learner.edits.learn import learn_source
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.evaluation import Evaluation, evaluate
 from ucl_fast.learner.novelty import scoring, search
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Decisions, Explained, like_input
 from ucl_fast.learner.persistence import storage
-from ucl_fast.learner.settings import make_settings, restored
+from ucl_fast.learner.settings import make_settings, restore_arguments
 from ucl_fast.learner.state.history import Change
 from ucl_fast.learner.state.memory import ExemplarMemory
 from ucl_fast.learner.state.records import tabulate_rows
@@ -44,7 +44,7 @@ from ucl_fast.models.heads import Head
 from ucl_fast.models.network import Encoder, Network
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array
-from ucl_fast.store.documents import trusting
+from ucl_fast.store.documents import report_as_damaged
 from ucl_fast.training.context import check_device
 from ucl_fast.training.methods import Method
 from ucl_fast.training.ranks import Ranks
@@ -239,7 +239,7 @@ class Learner:
         """Returns the settings as plain values. An object of the user's own appears by its name."""
         revision = (state := self._state_with_classes) and state.model.encoder.revision
         extra = {"backbone_revision": revision} if revision else {}
-        return self._engine.settings.described() | extra | {"device": str(self.device)}
+        return self._engine.settings.describe() | extra | {"device": str(self.device)}
 
     def learn(
         self,
@@ -403,7 +403,7 @@ class Learner:
             ValueError: If the learner has seen no input yet, or this one does not fit it.
         """
         with no_autocast(self.device):
-            state = self._engine.begun
+            state = self._engine.started_state
             return like_input(scoring.embed(state, open_source(images), progress), images)
 
     def evaluate(
@@ -704,12 +704,12 @@ class Learner:
         Raises:
             ValueError: If the learner has seen no input yet.
         """
-        return tabulate_rows(self._engine.begun)
+        return tabulate_rows(self._engine.started_state)
 
     @property
     def history(self) -> list[Change]:
         """Returns the changes that `undo` can take back. The latest is last."""
-        return [entry.change for entry in self._engine.now.history]
+        return [entry.change for entry in self._engine.snapshot.history]
 
     def undo(self) -> Change:
         """Takes back the latest call that changed the learner, even after a save and a load.
@@ -853,7 +853,7 @@ class Learner:
             ValueError: If the files are damaged or of a newer format, a part of your own is
                 missing, or a given backbone, method or classifier does not fit what was saved.
         """
-        saved = storage.Saved.read(Path(folder).expanduser())
+        saved = storage.SavedLearner.read(Path(folder).expanduser())
         given = {
             "backbone": backbone,
             "classifier": classifier,
@@ -863,8 +863,8 @@ class Learner:
             "detector": detector,
             "augment": augment,
         }
-        with trusting(saved.path):
-            arguments = restored(saved.values["settings"], given)
+        with report_as_damaged(saved.path):
+            arguments = restore_arguments(saved.values["settings"], given)
             arguments["cuda_graph"] &= check_device(device).type == "cuda" and not process_group
             learner = cls(**arguments, device=device, process_group=process_group)
         saved.restore(learner._engine)

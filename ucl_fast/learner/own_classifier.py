@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ucl_fast.data.base import Source, some
+from ucl_fast.data.base import Source, shorten_list
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.images.resize import Framing
-from ucl_fast.detectors.core.models import evaluating, logits_in, owner_of
+from ucl_fast.detectors.core.models import evaluating, extract_logits, owner_of
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ops.inputs import as_tensor
 
@@ -51,17 +51,17 @@ def check_class_names(given: Any) -> tuple[str, ...] | None:
         raise ValueError("class_names has an empty name, or under two; expected one for each logit")
     if repeated := [repr(str(name)) for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
-            f"class_names has {some(repeated)} more than once; give each logit its own name, and "
+            f"class_names has {shorten_list(repeated)} more than once; give each logit its own name, and "
             "merge those that are one class"
         )
     return tuple(map(str, names))
 
 
-class Unframed(Framing):
+class FullSizeFraming(Framing):
     """This framing keeps each image's size. Grey images among colour ones become colour."""
 
     @classmethod
-    def like(cls, framing: Framing, channels: int) -> "Unframed":
+    def like(cls, framing: Framing, channels: int) -> "FullSizeFraming":
         """Returns a framing that decodes as `framing` does, and does not resize.
 
         It names a transform, so that a large JPEG is decoded at its full size.
@@ -69,7 +69,7 @@ class Unframed(Framing):
         return replace(cls(**asdict(framing)), channels=channels, stretch=True, transform="own")
 
     def __call__(self, images: Tensor) -> Tensor:
-        return self._coloured(images) if (images.shape[1], self.channels) == (1, 3) else images
+        return self.match_channels(images) if (images.shape[1], self.channels) == (1, 3) else images
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +107,7 @@ class OwnClassifier:
 
     def _images(self, source: Source, places: range, framing: Framing) -> Iterator[Tensor]:
         """Yields each image as the classifier takes it: transformed, or as floats in [0, 1]."""
-        full_size = Unframed.like(framing, source.image_shape()[0])
+        full_size = FullSizeFraming.like(framing, source.image_shape()[0])
         for place in places:
             image = source.read(slice(place, place + 1), full_size).cpu()
             if self.transform is None:
@@ -134,7 +134,7 @@ class OwnClassifier:
             tensors = itertools.chain(module.parameters(), module.buffers())
             like = next((tensor for tensor in tensors if tensor.is_floating_point()), like)
         dtype = like.dtype if batch.is_floating_point() else batch.dtype
-        logits = logits_in(self.function(batch.to(like.device, dtype).contiguous()))
+        logits = extract_logits(self.function(batch.to(like.device, dtype).contiguous()))
         expected = len(batch), self.n_classes
         if not isinstance(logits, Tensor | np.ndarray) or logits.shape != expected:
             actual = (

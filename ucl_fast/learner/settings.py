@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ucl_fast.data.images.augment import CropFlip, for_batches
+from ucl_fast.data.images.augment import CropFlip, as_batch_augmentation
 from ucl_fast.data.images.resize import MAX_SIDE, check_value_range
 from ucl_fast.learner.labels.pseudo_labels import check_clusterer
 from ucl_fast.learner.novelty.detectors import resolve_detector
@@ -20,7 +20,7 @@ from ucl_fast.learner.own_classifier import (
     check_transform,
 )
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.classifier_classes import CatalogueAround
+from ucl_fast.learner.state.classifier_classes import ClassifierCatalogue
 from ucl_fast.models import pretrained
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import check_count, check_real
@@ -113,9 +113,11 @@ class Settings:
             return None
         return OwnClassifier(self.classifier, self.classifier_transform, len(self.class_names))
 
-    def with_own_classes(self, catalogue: Catalogue) -> Catalogue:
+    def add_classifier_classes(self, catalogue: Catalogue) -> Catalogue:
         """Returns the catalogue with the classes of the user's classifier, if there is one."""
-        return CatalogueAround.of(catalogue, self.class_names) if self.class_names else catalogue
+        return (
+            ClassifierCatalogue.of(catalogue, self.class_names) if self.class_names else catalogue
+        )
 
     @property
     def pool_size(self) -> int:
@@ -145,7 +147,7 @@ class Settings:
         components = self._components()
         return {name: c for name, c in components.items() if _is_own(_component_to_json(c))}
 
-    def described(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """Returns the settings as plain values for people to read, with objects by their names."""
         plain = self._plain_values()
         default = _default_capacities(self.keeps_features)
@@ -211,7 +213,7 @@ def make_settings(arguments: dict[str, Any]) -> Settings:
         method=method,
         clusterer=clusterer,
         detector=detector,
-        augment=for_batches(augment) if augment else None,
+        augment=as_batch_augmentation(augment) if augment else None,
         memory=memory,
         seed=check_count(arguments["seed"], "seed", least=0),
         holdout=float(holdout),
@@ -289,7 +291,7 @@ def _is_own(stored: Any) -> bool:
     return isinstance(stored, dict) and "own" in stored
 
 
-def restored(stored: Mapping[str, Any], own_objects: Mapping[str, Any]) -> dict[str, Any]:
+def restore_arguments(stored: Mapping[str, Any], own_objects: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments of the learner whose settings were stored.
 
     Args:

@@ -25,8 +25,8 @@ from ucl_fast.learner.state.ledger import (
     HELD_OUT,
     NO_PLACES,
     USED,
-    Index,
-    Keyed,
+    KeyedRows,
+    KeyIndex,
     Ledger,
     concat_rows,
     places_by_label,
@@ -64,7 +64,9 @@ def make_blank_state(settings: Settings, source: Source, device: torch.device) -
             )
             model.encoder.mean, model.encoder.std = statistics
         model.to(device).eval()
-    return State.of(settings, model, framing, Catalogue(), Ledger(), reference=None, is_whole=True)
+    return State.build(
+        settings, model, framing, Catalogue(), Ledger(), reference=None, is_whole=True
+    )
 
 
 @dataclass(kw_only=True)
@@ -104,7 +106,7 @@ class Task:
             is_shared = self.settings.keeps_features or self.before.is_blank
             return Network(encoder if is_shared else copy.deepcopy(encoder), copy.deepcopy(head))
 
-    def read(self, source: Source) -> Keyed:
+    def read(self, source: Source) -> KeyedRows:
         """Reads the source as the ledger stores rows, with progress only if nothing will train."""
         progress = None if self.settings.method.trains else self.progress
         with self.clock("features"), self._context():
@@ -112,7 +114,7 @@ class Task:
 
     def learn(
         self,
-        batch: Keyed,
+        batch: KeyedRows,
         ids: Tensor | int,
         names: dict[int, str],
         discovered: Collection[int] = (),
@@ -187,7 +189,7 @@ class Task:
                     ledger, batch, roles, changed, reference, len(new_classes)
                 )
             is_whole = self._fit_prototypes(catalogue, ledger, changed)
-            return State.of(
+            return State.build(
                 self.settings,
                 student.eval(),
                 self.before.framing,
@@ -206,13 +208,13 @@ class Task:
         if refit.add_to_head(self.student, catalogue, ledger, self.before.ledger):
             return False
         remaining = np.setdiff1d(changed, refit.find_empty_classes(ledger, changed))
-        refit.refit(self.student, catalogue, ledger, remaining)
+        refit.refit_head(self.student, catalogue, ledger, remaining)
         return True
 
     def _store_rows(
         self,
         ledger: Ledger,
-        batch: Keyed,
+        batch: KeyedRows,
         roles: np.ndarray,
         changed: np.ndarray,
         reference: Reference | None,
@@ -228,8 +230,8 @@ class Task:
         """
         labels, n_before = self.ids.numpy(force=True), len(ledger.roles)
         exemplars = ledger.exemplars(self.catalogue.learned)
-        quota = refit.quota_of(self.settings, len(self.catalogue.learned) + n_new)
-        ledger = ledger.added(batch, labels, self.before.ledger.next_batch, roles)
+        quota = refit.compute_quota(self.settings, len(self.catalogue.learned) + n_new)
+        ledger = ledger.with_rows(batch, labels, self.before.ledger.next_batch, roles)
         ledger = refit.ensure_used_rows(ledger, changed)
         if reference is None:
             return refit.select_exemplars(
@@ -239,11 +241,11 @@ class Task:
         in_task = np.isin(ledger.labels[places], labels)
         features = reference.features[torch.from_numpy(in_task).to(self.device)]
         order = refit.rank_by_herding(features, ledger.labels[places[in_task]], quota, self.ranks)
-        ledger = refit.trim_exemplars(ledger.marked(places[in_task], ranks=order), quota)
+        ledger = refit.trim_exemplars(ledger.with_marks(places[in_task], ranks=order), quota)
         is_spare = (ledger.ranks < 0) & np.isin(ledger.roles, (USED, COPY)) & (ledger.labels >= 0)
         return ledger.without_values(np.flatnonzero(is_spare & ledger.has_values))
 
-    def _cluster(self, batch: Keyed, rows: Rows, n_classes: int) -> Tensor:
+    def _cluster(self, batch: KeyedRows, rows: Rows, n_classes: int) -> Tensor:
         """Clusters the rows' features, and returns a new class id for each row."""
         with self.clock("features"):
             self._clustered_features = self.student.encoder.features_of(rows, self.ranks)
@@ -255,7 +257,7 @@ class Task:
                 self._seeds["clusters"],
             )
         # A row has one class, so one that comes twice takes the cluster of its last occurrence.
-        last = torch.from_numpy(Index(batch.keys)(batch.keys)).to(clusters.device)
+        last = torch.from_numpy(KeyIndex(batch.keys)(batch.keys)).to(clusters.device)
         return self.ranks.agree(clusters)[last] + self.catalogue.next_id
 
     def _assign_roles(self, rows: Rows, ids: np.ndarray, ledger: Ledger) -> np.ndarray:

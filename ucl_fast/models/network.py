@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.rows import Rows
 from ucl_fast.detectors.core.models import evaluating
-from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.core.pooling import check_channel_axis, pool_features
 from ucl_fast.models.heads import Head
 from ucl_fast.models.resnet import Descriptor, fold_batch_norms, halve_convolutions
 
@@ -89,8 +89,8 @@ class Encoder(nn.Module):
             returned = getattr(features, "shape", type(features).__name__)
             raise ValueError(f"backbone returned {returned}; expected (n, d) or (n, d, h, w)")
         if not self.training:
-            doubt_the_channel_axis(features, "let the backbone return their mean, (n, d)", x)
-        return pooled(features, 1)
+            check_channel_axis(features, "let the backbone return their mean, (n, d)", x)
+        return pool_features(features, 1)
 
     def features_of(self, rows: Rows, ranks: BatchSharing | None = None) -> Tensor:
         """Returns the rows' features on the model's device. Only images go through the backbone."""

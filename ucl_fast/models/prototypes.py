@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.cluster.whitening import (
+    add_scatters,
     class_moments,
-    directions,
-    joined_scatter,
-    scatter_of,
-    whitening,
+    compute_scatter,
+    fit_whitening,
+    whitened_directions,
 )
 from ucl_fast.models.heads import Head
 from ucl_fast.ops.inputs import unit_rows
@@ -39,7 +39,7 @@ class PrototypeHead(Head):
 
     def grow(self, features: Tensor, labels: Tensor, generator: torch.Generator) -> None:
         means, scatter = class_moments(features, labels)
-        self._set_scatter(joined_scatter(self.scatter, scatter) if self.blocks else scatter)
+        self._set_scatter(add_scatters(self.scatter, scatter) if self.blocks else scatter)
         self.blocks.append(nn.Parameter(means, requires_grad=False))
 
     def make_room(self, task_sizes: list[int], like: Tensor) -> None:
@@ -68,7 +68,7 @@ class PrototypeHead(Head):
             block.data = values.clone()
 
     def _set_scatter(self, scatter: Tensor) -> None:
-        self.scatter, self.whitening = scatter, whitening(scatter)
+        self.scatter, self.whitening = scatter, fit_whitening(scatter)
 
     def embed(self, features: Tensor) -> Tensor:
         """Maps features into the space in which the head takes its cosines.
@@ -79,7 +79,7 @@ class PrototypeHead(Head):
         Returns:
             The centred and whitened features (n, d), each of length 1.
         """
-        return directions(unit_rows(features.float()), self.weight, self.whitening)
+        return whitened_directions(unit_rows(features.float()), self.weight, self.whitening)
 
     def forward(self, features: Tensor) -> Tensor:
         """Computes the logits.
@@ -91,7 +91,7 @@ class PrototypeHead(Head):
             The scaled cosines (n, classes).
         """
         means = self.weight
-        return _SCALE * self.embed(features) @ directions(means, means, self.whitening).T
+        return _SCALE * self.embed(features) @ whitened_directions(means, means, self.whitening).T
 
 
 def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], moved: Tensor) -> None:
@@ -106,7 +106,7 @@ def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], mov
     for features, labels in tasks:
         if len(labels):
             means, scatter = class_moments(features, labels)
-            total = scatter if total is None else joined_scatter(total, scatter)
+            total = scatter if total is None else add_scatters(total, scatter)
             weight = torch.where(
                 moved[:, None], weight.index_put((labels.unique(),), means), weight
             )
@@ -128,6 +128,6 @@ def add_rows(head: PrototypeHead, features: Tensor, labels: Tensor, counts: Tens
     classes, added = labels.unique(return_counts=True)
     weight, n_before = head.weight, counts[classes]
     shifts, shares = means - weight[classes], (added / (n_before + added))[:, None]
-    between = scatter_of(shifts * (n_before[:, None] * shares).sqrt())
-    head._set_scatter(joined_scatter(head.scatter, joined_scatter(scatter, between)))
+    between = compute_scatter(shifts * (n_before[:, None] * shares).sqrt())
+    head._set_scatter(add_scatters(head.scatter, add_scatters(scatter, between)))
     head._set_means(weight.index_put((classes,), weight[classes] + shifts * shares))

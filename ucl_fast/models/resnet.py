@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
 from ucl_fast.ops.inputs import check_count
-from ucl_fast.ops.layers.activations import channels_last, has_hooks, native_serves
+from ucl_fast.ops.layers.activations import channels_last, has_hooks, native_supports
 from ucl_fast.ops.layers.batch_norm import batch_norm
 from ucl_fast.ops.layers.convolution import Conv3x3
 
@@ -53,7 +53,7 @@ class Block(nn.Module):
         """Computes the block with the fused convolution and batch norm, where they apply."""
         # The kernels want the channels last. Where no hook can see it, that layout is kept between
         # the layers, and torch's usual one comes back at the end.
-        is_unobserved = native_serves(x) and not any(map(has_hooks, self.children()))
+        is_unobserved = native_supports(x) and not any(map(has_hooks, self.children()))
         restore = is_unobserved and x.is_contiguous() and self.conv1.weight.is_contiguous()
         x = channels_last(x) if restore else x
         y = self.conv2(batch_norm(self.conv1(x), self.norm1, None, True))

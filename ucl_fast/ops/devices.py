@@ -31,18 +31,18 @@ def float64_device(device: torch.device) -> torch.device:
     return device if has_float64(device) else torch.device("cpu")
 
 
-def in_float64(tensor: Tensor) -> Tensor:
+def to_float64(tensor: Tensor) -> Tensor:
     """Returns `tensor` in float64, on the CPU if its own device has no float64."""
     return tensor.to(float64_device(tensor.device)).double()
 
 
-def moved(tensor: Tensor, device: torch.device) -> Tensor:
+def move_to(tensor: Tensor, device: torch.device) -> Tensor:
     """Returns `tensor` on `device`, rounded to float32 if it is float64 and the device has none."""
     narrow = tensor.dtype == torch.float64 and not has_float64(device)
     return (tensor.float() if narrow else tensor).to(device)
 
 
-def kept_on(tensor: Tensor, device: torch.device) -> Tensor:
+def move_losslessly(tensor: Tensor, device: torch.device) -> Tensor:
     """Returns `tensor` on `device`, or on the CPU if it is float64 and the device has none.
 
     Fitted statistics move this way, so that they never lose digits.

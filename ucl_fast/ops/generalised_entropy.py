@@ -20,7 +20,7 @@ from ucl_fast.ops.inputs import (
 )
 from ucl_fast.ops.operators import define_operator, needs_operator, needs_reference
 
-FLOOR = 1e-7
+PROBABILITY_FLOOR = 1e-7
 
 
 def generalised_entropy(
@@ -79,7 +79,12 @@ def _run(
 
 def generalised_entropy_torch(logits: Tensor, gamma: float, counted: int) -> Tensor:
     """Computes the score over the `counted` largest probabilities in float64, as the reference."""
-    p = logits.double().softmax(1).topk(counted).values.clamp(FLOOR, 1 - FLOOR)
+    p = (
+        logits.double()
+        .softmax(1)
+        .topk(counted)
+        .values.clamp(PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
+    )
     return ((p * (1 - p)) ** gamma).mean(1)
 
 
@@ -96,7 +101,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (logits,) = ctx.saved_tensors
     p = logits.double().softmax(1)
     top_p, top_classes = p.topk(ctx.counted)
-    q = top_p.clamp(FLOOR, 1 - FLOOR)
+    q = top_p.clamp(PROBABILITY_FLOOR, 1 - PROBABILITY_FLOOR)
     slopes = ctx.gamma * (q * (1 - q)) ** ctx.gamma * (1 - 2 * q) / (1 - q) * (q == top_p)
     g = torch.zeros_like(p).scatter(1, top_classes, slopes)
     by_logit = grad[:, None] * (g - p * g.sum(1, keepdim=True)) / ctx.counted

@@ -14,7 +14,7 @@ from ucl_fast.ops.inputs import (
     as_rows,
     check_count,
     check_finite,
-    not_finite,
+    not_finite_error,
     unit_rows,
 )
 
@@ -118,7 +118,7 @@ def _herd_groups(
             features, rows, sizes.cumsum(), counts.cumsum(), picks, threads
         )
         if bad_row >= 0:
-            raise not_finite("features", bad_row, x.shape)
+            raise not_finite_error("features", bad_row, x.shape)
         return picks, counts
     check_finite(x, "features")
     groups = torch.from_numpy(rows).to(x.device).split(sizes.tolist())

@@ -132,7 +132,7 @@ def check_same_device(first: Tensor, first_name: str, second: Tensor, second_nam
         )
 
 
-def not_finite(name: str, row: int, shape: torch.Size) -> ValueError:
+def not_finite_error(name: str, row: int, shape: torch.Size) -> ValueError:
     """Returns the error for a row that is not finite. In a batch, `row` counts through it all."""
     place = f"row {row}"
     if len(shape) == 3:
@@ -146,7 +146,7 @@ def check_finite(rows: Tensor, name: str) -> None:
         return
     bad = ~(rows.amax(-1).isfinite() & rows.amin(-1).isfinite())
     if bad.any():
-        raise not_finite(name, int(bad.flatten().nonzero()[0]), rows.shape)
+        raise not_finite_error(name, int(bad.flatten().nonzero()[0]), rows.shape)
 
 
 def result_dtype(given: torch.dtype, asked: object = None) -> torch.dtype:

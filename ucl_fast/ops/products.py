@@ -11,14 +11,14 @@ from ucl_fast.ops.neighbours.search import NeighbourBank, neighbours
 
 # A value that is appended to rows is spread over this many columns. In one large column, it would
 # leave the search's int8 codes few digits for the others.
-LIFT = 64
+LIFT_COLUMNS = 64
 _BLOCK_ROWS = 4096
 _PANEL_COLUMNS = 256  # A symmetric product takes this many columns at a time.
 # With fewer rows or outputs than these, preparing a search costs more than it saves.
 _LEAST_ROWS, _LEAST_OUTPUTS = 1024, 256
 
 
-def lifted(rows: Tensor) -> tuple[Tensor, Tensor]:
+def lift_to_unit_length(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Returns unit rows that turn a largest inner product into a nearest neighbour, and the scale.
 
     The rows are divided by the scale, which is the longest one's length, and get LIFT_COLUMNS more
@@ -27,11 +27,11 @@ def lifted(rows: Tensor) -> tuple[Tensor, Tensor]:
     """
     lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
     longest = lengths.max().clamp_min(torch.finfo(rows.dtype).tiny)
-    rest = ((1 - (lengths / longest).square()).clamp_min(0) / LIFT).sqrt()
-    return torch.cat([rows / longest, rest.expand(-1, LIFT)], 1), longest
+    rest = ((1 - (lengths / longest).square()).clamp_min(0) / LIFT_COLUMNS).sqrt()
+    return torch.cat([rows / longest, rest.expand(-1, LIFT_COLUMNS)], 1), longest
 
 
-def largest_output(
+def linear_argmax(
     rows: Tensor, weight: Tensor, bias: Tensor, *, backend: Backend | None = None
 ) -> Tensor:
     """Returns the argmax of a linear layer for each row.
@@ -48,20 +48,20 @@ def largest_output(
         return torch.cat(
             [F.linear(part, weight, bias).argmax(1) for part in rows.split(_BLOCK_ROWS)]
         )
-    bias_weights = (bias[:, None] / bias_scale * LIFT**-0.5).expand(-1, LIFT)
-    bank = NeighbourBank(lifted(torch.cat([weight, bias_weights], 1))[0])
+    bias_weights = (bias[:, None] / bias_scale * LIFT_COLUMNS**-0.5).expand(-1, LIFT_COLUMNS)
+    bank = NeighbourBank(lift_to_unit_length(torch.cat([weight, bias_weights], 1))[0])
     queries, found = rows.new_zeros(_LEAST_ROWS, bank.rows.shape[1]), []
     for part in rows.split(_LEAST_ROWS):
         # At length 1, a query's distances round no worse than its products would.
         shrink = torch.linalg.vector_norm(part, dim=1, keepdim=True).hypot(bias_scale).reciprocal()
         block = queries[: len(part)]
-        torch.mul(part, shrink, out=block[:, : -2 * LIFT])
-        block[:, -2 * LIFT : -LIFT] = bias_scale * shrink * LIFT**-0.5
+        torch.mul(part, shrink, out=block[:, : -2 * LIFT_COLUMNS])
+        block[:, -2 * LIFT_COLUMNS : -LIFT_COLUMNS] = bias_scale * shrink * LIFT_COLUMNS**-0.5
         found.append(neighbours(block, 1, bank, backend=backend)[0][:, 0])
     return torch.cat(found)
 
 
-def chosen_products(rows: Tensor, vectors: Tensor, chosen: Tensor) -> Tensor:
+def products_with_chosen(rows: Tensor, vectors: Tensor, chosen: Tensor) -> Tensor:
     """Returns the inner product of each row i with `vectors[chosen[i]]`."""
     if torch.compiler.is_compiling():
         return (rows * vectors[chosen]).sum(1)

@@ -12,7 +12,7 @@ from torch.utils.dlpack import to_dlpack
 
 from ucl_fast.ops import backends
 from ucl_fast.ops.backends import Backend, choose_backend
-from ucl_fast.ops.devices import in_float64, moved, widest_float
+from ucl_fast.ops.devices import move_to, to_float64, widest_float
 from ucl_fast.ops.inputs import as_rows, check_real, result_dtype, row_blocks
 from ucl_fast.ops.operators import is_transformed
 
@@ -28,7 +28,7 @@ def check_fraction(value: object, name: str) -> float:
     return fraction
 
 
-def shape(
+def shape_rows(
     rows: Tensor, kept: int | Tensor, rule: str, *, pixels: int = 1, backend: Backend | None = None
 ) -> Tensor:
     """Shapes each row by its `kept` largest values. Of equal values, the first are kept.
@@ -121,9 +121,9 @@ def quantiles(
     ranks = [
         d - round_to(position) for position in positions for round_to in (math.ceil, math.floor)
     ]
-    high, low = in_float64(_select_ranks(x, ranks, backend)).unflatten(1, (-1, 2)).unbind(2)
+    high, low = to_float64(_select_ranks(x, ranks, backend)).unflatten(1, (-1, 2)).unbind(2)
     between = low.lerp(high, low.new_tensor([position % 1 for position in positions]))
-    return moved(between.to(result_dtype(x.dtype)), x.device)
+    return move_to(between.to(result_dtype(x.dtype)), x.device)
 
 
 def _select_ranks(x: Tensor, ranks: list[int], backend: Backend | None) -> Tensor:

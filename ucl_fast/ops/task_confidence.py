@@ -120,7 +120,7 @@ def _check_norms(norms: Tensor) -> None:
         )
 
 
-def task_means(weight_norms: Array, task_sizes: Sequence[int]) -> Tensor:
+def task_mean_norms(weight_norms: Array, task_sizes: Sequence[int]) -> Tensor:
     """Returns, for each class, the mean of the weight norms of its task, in float64."""
     norms = as_tensor(weight_norms, "weight_norms")
     sizes = [check_count(size, "an entry of task_sizes") for size in _as_list(task_sizes)]

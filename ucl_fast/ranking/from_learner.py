@@ -11,9 +11,9 @@ from ucl_fast.data.open import open_source
 from ucl_fast.data.progress import Progress
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner.access import settings_of, snapshot_of
-from ucl_fast.learner.evaluation import true_classes
+from ucl_fast.learner.evaluation import read_true_classes
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.scoring import passes
+from ucl_fast.learner.novelty.scoring import forward_batches
 from ucl_fast.learner.state.state import read_rows
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ranking.samples import Batches, RankingData, Sample
@@ -33,11 +33,11 @@ def read_learner(
         source = open_source(data, labelled="train" if name == "known" else None)
         if len(source) == 0:
             raise ValueError(f"{name} is empty; expected at least one row")
-        outputs = [out for _, out in passes(state, source, progress)]
+        outputs = [out for _, out in forward_batches(state, source, progress)]
         ids = None
         has_own_labels = name == "known" and source.has_labels and source.labels() is not None
         if name == "known" and (labels is not None or has_own_labels or novel is None):
-            _, index, class_ids, remarks = true_classes(source, labels, state.catalogue)
+            _, index, class_ids, remarks = read_true_classes(source, labels, state.catalogue)
             ids = np.array(class_ids)[index]
             notes.extend(remarks)
         features, logits = zip(*((out.features, out.logits) for out in outputs), strict=True)
@@ -51,7 +51,7 @@ def read_learner(
     elif len(state.held_out) == 0:
         raise ValueError("the learner holds no rows out; give known rows that it has not learned")
     else:
-        held_out = state.stored(state.held_out)
+        held_out = state.as_rows(state.held_out)
         out, ids = state.model.outputs(held_out), state.held_out_ids.numpy(force=True)
         has_inputs = not held_out.are_features or state.framing is None
         inputs = _as_batches(lambda: iter([held_out]), out.features.device) if has_inputs else None

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.data.arrays import Archive, label_vector
+from ucl_fast.data.arrays import NpzArchive, label_vector
 from ucl_fast.data.open import labelled_batches
 from ucl_fast.data.progress import Progress
 from ucl_fast.detectors.core.hooks import HookedModel
-from ucl_fast.detectors.core.linear import recovered_head
+from ucl_fast.detectors.core.linear import recover_head
 from ucl_fast.detectors.core.models import Model, device_of
 from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.ops.inputs import as_rows, check_finite
@@ -152,7 +152,7 @@ def _batch_signature(x: Tensor) -> tuple[int, bytes]:
 def _read_stored(data: Any, labels: Any, name: str) -> Sample:
     """Reads stored outputs: an .npz file, a mapping, or an array of features."""
     if isinstance(data, str | os.PathLike):
-        with Archive(Path(data).expanduser()) as archive:
+        with NpzArchive(Path(data).expanduser()) as archive:
             data = {key: archive[key] for key in archive.keys}
     elif not isinstance(data, Mapping):
         data = {"features": data}
@@ -226,6 +226,6 @@ def _linear_head(layer: nn.Module | None, train: Sample) -> nn.Linear | str:
     if isinstance(layer, nn.Linear):
         return layer
     try:
-        return recovered_head(train.features, train.logits)
+        return recover_head(train.features, train.logits)
     except ValueError as error:
         return str(error)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ucl_fast.data.progress import Progress, between
+from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import Detectors, name_detectors
-from ucl_fast.experiment.tables import left_out_lines
+from ucl_fast.experiment.tables import explain_reasons
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
@@ -30,7 +30,7 @@ from ucl_fast.ranking.trials import (
     measure,
     split_into_folds,
 )
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store.safe_files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -98,7 +98,7 @@ class Ranking:
         Returns:
             Lines with the notes, and the reasons why detectors were left out.
         """
-        lines = [*self.notes, *left_out_lines(self.left_out)]
+        lines = [*self.notes, *explain_reasons(self.left_out)]
         if any(row.runs_model for row in self.detectors):
             lines.insert(0, "* Runs the model itself, and its time includes that.")
         return lines
@@ -115,13 +115,13 @@ class Ranking:
         Raises:
             ValueError: `out` has another suffix, or its folder does not exist.
         """
-        from ucl_fast.experiment.figures import ranking  # Matplotlib is slow to load.
+        from ucl_fast.experiment.figures import plot_ranking  # Matplotlib is slow to load.
 
-        figure = ranking(self.detectors)
+        figure = plot_ranking(self.detectors)
         if out is not None:
-            path, content = plot_file(out), io.BytesIO()
+            path, content = check_plot_path(out), io.BytesIO()
             figure.savefig(content, format=path.suffix[1:].lower(), dpi=130)
-            write_whole(path, content.getvalue(), unlocked=True)
+            write_atomically(path, content.getvalue(), unlocked=True)
         return figure
 
     def __repr__(self) -> str:
@@ -134,7 +134,7 @@ class Ranking:
         return "\n".join([*lines, "", *self.remarks()])
 
 
-def plot_file(out: str | os.PathLike[str]) -> Path:
+def check_plot_path(out: str | os.PathLike[str]) -> Path:
     """Returns `out` as a path, or raises a ValueError if no plot can be written there."""
     path = Path(out).expanduser()
     if path.suffix.lower() not in _PLOT_SUFFIXES or path.is_dir() or not path.parent.is_dir():
@@ -205,7 +205,7 @@ def rank_detectors(
     check_count(seed, "seed", least=0)
     _check_arguments(model, known, train, head)
     _resolve_detectors(detectors, None)  # This refuses a wrong name before the model has run.
-    reading_progress = between(progress, 0, 0.2)
+    reading_progress = stage_progress(progress, 0, 0.2)
     if isinstance(model, Learner):
         with no_autocast(model.device):
             data = read_learner(model, known, novel, labels, reading_progress)
@@ -226,10 +226,10 @@ def rank_detectors(
                 if detectors is not None:
                     raise ValueError(f"{name} cannot be ranked: {error}") from error
                 left_out[name] = str(error)
-            between(progress, 0.2, 1)(n_done, n_trials * len(named))
+            stage_progress(progress, 0.2, 1)(n_done, n_trials * len(named))
     rows = [_summarise(name, by_fold) for name, by_fold in results.items() if name not in left_out]
     if not rows:
-        raise ValueError(f"no detector applies. {' '.join(left_out_lines(left_out))}")
+        raise ValueError(f"no detector applies. {' '.join(explain_reasons(left_out))}")
     return Ranking(sorted(rows, key=lambda row: -row.auroc), left_out, notes + data.notes)
 
 

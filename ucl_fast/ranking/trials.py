@@ -14,7 +14,12 @@ from ucl_fast import detectors
 from ucl_fast.detectors.core.hooks import HookedModel
 from ucl_fast.detectors.core.linear import linear_layer
 from ucl_fast.detectors.core.models import Model, evaluating
-from ucl_fast.learner.novelty.detectors import Knowledge, lacks_head, prepared, reads_outputs
+from ucl_fast.learner.novelty.detectors import (
+    Knowledge,
+    lacks_head,
+    prepare_detector,
+    reads_outputs,
+)
 from ucl_fast.metrics import OODMetrics, ood_metrics
 from ucl_fast.models.network import Network, Outputs
 from ucl_fast.models.prototypes import PrototypeHead
@@ -153,7 +158,7 @@ def _scorer_on_outputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor
         detector.head = _require_head(data)
     if isinstance(detector, detectors.TaskConfidence) and isinstance(data.fit.logits, Tensor):
         _require_head(data)
-    score = prepared(detector, data.fit, refit=True)
+    score = prepare_detector(detector, data.fit, refit=True)
     # A first call may finish the preparation, which must not count as scoring time.
     score(Outputs(known.features[:8], known.logits[:8])).cpu()
     return lambda sample: score(Outputs(sample.features, sample.logits))

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.learner.state.ledger import JUNK
 from ucl_fast.review.draft_view import DraftView, format_images
 from ucl_fast.workspace.buckets import GROUP_KINDS, JUNKED, REMOVED, Bucket
@@ -191,9 +191,9 @@ def _check_name(view: DraftView, text: object, key: str | None) -> str:
         )
     if any(c < " " or "\ud800" <= c <= "\udfff" for c in name):
         raise ValueError("the name has a control character or half a character")
-    if folded(name) in map(folded, view.initial.names.values()):
+    if fold_text(name) in map(fold_text, view.initial.names.values()):
         raise ValueError(f"{name} is a known class; move the images to it, or choose another name")
     other_names = (b.name for other, b in view.groups.items() if b.name and other != key)
-    if folded(name) in map(folded, other_names):
+    if fold_text(name) in map(fold_text, other_names):
         raise ValueError(f"another group is called {name}; merge the two, or choose another name")
     return name

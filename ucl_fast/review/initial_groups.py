@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ucl_fast.learner.access import snapshot_of
-from ucl_fast.learner.edits.accept import without_removed
+from ucl_fast.learner.edits.accept import mark_removed_rows
 from ucl_fast.learner.labels.spelling import class_name
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, gone_rows
+from ucl_fast.learner.novelty.discovery import Discovery, find_erased_rows
 from ucl_fast.workspace.buckets import JUNKED, OUTLIERS, REMOVED, Bucket, BucketsWithRows
 from ucl_fast.workspace.entries import round_confidences
 
@@ -54,9 +54,11 @@ class InitialGroups:
         grouped = (row for group in [*found.groups.values(), *found.watch] for row in group.rows)
         discovered = [*dict.fromkeys([*np.asarray(found.rows).tolist(), *grouped])]
         self.row_ids = {*discovered, *records["row"].tolist()}
-        self._erased = {*gone_rows(without_removed(snapshot, found), snapshot.begun).tolist()}
+        self._erased = {
+            *find_erased_rows(mark_removed_rows(snapshot, found), snapshot.started_state).tolist()
+        }
         # This maps each id that was ever learned to its class, which differs after a merge.
-        catalogue = snapshot.begun.catalogue
+        catalogue = snapshot.started_state.catalogue
         self._class_of = dict(zip(catalogue.learned, catalogue.answers, strict=True))
         classes = sorted(
             {*self._class_of.values()}, key=lambda label: class_name(self.names, label).casefold()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.state.ledger import JUNK, POOL, REJECTED
 from ucl_fast.review.draft_view import DraftView, format_images
@@ -43,7 +43,7 @@ class Plan:
 def build_plan(view: DraftView) -> Plan:
     """Returns what Apply would do with the buckets as they are."""
     plan = Plan()
-    name_owners = {folded(name): "a known class" for name in view.initial.names.values()}
+    name_owners = {fold_text(name): "a known class" for name in view.initial.names.values()}
     for key, bucket in view.groups.items():
         if bucket.verdict == "learn":
             _plan_learning(plan, view, key, name_owners)
@@ -64,10 +64,10 @@ def build_plan(view: DraftView) -> Plan:
 def _plan_learning(plan: Plan, view: DraftView, key: str, name_owners: dict[str, str]) -> None:
     """Adds a group as a new class. `name_owners` says what has each name that is in use."""
     bucket, rows = view.buckets[key], view.list_rows(key)
-    if bucket.name and (owner := name_owners.get(folded(bucket.name))):
+    if bucket.name and (owner := name_owners.get(fold_text(bucket.name))):
         plan.problems.append((key, f"{bucket.name} is the name of {owner}"))
     elif bucket.name:
-        name_owners[folded(bucket.name)] = "another group too"
+        name_owners[fold_text(bucket.name)] = "another group too"
     elif bucket.label is None:
         plan.problems.append((key, f"{bucket.title} needs a name to be learned"))
     if bucket.name and bucket.label is not None:

@@ -13,7 +13,7 @@ from ucl_fast.learner.access import snapshot_of
 from ucl_fast.review.draft_view import DraftView
 from ucl_fast.review.session import ReviewState
 from ucl_fast.review.thumbnails import SMALL_SIDE
-from ucl_fast.workspace.reports.contact_sheets import is_unscored
+from ucl_fast.workspace.reports.summaries import is_unscored
 
 
 def describe_review(state: ReviewState, title: str) -> dict[str, Any]:

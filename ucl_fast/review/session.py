@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from ucl_fast.learner.access import accept_reviewed, snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import previews
-from ucl_fast.learner.novelty.discover import Discovery, is_current, is_pending, rows_of
+from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows, is_current, is_pending
 from ucl_fast.review import actions
 from ucl_fast.review.draft_view import DraftView
 from ucl_fast.review.initial_groups import InitialGroups
 from ucl_fast.review.plan import Plan, build_plan
 from ucl_fast.review.thumbnails import Thumbnails
-from ucl_fast.store.lock import locked
+from ucl_fast.store.lock import lock_folder
 from ucl_fast.workspace.corrections import CorrectionLog, Corrections
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.draft import DRAFT_FILE, AppliedRound, Draft, Step, read_draft
@@ -206,7 +206,7 @@ class ReviewSession:
             return {}
         with self._compute_lock:
             if self._overlaps_key != (key := (view.initial, groups)):
-                self._overlaps = previews.taken_from_known(state.learner, state.found, groups)
+                self._overlaps = previews.estimate_taken_shares(state.learner, state.found, groups)
                 self._overlaps_key = key
             return self._overlaps
 
@@ -222,7 +222,7 @@ class ReviewSession:
         Args:
             allow_stale: Goes on even if the learner has changed since the discovery.
         """
-        with self._change_lock, locked(self.folder):
+        with self._change_lock, lock_folder(self.folder):
             if (state := self.refresh()).revision != revision:
                 raise OutdatedRevision
             if not (state.is_current or allow_stale):
@@ -283,7 +283,7 @@ class ReviewSession:
             draft = draft.start_next(found.token)
         is_draft_changed = draft.restore_undone_rounds(snapshot.timeline)
         initial = InitialGroups(learner, found, self.workspace.drift_marks(), draft.kept)
-        is_discovery_current, table_problem = is_current(found, snapshot.begun), ""
+        is_discovery_current, table_problem = is_current(found, snapshot.started_state), ""
         try:
             if is_discovery_current:
                 edits = CorrectionLog(self._files, found, learner).read_unapplied().from_table
@@ -291,7 +291,7 @@ class ReviewSession:
         except ValueError as error:
             table_problem = str(error)
         if is_draft_changed:
-            with locked(self.folder):
+            with lock_folder(self.folder):
                 if self._stat_files() != stats:  # another program wrote in between
                     return self._load()
                 draft.save(self.folder)
@@ -300,14 +300,14 @@ class ReviewSession:
         self.state = ReviewState(
             learner=learner,
             found=found,
-            thumbnails=Thumbnails(snapshot.begun, found, initial.files),
+            thumbnails=Thumbnails(snapshot.started_state, found, initial.files),
             draft=draft,
             view=view,
             plan=build_plan(view),
             revision=_hash_stats(stats),
             is_current=is_discovery_current,
-            is_pending=is_pending(found, snapshot.begun),
-            can_regroup=is_current(found, replace(snapshot.begun, accepted="")),
+            is_pending=is_pending(found, snapshot.started_state),
+            can_regroup=is_current(found, replace(snapshot.started_state, accepted="")),
             table_backup=files.choose_backup_path().name if files.is_table_changed() else None,
             table_problem=table_problem,
             change_to_redo=undone[-1].learner.history[-1].what if undone else None,
@@ -320,12 +320,12 @@ def _check_images_readable(state: ReviewState, step: Step) -> None:
 
     Only a learner that trains needs the image. Any other keeps the features.
     """
-    learner_state, initial = snapshot_of(state.learner).begun, state.view.initial
+    learner_state, initial = snapshot_of(state.learner).started_state, state.view.initial
     if learner_state.keeps_features:
         return
     moved = (row for verb, key, rows in step.edits if verb == "move" and key for row in rows)
     if learned := [row for row in moved if initial.buckets[initial.key_of[row]].kind == "known"]:
-        rows_of(state.found, learner_state, learned)
+        fetch_rows(state.found, learner_state, learned)
 
 
 def _merge_table_edits(

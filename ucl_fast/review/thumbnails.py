@@ -10,7 +10,7 @@ from markupsafe import escape
 from PIL import Image
 
 from ucl_fast.data.images import decoding
-from ucl_fast.learner.novelty.discover import Discovery, rows_of
+from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows
 from ucl_fast.learner.state.state import State
 from ucl_fast.workspace.reports.pictures import to_rgb_image
 
@@ -50,10 +50,12 @@ class Thumbnails:
             try:
                 stat = Path(file).stat()
                 read = _render_file if side > SMALL_SIDE else _render_file_cached
-                return read(file, (stat.st_mtime_ns, stat.st_size), side, framing.tile(side))
+                return read(
+                    file, (stat.st_mtime_ns, stat.st_size), side, framing.for_previews(side)
+                )
             except FileNotFoundError:
                 problem = "the file is missing"
-            except decoding.FAILURES as error:
+            except decoding.READ_ERRORS as error:
                 problem = f"the file is unreadable: {decoding.why_unreadable(error, file)}"
         if (stored := self._read_stored_pixels(row)) is not None:
             return _encode(stored, side)._replace(problem=problem)
@@ -63,7 +65,7 @@ class Thumbnails:
         if self._state.keeps_features or self._state.framing is None:
             return None
         try:
-            rows = rows_of(self._found, self._state, [row])
+            rows = fetch_rows(self._found, self._state, [row])
         except ValueError:  # a learner that trains keeps few of the images it learned
             return None
         return None if rows.are_features else to_rgb_image(rows.values.cpu())
@@ -73,7 +75,7 @@ def _render_file(file: str, version: object, side: int, options: decoding.Decodi
     """Renders a file. `version` is only there to make a changed file miss the cache."""
     with decoding.open_image(Path(file)) as image:
         image.draft(None, (side, side))
-        return _encode(decoding.plain_image(image, options)[0], side)
+        return _encode(decoding.decode_image(image, options)[0], side)
 
 
 _render_file_cached = functools.lru_cache(_CACHED_THUMBNAILS)(_render_file)

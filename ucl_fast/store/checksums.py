@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 
-def digest(content: bytes) -> str:
+def hash_bytes(content: bytes) -> str:
     """Returns the SHA-256 of the bytes, in hexadecimal."""
     return hashlib.sha256(content).hexdigest()
 
 
-def sealed(
+def add_checksum(
     values: Mapping[str, Any], default: Callable[[Any], Any] | None = None
 ) -> dict[str, Any]:
     """Returns the values as plain JSON, with a "checksum" of all the others.
@@ -25,10 +25,10 @@ def sealed(
     """
     content = {key: value for key, value in values.items() if key != "checksum"}
     plain = json.loads(json.dumps(content, default=default))
-    return {**plain, "checksum": digest(json.dumps(plain, sort_keys=True).encode())}
+    return {**plain, "checksum": hash_bytes(json.dumps(plain, sort_keys=True).encode())}
 
 
-def check_seal(values: Mapping[str, Any], path: Path) -> None:
+def verify_checksum(values: Mapping[str, Any], path: Path) -> None:
     """Raises a ValueError if the document that was read from `path` has no correct checksum."""
-    if values.get("checksum") != sealed(values)["checksum"]:
+    if values.get("checksum") != add_checksum(values)["checksum"]:
         raise ValueError(f"{path} was altered or is damaged: its checksum is wrong")

@@ -43,7 +43,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def trusting(path: Path) -> Iterator[None]:
+def report_as_damaged(path: Path) -> Iterator[None]:
     """Turns the errors that a malformed document causes into a ValueError that names its file.
 
     A correct checksum does not prove the structure, since another program may have written both.
@@ -54,7 +54,7 @@ def trusting(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} is damaged: {error!r}") from None
 
 
-def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
+def describe_differences(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str:
     """Returns the keys whose values differ, as text for a message. Short values are shown too.
 
     `theirs` was read from JSON, so `ours` is compared as JSON would give it back.

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ucl_fast.store.checksums import digest
-from ucl_fast.store.tensors import pack
+from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.tensors import pack_tensors
 
 _SCALAR = bool | int | float | complex | str | bytes | None
 _MAX_DEPTH = 12
@@ -67,9 +67,9 @@ def _hash(root: Any, *, with_pickled_state: bool) -> str:
         if isinstance(value, _SCALAR | np.generic):
             yield repr(value)
         elif isinstance(value, Tensor):
-            yield digest(pack({"": value}))
+            yield hash_bytes(pack_tensors({"": value}))
         elif isinstance(value, np.ndarray) and value.dtype != object:
-            yield f"{value.shape} {digest(value.tobytes())}"
+            yield f"{value.shape} {hash_bytes(value.tobytes())}"
         elif isinstance(value, set | frozenset):
             yield from sorted(_hash(item, with_pickled_state=False) for item in value)
         else:
@@ -80,7 +80,7 @@ def _hash(root: Any, *, with_pickled_state: bool) -> str:
                 for child in children:
                     yield from walk(child, depth + 1)
 
-    return digest("\n".join(walk(root, 0)).encode(errors="backslashreplace"))[:16]
+    return hash_bytes("\n".join(walk(root, 0)).encode(errors="backslashreplace"))[:16]
 
 
 def _children(value: Any) -> list[Any]:

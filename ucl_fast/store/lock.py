@@ -23,7 +23,7 @@ _holders: set[tuple[int, int, Path]] = set()
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Creates the folder and keeps other writers out. The thread that holds it may lock it again.
 
     The system frees the lock of a process that dies. A folder that was created here and is still

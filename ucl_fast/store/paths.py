@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 
-def from_folder(paths: Iterable[str | None], folder: Path) -> list[str | None]:
+def make_relative(paths: Iterable[str | None], folder: Path) -> list[str | None]:
     """Returns absolute paths as paths relative to the folder, so that they move with it.
 
     A path that shares only the root with the folder stays absolute: the two do not move together.
@@ -29,7 +29,7 @@ def from_folder(paths: Iterable[str | None], folder: Path) -> list[str | None]:
     return [path and relative_path(path) for path in paths]
 
 
-def whole(paths: Iterable[str | None], folder: Path) -> list[str | None]:
+def make_absolute(paths: Iterable[str | None], folder: Path) -> list[str | None]:
     """Returns paths that are relative to the folder as absolute ones. An absolute one stays."""
     start = str(folder.resolve())
     return [path and os.path.normpath(os.path.join(start, path)) for path in paths]  # noqa: PTH118

@@ -24,7 +24,7 @@ def read_file(path: Path) -> bytes:
     raise ValueError(f"{path} is not a regular file")
 
 
-def write_whole(
+def write_atomically(
     path: Path, content: bytes, *, unlocked: bool = False, like: Path | None = None
 ) -> None:
     """Writes a file so that a reader, a kill or a power cut sees the old content or all the new.
@@ -55,7 +55,7 @@ def write_whole(
 
 
 @contextlib.contextmanager
-def staged(folder: Path, last: str, like: str = "learner.json") -> Iterator[Path]:
+def stage_files(folder: Path, last: str, like: str = "learner.json") -> Iterator[Path]:
     """Yields a temporary folder, whose files replace those in `folder` once all are written.
 
     A full disk therefore changes nothing. The caller holds the folder's lock.

@@ -15,11 +15,11 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from ucl_fast.store.checksums import check_seal, digest, sealed
-from ucl_fast.store.documents import FORMATS, read_json, trusting
+from ucl_fast.store.checksums import add_checksum, hash_bytes, verify_checksum
+from ucl_fast.store.documents import FORMATS, read_json, report_as_damaged
 from ucl_fast.store.parts import Part
-from ucl_fast.store.safe_files import write_whole
-from ucl_fast.store.tensors import pack, read_tensors
+from ucl_fast.store.safe_files import write_atomically
+from ucl_fast.store.tensors import pack_tensors, read_tensors
 
 _PART_NAME = "[0-9a-f]{32}"
 _CLOCK_STEP_NS = 2_000_000_000  # No file system keeps times more coarsely than this.
@@ -64,7 +64,7 @@ class Store:
     def read_values(self) -> dict[str, Any]:
         """Returns the JSON document alone, with its format and its checksum checked."""
         values = read_json(self.path, FORMATS[self.kind])
-        check_seal(values, self.path)
+        verify_checksum(values, self.path)
         return values
 
     def read(
@@ -85,7 +85,7 @@ class Store:
                 if list_parts is None or "tensors" in values:
                     tensors = read_tensors(self._tensors_path(values), values["tensors"])
                     return Contents(values, tensors=tensors)
-                with trusting(self.path):
+                with report_as_damaged(self.path):
                     names = {*list_parts(values)}
                 stamps = Stamps()
                 parts = {name: self._read_part(name, stamps) for name in names}
@@ -97,15 +97,15 @@ class Store:
     def make_document(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the values as they are stored: with today's format number, and a checksum."""
         content = {key: value for key, value in values.items() if key != "format"}
-        return sealed({"format": FORMATS[self.kind], **content})
+        return add_checksum({"format": FORMATS[self.kind], **content})
 
     def write(self, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """Replaces the document, and puts its tensors in one file."""
-        content = pack(tensors)
-        document = self.make_document({**values, "tensors": digest(content)})
+        content = pack_tensors(tensors)
+        document = self.make_document({**values, "tensors": hash_bytes(content)})
         tensors_path = self._tensors_path(document)
-        write_whole(tensors_path, content, like=self.path)
-        write_whole(self.path, (json.dumps(document, indent=2) + "\n").encode())
+        write_atomically(tensors_path, content, like=self.path)
+        write_atomically(self.path, (json.dumps(document, indent=2) + "\n").encode())
         self._remove_tensor_files(keep=tensors_path)
 
     def write_parts(
@@ -124,7 +124,7 @@ class Store:
             self._write_part(part, stamps)
         # One line for each key is readable, and is much faster to write than indented JSON.
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in document.items())
-        write_whole(self.path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+        write_atomically(self.path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
         self._remove_parts(keep=by_name)
         self._remove_tensor_files(keep=None)
 
@@ -162,7 +162,7 @@ class Store:
         if path.is_file() and path.read_bytes() == content:
             stamps[part.name] = stamp
         else:
-            write_whole(path, content, like=self.path)
+            write_atomically(path, content, like=self.path)
 
     def _remove_tensor_files(self, keep: Path | None) -> None:
         pattern = rf"\.?{self.kind}-[0-9a-f]{{16}}\.safetensors(\.partial)?"

@@ -12,11 +12,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ucl_fast.store.checksums import digest
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.safe_files import read_file
 
 
-def pack(tensors: Mapping[str, Tensor]) -> bytes:
+def pack_tensors(tensors: Mapping[str, Tensor]) -> bytes:
     """Returns the content of a safetensors file. The tensors may share memory or be on a GPU."""
     dense = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(dense)
@@ -30,7 +30,7 @@ def read_tensors(path: Path, checksum: str | None) -> dict[str, Tensor]:
         ValueError: If it is damaged.
     """
     content = read_file(path)
-    if checksum not in (None, digest(content)):
+    if checksum not in (None, hash_bytes(content)):
         raise ValueError(f"{path} is cut short or damaged: its checksum is wrong")
     try:
         return safetensors.torch.load(content)
@@ -38,7 +38,7 @@ def read_tensors(path: Path, checksum: str | None) -> dict[str, Tensor]:
         raise ValueError(f"{path} is cut short or damaged: {error}") from None
 
 
-def section(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+def select_prefix(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
     """Returns the tensors whose names start with the prefix and a dot, with those two removed."""
     start = f"{prefix}."
     return {name.removeprefix(start): t for name, t in tensors.items() if name.startswith(start)}
@@ -55,11 +55,11 @@ def bytes_by_row(values: Tensor) -> np.ndarray:
     return flat.numpy().reshape(len(values), len(flat) // max(1, len(values)))
 
 
-def as_bytes(value: Any) -> Tensor:
+def json_to_tensor(value: Any) -> Tensor:
     """Returns a JSON value as a uint8 tensor, compressed with zlib."""
     return torch.frombuffer(bytearray(zlib.compress(json.dumps(value).encode())), dtype=torch.uint8)
 
 
-def from_bytes(tensor: Tensor) -> Any:
+def tensor_to_json(tensor: Tensor) -> Any:
     """Returns the JSON value that a tensor of compressed bytes holds."""
     return json.loads(zlib.decompress(tensor.numpy().tobytes()))

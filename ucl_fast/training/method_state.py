@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ucl_fast.store.fingerprints import fingerprint_attributes
-from ucl_fast.store.tensors import add_prefix, as_bytes, from_bytes, section
+from ucl_fast.store.tensors import add_prefix, json_to_tensor, select_prefix, tensor_to_json
 from ucl_fast.training.methods import Method
 from ucl_fast.training.trainer import CheckpointSink
 
@@ -44,7 +44,9 @@ class MethodState:
         """Returns a copy of the state on the CPU. It is empty if the method keeps nothing."""
         if not self._has_state_dict:
             current = self._unrestored or fingerprint_attributes(self._method)
-            return {} if current == self._initial_fingerprint else {_UNSAVED: as_bytes(current)}
+            return (
+                {} if current == self._initial_fingerprint else {_UNSAVED: json_to_tensor(current)}
+            )
         try:
             state = self._method.state_dict()
         except AttributeError:  # It may read an attribute that only training sets.
@@ -52,7 +54,7 @@ class MethodState:
                 raise
             return {_BLANK: torch.empty(0)}
         tensors: dict[str, Tensor] = {}
-        return {_LAYOUT: as_bytes(self._encode(state, tensors)), **tensors}
+        return {_LAYOUT: json_to_tensor(self._encode(state, tensors)), **tensors}
 
     @torch.inference_mode(False)
     def restore(self, captured: Mapping[str, Tensor]) -> None:
@@ -62,12 +64,12 @@ class MethodState:
                 raise ValueError(
                     f"the method had a state_dict when it was saved, and {self._name} has none"
                 )
-            self._method.load_state_dict(self._decode(from_bytes(captured[_LAYOUT]), captured))
+            self._method.load_state_dict(self._decode(tensor_to_json(captured[_LAYOUT]), captured))
         elif _BLANK in captured:
             for name in vars(self._method).keys() - self._initial_names:
                 del vars(self._method)[name]
         elif not self._has_state_dict or _UNSAVED in captured:
-            wanted = from_bytes(captured[_UNSAVED]) if captured else self._initial_fingerprint
+            wanted = tensor_to_json(captured[_UNSAVED]) if captured else self._initial_fingerprint
             self._unrestored = None if wanted == fingerprint_attributes(self._method) else wanted
 
     def check(self) -> None:
@@ -150,7 +152,7 @@ class WithMethodState:
     def recall(self) -> dict[str, Tensor]:
         """Returns the saved training state, and restores the method's state from it."""
         saved = self.sink.recall()
-        if captured := section(saved, "method"):
+        if captured := select_prefix(saved, "method"):
             self.method_state.restore(captured)
             self.method_state.check()
         return saved

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ucl_fast.ops.kmeans.distributed_steps import check_group
+from ucl_fast.ops.kmeans.distributed_steps import check_process_group
 
 _T = TypeVar("_T")
 
@@ -22,7 +22,7 @@ class Ranks:
     group: Any = None
 
     def __post_init__(self) -> None:
-        check_group(self.group, "process_group")
+        check_process_group(self.group, "process_group")
 
     @property
     def size(self) -> int:

@@ -13,7 +13,7 @@ from ucl_fast.data.images.augment import CropFlip
 from ucl_fast.data.progress import Progress
 from ucl_fast.data.rows import Rows
 from ucl_fast.models.network import Network, load_weights
-from ucl_fast.store.tensors import section
+from ucl_fast.store.tensors import select_prefix
 from ucl_fast.training.context import global_generators
 from ucl_fast.training.cuda_graph import GraphedStep
 from ucl_fast.training.methods import Method, Step, Views
@@ -212,11 +212,13 @@ class Trainer:
 
     def _restore(self, state: dict[str, Tensor]) -> list[float]:
         """Loads what `_state` returned, and returns the losses of the finished epochs."""
-        load_weights(self.student, section(state, "student"))
+        load_weights(self.student, select_prefix(state, "student"))
         parameters = [values for group in self.optimiser.param_groups for values in group["params"]]
-        momenta = {f"{i}.momentum_buffer": held for i, held in section(state, "momentum").items()}
+        momenta = {
+            f"{i}.momentum_buffer": held for i, held in select_prefix(state, "momentum").items()
+        }
         optimiser_state: dict[int, dict[str, Tensor]] = {}
-        for name, values in (momenta | section(state, "optimiser")).items():
+        for name, values in (momenta | select_prefix(state, "optimiser")).items():
             index, _, key = name.partition(".")
             if values.shape == (parameter := parameters[int(index)]).shape and key != "step":
                 values = torch.empty_like(parameter).copy_(values)  # a fused step needs one layout

@@ -9,10 +9,10 @@ import numpy as np
 
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
-from ucl_fast.learner.edits.accept import chosen_classes
+from ucl_fast.learner.edits.accept import check_chosen_classes
 from ucl_fast.learner.labels.spelling import Spelling
 from ucl_fast.learner.learner import LearnedTask, Learner
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.state.ledger import POOL
 from ucl_fast.workspace import draft
 from ucl_fast.workspace.buckets import REMOVED
@@ -45,7 +45,7 @@ def load_with_corrections(files: DiscoveryFiles, load_learner: Callable[[], Lear
     found = files.load()
     kept = draft.read_kept_buckets(files.folder, found)
     if kept and len(removed := np.array(kept[REMOVED][1])):
-        labels = snapshot_of(load_learner()).begun.ledger.labels_of(removed)
+        labels = snapshot_of(load_learner()).started_state.ledger.labels_of(removed)
         found.corrections.update(dict.fromkeys(removed[labels == POOL].tolist(), POOL))
     if files.may_have_edits():
         log = CorrectionLog(files, found, load_learner())
@@ -108,7 +108,7 @@ def _choose_proposals(
     """
     if (kept := draft.read_kept_buckets(folder, found)) is None:
         return _AcceptArguments(classes, {}, {})
-    chosen = [] if classes is None else chosen_classes(found, classes)
+    chosen = [] if classes is None else check_chosen_classes(found, classes)
     postponed = {bucket.label: (bucket, rows) for bucket, rows in kept.values()}
     if settled := [label for label in chosen if label not in postponed]:
         raise ValueError(f"the review has settled the proposals {settled}; undo it to change that")

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, is_pending
+from ucl_fast.learner.novelty.discovery import Discovery, is_pending
 from ucl_fast.learner.state.ledger import JUNK
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.exchange.annotations import Annotations
@@ -77,7 +77,7 @@ class CorrectionLog:
         A script may have applied edits through `Learner.accept`, which leaves no record here.
         """
         edits = self.read_unapplied().from_table
-        if not edits or is_pending(self._found, snapshot_of(self._learner).begun):
+        if not edits or is_pending(self._found, snapshot_of(self._learner).started_state):
             return len(edits)
         current, ids = _look_up_labels(self._learner, edits), _index_by_name(self._learner)
         return sum(current[row] != ids.get(label, label) for row, label in edits.items())
@@ -134,7 +134,7 @@ class CorrectionLog:
         if files := [entry.file for entry in edits.entries if entry.row in disputed]:
             raise ValueError(
                 f"{self._files.table} and {annotations.origin} give different classes to "
-                f"{some(files)}; make them agree"
+                f"{shorten_list(files)}; make them agree"
             )
         self._name_proposals(unapplied, edits.proposal_names, applied)
 
@@ -160,7 +160,7 @@ class CorrectionLog:
     def _read_records(self) -> list[Any]:
         """Returns the records of the applied edits that no `undo` has taken back."""
         snapshot = snapshot_of(self._learner)
-        if is_pending(self._found, snapshot.begun):
+        if is_pending(self._found, snapshot.started_state):
             return []
         records = self._files.read_notes(self._found).get("applied", ())
         return [record for record in records if snapshot.timeline.has(record["change"])]

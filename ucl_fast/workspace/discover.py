@@ -11,8 +11,8 @@ import numpy as np
 from ucl_fast.data.base import Source
 from ucl_fast.learner.access import remember_batch, snapshot_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, is_current
-from ucl_fast.learner.novelty.drift import drift_marks
+from ucl_fast.learner.novelty.discovery import Discovery, is_current
+from ucl_fast.learner.novelty.drift import mark_drift
 from ucl_fast.workspace import draft
 from ucl_fast.workspace.corrections import CorrectionLog
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
@@ -41,7 +41,7 @@ def discover_and_write(
     if unpooled:
         remember_batch(learner, unpooled)
     found = learner.discover(source, **options)
-    drift = drift_marks(learner, found)
+    drift = mark_drift(learner, found)
     if unpooled and np.isin(unpooled.rows, found.rows).all():
         learner = reload()  # the new batch includes the old one, so that need not join the pool
     elif unpooled or not is_saved:
@@ -65,7 +65,7 @@ def regroup_and_write(
             f"{files.table} was edited for the groups as they are; to set it aside "
             f"in a copy and group anew, pass {DISCARD_OPTION}"
         )
-    drift, title = drift_marks(learner, found), files.read_title()
+    drift, title = mark_drift(learner, found), files.read_title()
     if is_edited:
         files.back_up_table()
     files.write(found, learner, source=None, drift=drift, title=title)
@@ -93,7 +93,7 @@ def _inspect_last_discovery(
     try:
         found = files.load()
         unpooled = found if files.is_batch_unpooled(found, learner) else None
-        if not is_current(found, snapshot_of(learner).begun):
+        if not is_current(found, snapshot_of(learner).started_state):
             remedy = "the learner has changed since, so to set them aside in a copy, pass"
         if count := CorrectionLog(files, found, learner).count_unapplied():
             problem = f"{files.table} has edits that were never applied ({count})"

@@ -10,18 +10,16 @@ from ucl_fast.data.base import Source
 from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.labels.spelling import Spelling
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.persistence import discovery_storage
-from ucl_fast.store.checksums import digest
-from ucl_fast.store.documents import read_json
-from ucl_fast.store.safe_files import read_file, staged, write_whole
+from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.documents import FORMATS, read_json
+from ucl_fast.store.safe_files import read_file, stage_files, write_atomically
 from ucl_fast.store.store import Store
 from ucl_fast.workspace.exchange.table_writer import tabulate_discovery
 from ucl_fast.workspace.migrations import upgrade_notes
 from ucl_fast.workspace.reports.discovery_page import write_discovery_page
 from ucl_fast.workspace.reports.spreadsheets import write_csv
-
-_NOTES_FORMAT = 2
 
 
 class DiscoveryFiles:
@@ -57,18 +55,18 @@ class DiscoveryFiles:
     ) -> None:
         """Replaces the last discovery's files, but only once all the new ones are written."""
         spelling = Spelling([*learner.classes, *found.new_classes], learner.names)
-        with staged(self.folder, last=self._store.path.name) as stage:
+        with stage_files(self.folder, last=self._store.path.name) as stage:
             new = DiscoveryFiles(stage)
-            packed = discovery_storage.packed_discovery(
-                self.folder, found, snapshot_of(learner).begun, settings_of(learner)
+            packed = discovery_storage.pack_discovery(
+                self.folder, found, snapshot_of(learner).started_state, settings_of(learner)
             )
-            new._bundle.write(*packed)
+            new._store.write(*packed)
             write_csv(new.table, tabulate_discovery(found, spelling, self.folder))
             new.update_notes(
                 found,
                 names=[*learner.names.items()],
                 drift=[*drift.items()],
-                table=digest(read_file(new.table)),
+                table=hash_bytes(read_file(new.table)),
                 title=title,
             )
             write_discovery_page(new.page, found, learner, source=source, title=title, drift=drift)
@@ -77,22 +75,22 @@ class DiscoveryFiles:
     def is_batch_unpooled(self, found: Discovery, learner: Learner) -> bool:
         """Returns whether the discovery is this learner's, and its batch is not in the pool yet."""
         snapshot = snapshot_of(learner)
-        return found.token not in snapshot.remembered and discovery_storage.is_of_this_learner(
-            self.folder, found, snapshot.begun, settings_of(learner)
+        return found.token not in snapshot.remembered and discovery_storage.fits_learner(
+            self.folder, found, snapshot.started_state, settings_of(learner)
         )
 
     def read_notes(self, found: Discovery | None = None) -> dict[str, Any]:
         """Returns the notes. They are empty if there are none, or if they are not of `found`."""
         if not self._notes_path.exists():
             return {}
-        notes = upgrade_notes(read_json(self._notes_path, _NOTES_FORMAT), self.folder)
+        notes = upgrade_notes(read_json(self._notes_path, FORMATS["discovery_notes"]), self.folder)
         return notes if found is None or notes.get("discovery") == found.token else {}
 
     def update_notes(self, found: Discovery, **changed: Any) -> None:
         """Sets these keys in the notes of `found`, and keeps its other keys."""
-        header = {"format": _NOTES_FORMAT, "discovery": found.token}
+        header = {"format": FORMATS["discovery_notes"], "discovery": found.token}
         notes = self.read_notes(found) | header | changed
-        write_whole(self._notes_path, json.dumps(notes).encode())
+        write_atomically(self._notes_path, json.dumps(notes).encode())
 
     def read_drift_marks(self) -> dict[int, str]:
         """Returns the reason for each proposal that may be drift, by the proposal's id."""
@@ -106,7 +104,7 @@ class DiscoveryFiles:
         """Returns whether the table differs at all from what was written, if only by a remark."""
         if not self.table.exists():
             return False
-        return digest(read_file(self.table)) != self.read_notes().get("table")
+        return hash_bytes(read_file(self.table)) != self.read_notes().get("table")
 
     def may_have_edits(self) -> bool:
         """Returns whether the table was changed, or any edits to the discovery were applied."""
@@ -120,4 +118,4 @@ class DiscoveryFiles:
 
     def back_up_table(self) -> None:
         """Copies the table, so that a new discovery can replace it without losing its edits."""
-        write_whole(self.choose_backup_path(), read_file(self.table))
+        write_atomically(self.choose_backup_path(), read_file(self.table))

@@ -10,20 +10,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change, Timeline
-from ucl_fast.store.checksums import check_seal, digest
-from ucl_fast.store.documents import read_json, trusting
-from ucl_fast.store.lock import locked
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store.checksums import hash_bytes, verify_checksum
+from ucl_fast.store.documents import FORMATS, read_json, report_as_damaged
+from ucl_fast.store.lock import lock_folder
+from ucl_fast.store.safe_files import write_atomically
 from ucl_fast.workspace.buckets import Bucket, BucketsWithRows
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.migrations import upgrade_draft
 
 DRAFT_FILE = "review.json"
 DISCARD_OPTION = "--discard-edits or discard_edits=True"
-_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -85,11 +84,11 @@ class Draft:
 
     def save(self, folder: Path) -> None:
         """Writes the draft into a learner's folder, whose lock the caller holds."""
-        values = vars(self) | {"format": _FORMAT}
+        values = vars(self) | {"format": FORMATS["review"]}
         # This is the checksum that `check_seal` expects. The file itself keeps the groups' order.
-        values["checksum"] = digest(_encode(values, sort_keys=True).encode())
+        values["checksum"] = hash_bytes(_encode(values, sort_keys=True).encode())
         content = _encode(values, sort_keys=False).encode()
-        write_whole(folder / DRAFT_FILE, content, like=folder / "learner.json")
+        write_atomically(folder / DRAFT_FILE, content, like=folder / "learner.json")
 
     def restore_undone_rounds(self, timeline: Timeline) -> bool:
         """Turns back into steps the rounds whose changes were undone, or never saved.
@@ -134,11 +133,11 @@ def read_draft(folder: Path) -> Draft | None:
     if not (path := folder / DRAFT_FILE).exists():
         return None
     try:
-        values = read_json(path, _FORMAT)
-        check_seal(values, path)
+        values = read_json(path, FORMATS["review"])
+        verify_checksum(values, path)
     except ValueError as error:
         raise ValueError(f"{error}; delete it to begin the review anew") from None
-    with trusting(path):
+    with report_as_damaged(path):
         values = upgrade_draft(values, folder)
         return Draft(
             token=values["token"],
@@ -212,7 +211,7 @@ def check_can_be_restored(folder: Path, change: Change) -> None:
 
 def discard_steps(folder: Path) -> None:
     """Discards the work that was never applied, and keeps the applied rounds."""
-    with locked(folder):
+    with lock_folder(folder):
         if draft := _read_up_to_date(folder):
             replace(draft, steps=[], undone=[], table={}).save(folder)
 
@@ -222,7 +221,7 @@ def discard(folder: Path) -> None:
 
     The file stays only to list the reviews that the learner can still undo.
     """
-    with locked(folder):
+    with lock_folder(folder):
         try:
             draft = _read_up_to_date(folder)
         except ValueError:  # a damaged draft is discarded too

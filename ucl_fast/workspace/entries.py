@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ucl_fast.data.base import Source
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Explained
-from ucl_fast.store.paths import from_folder
+from ucl_fast.store.paths import make_relative
 
 
 class Entry(NamedTuple):
@@ -61,7 +61,7 @@ def list_discovery_entries(found: Discovery, folder: Path) -> list[Entry]:
                 is_novel=True,
                 confidence=confidences.get(label),
             )
-            for row, path, relative in zip(pooled, paths, from_folder(paths, folder), strict=True)
+            for row, path, relative in zip(pooled, paths, make_relative(paths, folder), strict=True)
         ]
     return entries
 

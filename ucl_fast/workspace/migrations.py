@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.learner.persistence.storage import read_timeline
-from ucl_fast.store.checksums import digest
+from ucl_fast.store.checksums import hash_bytes
 
 
 def upgrade_draft(values: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -52,5 +52,5 @@ def upgrade_manifest(values: dict[str, Any]) -> dict[str, Any]:
     return values | {
         "has_folders": has_folders,
         "titles": values["folders" if has_folders else "titles"],
-        "tag": values.get("tag") or digest(json.dumps(values).encode()),
+        "tag": values.get("tag") or hash_bytes(json.dumps(values).encode()),
     }

@@ -15,13 +15,13 @@ from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.evaluation import Evaluation
 from ucl_fast.learner.learner import LearnedTask, Learner
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Decisions
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change
 from ucl_fast.ops.inputs import Array
-from ucl_fast.store.documents import differences
-from ucl_fast.store.lock import locked
+from ucl_fast.store.documents import describe_differences
+from ucl_fast.store.lock import lock_folder
 from ucl_fast.store.store import Store
 from ucl_fast.workspace import draft
 from ucl_fast.workspace.accept import Accepted, accept_last_discovery, load_with_corrections
@@ -122,7 +122,7 @@ class Workspace:
             FileExistsError: If the folder holds a learner with other settings than these.
         """
         source = open_source(images, labelled="train")
-        with locked(self.folder):
+        with lock_folder(self.folder):
             learner = self._load_or_create(source, settings)
             learned = learner.learn(source, labels, n_classes=n_classes, progress=progress)
             learner.save(self.folder)
@@ -159,7 +159,7 @@ class Workspace:
                 learner with other settings.
         """
         source = open_source(batch)
-        with locked(self.folder):
+        with lock_folder(self.folder):
             return discover_and_write(
                 self._files,
                 self._load_or_create(source, settings or {}),
@@ -278,7 +278,7 @@ class Workspace:
         Raises:
             FileExistsError: If `discover` refuses to replace the last discovery.
         """
-        with locked(self.folder):
+        with lock_folder(self.folder):
             learner, found = self.discover(batch, **options)
             learner.accept(found)
             learner.save(self.folder)
@@ -485,7 +485,7 @@ class Workspace:
             ValueError: If the learner knows no class.
         """
         learner, target = self._load_with_classes("rebuild"), Workspace(out)
-        with locked(target.folder):
+        with lock_folder(target.folder):
             if target.holds_learner():
                 raise FileExistsError(f"{target.folder} holds a learner; choose another folder")
             rebuilt = learner.rebuilt(progress=progress, **settings)
@@ -499,7 +499,9 @@ class Workspace:
             arguments: dict[str, Any] = {"backbone": backbone, **settings}
             return Learner(**arguments, device=self.device)
         learner = self.load()
-        if differing := differences(settings, {key: learner.config.get(key) for key in settings}):
+        if differing := describe_differences(
+            settings, {key: learner.config.get(key) for key in settings}
+        ):
             raise FileExistsError(f"{self.folder} holds a learner with another {differing}")
         return learner
 
@@ -514,4 +516,4 @@ class Workspace:
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         """Locks the folder, or raises if it holds no learner, so that no empty folder is made."""
-        return locked(storage.learner_bundle(self.folder).folder)
+        return lock_folder(storage.find_learner_store(self.folder).folder)

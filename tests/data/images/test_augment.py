@@ -12,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 import ucl_fast as uf
-from ucl_fast.data.images.augment import for_batches
+from ucl_fast.data.images.augment import as_batch_augmentation
 
 IMAGE = torch.randint(256, (3, 8, 8), generator=torch.Generator().manual_seed(0)) / 255
 
@@ -20,7 +20,9 @@ IMAGE = torch.randint(256, (3, 8, 8), generator=torch.Generator().manual_seed(0)
 def augmented(augment, n=32):
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        return for_batches(augment)(IMAGE.repeat(n, 1, 1, 1), torch.Generator().manual_seed(0))
+        return as_batch_augmentation(augment)(
+            IMAGE.repeat(n, 1, 1, 1), torch.Generator().manual_seed(0)
+        )
 
 
 def by_python(image, p=0.5):
@@ -94,8 +96,8 @@ def test_a_function_of_a_batch_and_a_generator_stays_as_it_is():
         return batch
 
     own = [lambda x, source: x, lambda x, generator=None: x, lambda *both: both[0]]
-    for augment in (*own, annotated, Shift(), uf.CropFlip(), for_batches(by_python)):
-        assert for_batches(augment) is augment
+    for augment in (*own, annotated, Shift(), uf.CropFlip(), as_batch_augmentation(by_python)):
+        assert as_batch_augmentation(augment) is augment
 
 
 def test_what_cannot_augment_is_refused_with_the_cause():

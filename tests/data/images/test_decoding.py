@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, TiffImagePlugin
 import ucl_fast as uf
 from ucl_fast.cli import main
 from ucl_fast.data.images.resize import Framing
-from ucl_fast.learner.persistence.versions import framing_of
+from ucl_fast.learner.persistence.versions import read_framing
 
 pytestmark = pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
 
@@ -153,7 +153,7 @@ def test_an_image_that_the_reading_makes_blank_is_refused():
     ]:
         with pytest.raises(ValueError, match=f"item 0 .*{cause}"):
             read(Image.fromarray(values))
-        assert len(read(Image.fromarray(values), FRAME.tile(8)).unique()) == 1
+        assert len(read(Image.fromarray(values), FRAME.for_previews(8)).unique()) == 1
     assert (read(Image.fromarray(white)) == 255).all()
     assert len(read(Image.fromarray(edge // 64)).unique()) == 1
 
@@ -210,7 +210,7 @@ def test_a_framing_that_a_release_saved_gives_its_pixels():
     saved = """{"channels": 1, "height": 12, "width": 16, "crop": 1.0, "stretch": true,
         "interpolation": "bilinear", "transform": null, "border": null,
         "value_range": [0.0, 32767.0]}"""
-    framing = framing_of({"framing": json.loads(saved)})
+    framing = read_framing({"framing": json.loads(saved)})
     light = Image.fromarray(np.dstack([np.full_like(GREY, 240), (GREY > 127) * np.uint8(255)]))
     assert read(light, framing).unique().tolist() == [240, 255]
     with pytest.warns(uf.InputWarning, match="few grey levels"):

@@ -11,7 +11,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.store.checksums import sealed
+from ucl_fast.store.checksums import add_checksum
 
 pytestmark = pytest.mark.filterwarnings("error::ucl_fast.InputWarning")
 
@@ -158,7 +158,7 @@ def test_a_guessed_range_stays_guessed_in_an_old_file_and_in_a_rebuilt_learner(t
     learner.save(old := tmp_path / "old")
     values = json.loads((old / "learner.json").read_text())
     del values["framing"]["is_range_guessed"], values["checksum"]
-    (old / "learner.json").write_text(json.dumps(sealed(values)))
+    (old / "learner.json").write_text(json.dumps(add_checksum(values)))
     for each in (rebuilt, uf.Learner.load(old)):
         with pytest.raises(ValueError, match="guessed scale of 0 to 1023 cuts off"):
             each.predict(scan(0, 4000))

@@ -6,7 +6,7 @@ from helpers import blob_learner, blobs, small_learner, task
 from PIL import Image
 
 import ucl_fast as uf
-from ucl_fast.discovery.eviction import survivors
+from ucl_fast.discovery.eviction import select_rows_to_keep
 
 
 def week(seed, new=(7,), count=6):
@@ -63,8 +63,16 @@ def test_a_full_pool_keeps_the_novel_rows_and_the_folder_levels_off(tmp_path):
 
 def test_an_old_row_gives_way_to_a_somewhat_more_ordinary_new_one():
     known, scores = np.arange(99.0), np.array([79.5, 59.5, 0])  # p-values of 0.2, 0.4 and 1
-    assert survivors(scores, known, np.array([0, 0, 0]), 1).tolist() == [True, False, False]
-    assert survivors(scores, known, np.array([2, 0, 0]), 1).tolist() == [False, True, False]
+    assert select_rows_to_keep(scores, known, np.array([0, 0, 0]), 1).tolist() == [
+        True,
+        False,
+        False,
+    ]
+    assert select_rows_to_keep(scores, known, np.array([2, 0, 0]), 1).tolist() == [
+        False,
+        True,
+        False,
+    ]
 
 
 def write(folder, images, labels):

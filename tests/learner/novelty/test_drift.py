@@ -10,8 +10,8 @@ from torch import nn
 
 import ucl_fast as uf
 from ucl_fast.learner.novelty.conditions import imitate_conditions
-from ucl_fast.learner.novelty.discover import Group
-from ucl_fast.learner.novelty.drift import closes_gap, drift_marks
+from ucl_fast.learner.novelty.discovery import Group
+from ucl_fast.learner.novelty.drift import closes_gap, mark_drift
 
 CHANGES = {
     "blur": lambda x: gaussian_filter(x, (0, 2, 2, 0)),
@@ -53,7 +53,7 @@ def learner(tmp_path):
 
 def marks_of_one_group(learner, folder, images):
     found = learner.discover(as_files(folder, images))
-    return drift_marks(learner, replace(found, groups={9: Group(found.rows.tolist(), 0)}))
+    return mark_drift(learner, replace(found, groups={9: Group(found.rows.tolist(), 0)}))
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -150,7 +150,7 @@ def test_a_changed_known_class_is_marked_and_a_new_one_is_not(learner, tmp_path,
     x = np.vstack([pictures([1], 40, 1, CHANGES[name])[0], pictures([6], 30, 2)[0]])
     found, calls = learner.discover(as_files(tmp_path / "batch", x)), []
     assert len(found.new_classes) == 2
-    marks = drift_marks(learner, found, lambda *call: calls.append(call))
+    marks = mark_drift(learner, found, lambda *call: calls.append(call))
     assert [*marks] == [found.labels[0]] and name in marks[found.labels[0]] and calls[-1] == (2, 2)
 
 
@@ -158,13 +158,13 @@ def test_a_new_class_in_unusual_colours_is_not_marked(learner, tmp_path):
     x, _ = pictures([6], 30, 2, CHANGES["a colour cast"])
     found, passes = learner.discover(as_files(tmp_path / "batch", x)), []
     learner.encoder.register_forward_hook(lambda _, given, out: passes.append(len(out)))
-    assert found.new_classes and drift_marks(learner, found) == {} and passes == [16]
+    assert found.new_classes and mark_drift(learner, found) == {} and passes == [16]
 
 
 def test_ordinary_proposals_spare_the_backbone(learner, tmp_path):
     found = learner.discover(as_files(tmp_path / "batch", pictures([6], 30, 2)[0]))
     learner.encoder.register_forward_hook(lambda *_: pytest.fail("the backbone ran"))
-    assert found.new_classes and drift_marks(learner, found) == {}
+    assert found.new_classes and mark_drift(learner, found) == {}
 
 
 def test_files_that_are_gone_are_named(learner, tmp_path):
@@ -172,7 +172,7 @@ def test_files_that_are_gone_are_named(learner, tmp_path):
     found = learner.discover(as_files(tmp_path / "batch", x))
     (tmp_path / "known").rename(tmp_path / "moved")
     with pytest.warns(UserWarning, match=r"leave drift unmarked: .*known.\d+\.png"):
-        assert drift_marks(learner, found) == {}
+        assert mark_drift(learner, found) == {}
 
 
 def test_a_learner_that_trains_uses_its_stored_pixels():
@@ -183,12 +183,12 @@ def test_a_learner_that_trains_uses_its_stored_pixels():
     learner.learn(*pictures(range(4), 50))
     x = np.vstack([pictures([1], 40, 1, CHANGES["a colour cast"])[0], pictures([6], 30, 2)[0]])
     found = learner.discover(x)
-    assert len(found.new_classes) == 2 and [*drift_marks(learner, found)] == [found.labels[0]]
+    assert len(found.new_classes) == 2 and [*mark_drift(learner, found)] == [found.labels[0]]
 
 
 def test_rows_with_no_pixels_get_no_marks(learner):
     found = learner.discover(pictures([1], 40, 1, CHANGES["blur"])[0])
-    assert found.new_classes and drift_marks(learner, found) == {}
+    assert found.new_classes and mark_drift(learner, found) == {}
     learner = blob_learner()
     found = learner.discover(blobs([9], 40)[0])
-    assert found.new_classes and drift_marks(learner, found) == {}
+    assert found.new_classes and mark_drift(learner, found) == {}

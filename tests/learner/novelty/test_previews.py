@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from helpers import blob_learner, blobs
 
-from ucl_fast.learner.novelty.previews import split_rows, taken_from_known
+from ucl_fast.learner.novelty.previews import estimate_taken_shares, split_rows
 
 
 def test_a_part_of_a_known_class_takes_from_it_and_a_new_class_does_not():
@@ -11,7 +11,7 @@ def test_a_part_of_a_known_class_takes_from_it_and_a_new_class_does_not():
     x, y = blobs([3, 9], 80, seed=1)
     found = learner.discover(x)
     groups = {"part": found.rows[y == 3].tolist(), "new": found.rows[y == 9].tolist(), "none": []}
-    taken = taken_from_known(learner, found, groups)
+    taken = estimate_taken_shares(learner, found, groups)
     assert taken["new"] == taken["none"] == {} and [*taken["part"]] == [1]
     learner.learn(x[y == 3], ["part"] * 80)
     really = np.mean(learner.predict(blobs([1, 3], 200, seed=2)[0]) == max(learner.classes))

@@ -20,7 +20,7 @@ from helpers import (
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.store.checksums import sealed
+from ucl_fast.store.checksums import add_checksum
 
 
 @pytest.mark.parametrize("method", ["distill", "lucir", "refine", "prototypes"])
@@ -103,7 +103,7 @@ def test_a_failure_in_accept_leaves_the_learner_as_it_was(monkeypatch):
     learner = blob_learner()
     found, before = learner.discover(blobs([7], 40)[0]), snapshot(learner)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("ucl_fast.learner.edits.accept.pooled", lambda *_: 1 / 0)
+        patch.setattr("ucl_fast.learner.edits.accept.add_to_pool", lambda *_: 1 / 0)
         learner.accept(found)
     assert same_state(snapshot(learner), before) and learner.accept(found).classes == [5]
 
@@ -131,8 +131,16 @@ def test_a_folder_of_links_loads_and_is_saved_over_without_touching_their_target
         ("json", lambda p: p.write_text("[]"), "was not written by ucl_fast"),
         ("json", lambda p: edit(p, lambda v: v | {"task_sizes": [4]}), r"json was altered"),
         ("json", lambda p: edit(p, lambda v: v | {"format": 5}), r"json has format 5.*upgrade"),
-        ("json", lambda p: edit(p, lambda v: sealed(v | {"blocks": ["../x"]})), "names no part"),
-        ("json", lambda p: edit(p, lambda v: sealed(v | {"catalogue": 1})), "json is damaged"),
+        (
+            "json",
+            lambda p: edit(p, lambda v: add_checksum(v | {"blocks": ["../x"]})),
+            "names no part",
+        ),
+        (
+            "json",
+            lambda p: edit(p, lambda v: add_checksum(v | {"catalogue": 1})),
+            "json is damaged",
+        ),
         ("json", Path.unlink, "holds no saved learner"),
         ("safetensors", lambda p: p.write_bytes(p.read_bytes()[:-1]), "safetensors is cut short"),
         ("safetensors", lambda p: p.write_bytes(p.read_bytes()[:-1] + b"~"), "checksum is wrong"),

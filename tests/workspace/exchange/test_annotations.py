@@ -13,7 +13,7 @@ from PIL import Image
 
 import ucl_fast as uf
 from ucl_fast.cli import main
-from ucl_fast.store.checksums import digest
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.workspace.exchange.browser_images import choose_browser_format
 
 
@@ -392,7 +392,7 @@ def test_label_studios_paths_are_printed_whole(members, capsys):
 
 def test_folders_with_a_manifest_of_format_1_are_read(members):
     original = Path("batch/a/#2 é.x.png").absolute()
-    image = ["2.png", digest(original.read_bytes()), "a/2.png", str(original), None, -1]
+    image = ["2.png", hash_bytes(original.read_bytes()), "a/2.png", str(original), None, -1]
     manifest = {"format": 1, "discovery": None, "proposed": [], "names": [*NAMES.items()]}
     manifest |= {"folders": {"_junk": -2, "_novel": -1, "_b__é, a_b": 1}, "images": [image]}
     write_json("old/.ucl-fast.json", manifest)

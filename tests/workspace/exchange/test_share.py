@@ -199,7 +199,7 @@ def test_the_page_shows_drift_and_the_pool_though_its_files_have_gone(root, monk
     assert main(["observe", "model", "first"]) == 0
     shutil.rmtree("first")
     monkeypatch.setattr(
-        "ucl_fast.workspace.discover.drift_marks", lambda *_: {4: "As under <blur>."}
+        "ucl_fast.workspace.discover.mark_drift", lambda *_: {4: "As under <blur>."}
     )
     assert main(["discover", "model", "second"]) == 0
     assert "Class 4: As under <blur>." in capsys.readouterr().out

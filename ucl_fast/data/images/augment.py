@@ -78,7 +78,9 @@ class CropFlip:
         return padded[image, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
 
-def for_batches(augment: Callable[..., Any]) -> Callable[[Tensor, torch.Generator], Tensor]:
+def as_batch_augmentation(
+    augment: Callable[..., Any],
+) -> Callable[[Tensor, torch.Generator], Tensor]:
     """Returns a function of (batch, generator) as it is, and wraps a transform of one image."""
     if isinstance(augment, type):
         raise TypeError(f"augment is the class {augment.__name__}; expected an instance of it")

@@ -24,7 +24,7 @@ PLUG_IN_PACKAGES = dict.fromkeys((".heic", ".heif", ".hif"), "pillow-heif") | {
     ".jxl": "pillow-jxl-plugin"
 }
 # Pillow and its plug-ins raise any of these for a damaged file.
-FAILURES = (
+READ_ERRORS = (
     OSError,
     ValueError,
     SyntaxError,
@@ -122,7 +122,7 @@ def why_unreadable(error: BaseException, name: str) -> str:
     return "damaged, or in a format we do not read"
 
 
-def is_deep(image: Image.Image) -> bool:
+def is_deep_grey(image: Image.Image) -> bool:
     """Returns whether an image is grey with more than 8 bits, so that it needs a value range."""
     return image.mode.startswith(("I", "F"))
 
@@ -135,7 +135,7 @@ def contrast(image: Image.Image) -> int:
 
 def check_fully_readable(image: Image.Image) -> None:
     """Raises a ValueError if Pillow would give only one page of many, or few colour levels."""
-    is_narrowed = not is_deep(image) and any(
+    is_narrowed = not is_deep_grey(image) and any(
         re.search(r";16[BLN]|, 65535\)", str(tile.args)) for tile in getattr(image, "tile", ())
     )
     if _has_other_pages(image):
@@ -161,7 +161,7 @@ def _has_other_pages(image: Image.Image) -> bool:
         return False
 
     def page_content() -> tuple[tuple[int, int], bytes]:
-        return image.size, (image if is_deep(image) else image.convert("RGBA")).tobytes()
+        return image.size, (image if is_deep_grey(image) else image.convert("RGBA")).tobytes()
 
     first = page_content()
     try:
@@ -175,7 +175,7 @@ def _has_other_pages(image: Image.Image) -> bool:
     return False
 
 
-def plain_image(image: Image.Image, how: Decoding) -> tuple[Image.Image, list[str]]:
+def decode_image(image: Image.Image, how: Decoding) -> tuple[Image.Image, list[str]]:
     """Returns the image upright, opaque and as 8-bit RGB or grey, and warnings for the user."""
     if how.is_strict:
         check_fully_readable(image)
@@ -184,7 +184,7 @@ def plain_image(image: Image.Image, how: Decoding) -> tuple[Image.Image, list[st
     image.load()
     # ImageOps.exif_transpose also writes the tags anew, and fails on one of a wrong type.
     turn = _EXIF_TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if is_deep(image):
+    if is_deep_grey(image):
         levels = _to_eight_bits(image, how, remarks)
         image = Image.fromarray(255 - levels if white_is_zero else levels)
     if image.has_transparency_data:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.ops.inputs import Array, as_tensor, not_finite
+from ucl_fast.ops.inputs import Array, as_tensor, not_finite_error
 
 _EXPECTED = "uint8 (n, h, w, c) or (n, h, w), or float (n, c, h, w) in [0, 1]"
 MAX_CHANNELS = 4
@@ -71,7 +71,7 @@ def as_embeddings(value: Array, name: str, rows: slice = slice(None)) -> Tensor:
                 "float32 cannot hold; scale the embeddings"
             )
     if (bad := ~embeddings.isfinite().all(1)).any():
-        raise not_finite(name, (rows.start or 0) + int(bad.nonzero()[0]), tensor.shape)
+        raise not_finite_error(name, (rows.start or 0) + int(bad.nonzero()[0]), tensor.shape)
     return embeddings
 
 

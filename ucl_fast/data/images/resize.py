@@ -13,7 +13,7 @@ from ucl_fast.data.images.decoding import Decoding
 
 MAX_SIDE = 4096
 # An image longer than this many times its shorter side is cropped before it is scaled.
-LONGEST = 64
+MAX_ASPECT_RATIO = 64
 
 
 def check_value_range(value: Any) -> tuple[float, float] | None:
@@ -64,7 +64,7 @@ class Framing(Decoding):
     def shape(self) -> tuple[int, int, int]:
         return self.channels, self.height, self.width
 
-    def tile(self, side: int) -> "Framing":
+    def for_previews(self, side: int) -> "Framing":
         """Returns the framing of square previews, which are decoded as this one decodes."""
         return replace(
             self,
@@ -79,7 +79,7 @@ class Framing(Decoding):
 
     def __call__(self, images: Tensor) -> Tensor:
         """Returns images (n, c, h, w), uint8 or floats in [0, 1], at the frame's size."""
-        images = self._coloured(images)
+        images = self.match_channels(images)
         if self.transform:
             return self._apply_library_transform(images)
         height, width = images.shape[2:]
@@ -102,7 +102,7 @@ class Framing(Decoding):
         if not len(images):
             return images.new_empty(0, *self.shape)
         if self.transform in ("center", "torchvision"):
-            longest = LONGEST * min(images.shape[2:])
+            longest = MAX_ASPECT_RATIO * min(images.shape[2:])
             images = _crop_centre(images, *(min(side, longest) for side in images.shape[2:]))
         steps = _library_transform(self)
         if images.dtype == torch.uint8:
@@ -112,7 +112,7 @@ class Framing(Decoding):
         resized: Tensor = steps(images.float())
         return resized.clamp(0, 1)
 
-    def _coloured(self, images: Tensor) -> Tensor:
+    def match_channels(self, images: Tensor) -> Tensor:
         """Converts grey to RGB, or RGB to grey, to match the frame's channels."""
         channels = images.shape[1]
         if channels == self.channels:

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ucl_fast.data.fields import LABEL_NAMES, matching_names, plain_name
-from ucl_fast.data.label_text import whole_number
+from ucl_fast.data.fields import LABEL_NAMES, matching_names, normalise_name
+from ucl_fast.data.label_text import parse_whole_number
 from ucl_fast.data.tables.number_text import is_number
 
 _NUMBERED = re.compile(r"(?!unnamed)((?:[^\W\d].*?)?)(\d+)")
@@ -20,7 +20,7 @@ def find_numbered_series(columns: Iterable[Any]) -> dict[str, list[Any]]:
     """Returns each series of two or more columns such as e0 and e1, in order, under "e*"."""
     series = defaultdict(list)
     for column in columns:
-        if numbered := _NUMBERED.fullmatch(plain_name(column)):
+        if numbered := _NUMBERED.fullmatch(normalise_name(column)):
             series[numbered[1]].append((int(numbered[2]), column))
     bare_numbers = sorted(number for number, _ in series[""])
     # Bare numbers are names only if they count up from 0 or 1. Others are a first row of values.
@@ -36,9 +36,11 @@ def find_numbered_series(columns: Iterable[Any]) -> dict[str, list[Any]]:
 
 def identifies_rows(column: Any, cells: Sequence[Any]) -> bool:
     """Returns whether a column is an id by its name, or is the index that pandas writes."""
-    name = plain_name(re.sub(r"(?<=[a-z])(?=I[Dd]$)", "_", str(column)))
+    name = normalise_name(re.sub(r"(?<=[a-z])(?=I[Dd]$)", "_", str(column)))
     has_id_name = _IDENTIFIER.fullmatch(name) or _UNNAMED.fullmatch(name)
-    return bool(has_id_name) and all(whole_number(str(cell).strip()) is not None for cell in cells)
+    return bool(has_id_name) and all(
+        parse_whole_number(str(cell).strip()) is not None for cell in cells
+    )
 
 
 def may_be_feature(column: Any, cells: Sequence[Any]) -> bool:
@@ -49,10 +51,10 @@ def may_be_feature(column: Any, cells: Sequence[Any]) -> bool:
         for cell in filled
     )
     is_annotation = matching_names([column], LABEL_NAMES) or _ANNOTATION.fullmatch(
-        plain_name(column)
+        normalise_name(column)
     )
     if 2 * numeric <= len(filled) or is_annotation or identifies_rows(column, filled):
         return False
     # A column that only counts the rows is an index, whatever its name.
-    counted = [whole_number(str(cell).strip()) for cell in cells]
+    counted = [parse_whole_number(str(cell).strip()) for cell in cells]
     return len(cells) < 4 or counted not in ([*range(len(cells))], [*range(1, len(cells) + 1)])

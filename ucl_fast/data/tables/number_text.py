@@ -31,7 +31,7 @@ def _row_pattern(decimal: str) -> re.Pattern[str]:
 _ROW_PATTERNS = {decimal: _row_pattern(decimal) for decimal in ".,"}
 
 
-def plain_signs(text: str) -> str:
+def normalise_signs(text: str) -> str:
     """Returns a number's text with ASCII marks, and with (1) or 1- written as -1."""
     text = text if text.isascii() else text.translate(_TYPOGRAPHY)
     if "(" in text or re.search(r"-\s*(?![^\0])", text):
@@ -41,7 +41,7 @@ def plain_signs(text: str) -> str:
 
 def is_number(cell: str) -> bool:
     """Returns whether the text is one number, with either decimal mark."""
-    return any(row.fullmatch(plain_signs(cell) + _END) for row in _ROW_PATTERNS.values())
+    return any(row.fullmatch(normalise_signs(cell) + _END) for row in _ROW_PATTERNS.values())
 
 
 def is_list(cell: str) -> bool:
@@ -83,7 +83,7 @@ def read_numbers(rows: Sequence[Sequence[str]], name: str, separator: str | None
     Raises:
         ValueError: If a cell is no number, or the decimal mark is mixed or cannot be told.
     """
-    texts = [plain_signs(_END.join(row) + _END) for row in rows]
+    texts = [normalise_signs(_END.join(row) + _END) for row in rows]
     misfits = {decimal: _first_misfit(texts, decimal) for decimal in _ROW_PATTERNS}
     marks = [decimal for decimal, misfit in misfits.items() if misfit is None]
     if not marks:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.fields import LABEL_NAMES, matching_names
 from ucl_fast.data.images import decoding
 
@@ -85,7 +85,7 @@ def read_parquet(path: Path) -> ParquetTable:
         pair = f"{files[0]} and {file}"
         if unshared := {*part.cells.columns} ^ {*parts[0].cells.columns}:
             raise ValueError(
-                f"{pair} differ in the columns {some(sorted(map(repr, unshared)))}; give "
+                f"{pair} differ in the columns {shorten_list(sorted(map(repr, unshared)))}; give "
                 "a folder with the parts of one table, or one file"
             )
         if part.class_names != parts[0].class_names:
@@ -123,13 +123,13 @@ def _find_parts(folder: Path, split: str | None) -> list[Path]:
     if split is None or split not in splits:
         example = "train" if "train" in splits else min(splits)
         raise ValueError(
-            f"{folder} holds the splits {some(sorted(splits))}; say which to read, as in "
+            f"{folder} holds the splits {shorten_list(sorted(splits))}; say which to read, as in "
             f"{folder}:{example}"
         )
     subsets = {str(file.parent) for file in splits[split] if _SHARD.fullmatch(file.name)}
     if len(subsets) > 1:
         raise ValueError(
-            f"{folder} holds the subsets {some(sorted(subsets))}; give one of these folders"
+            f"{folder} holds the subsets {shorten_list(sorted(subsets))}; give one of these folders"
         )
     return splits[split]
 
@@ -171,6 +171,6 @@ def _is_image(file: Path) -> bool:
         return True
     try:
         decoding.open_image(file).close()
-    except decoding.FAILURES:
+    except decoding.READ_ERRORS:
         return False
     return True

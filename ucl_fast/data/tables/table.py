@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.base import ArraySource, LabelOrigin, Source, some
-from ucl_fast.data.fields import INPUT_NAMES, LABEL_NAMES, matching_names, plain_name
+from ucl_fast.data.base import ArraySource, LabelOrigin, Source, shorten_list
+from ucl_fast.data.fields import INPUT_NAMES, LABEL_NAMES, matching_names, normalise_name
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.label_text import parse_labels
 from ucl_fast.data.tables.columns import find_numbered_series, may_be_feature
@@ -135,7 +135,7 @@ class Table:
         return cells
 
     def _describe_columns(self) -> str:
-        return f"{self._name} has the columns {some([*map(repr, self._columns)], 8)}"
+        return f"{self._name} has the columns {shorten_list([*map(repr, self._columns)], 8)}"
 
     def _find_inputs(self) -> list[Any]:
         """Returns the column with a usual name, or else the one series of numbered columns."""
@@ -153,7 +153,7 @@ class Table:
             left_out = [repr(c) for c in others if c in rest and may_be_feature(c, self._column(c))]
             if left_out:
                 raise ValueError(
-                    f"{self._name} has numbers in {some(left_out)}, which may be part of "
+                    f"{self._name} has numbers in {shorten_list(left_out)}, which may be part of "
                     f"the embedding in {chosen[0]} to {chosen[-1]}. To leave them out, give "
                     f"--input-column '{pattern}' or Table(..., inputs='{pattern}'); to read them "
                     "too, name them as further inputs; or name one with --label-column or labels="
@@ -264,7 +264,7 @@ def _expand_series(names: list[Any], columns: list[Any]) -> list[Any]:
     return [
         column
         for name in names
-        for column in ([name] if name in known else series.get(plain_name(name), [name]))
+        for column in ([name] if name in known else series.get(normalise_name(name), [name]))
     ]
 
 

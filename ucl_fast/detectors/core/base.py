@@ -13,7 +13,7 @@ from ucl_fast.detectors.adapters import pytorch_ood
 from ucl_fast.detectors.core.logit_checks import Needs, check_logits
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import kept_on, moved, no_autocast
+from ucl_fast.ops.devices import move_losslessly, move_to, no_autocast
 from ucl_fast.ops.inputs import Array, as_tensor
 
 _FIT_METHODS = {"fit", "fit_logits", "fit_blocks", "fit_features"}
@@ -144,7 +144,7 @@ class Detector(ABC):
         self._device = torch.device(device)
         for name, value in vars(self).items():
             if isinstance(value, Tensor):
-                setattr(self, name, kept_on(value, self._device))
+                setattr(self, name, move_losslessly(value, self._device))
             elif (module := owner_of(value)) is not None:
                 module.to(device)
         return self
@@ -186,7 +186,7 @@ class Detector(ABC):
             raise ValueError(f"state has {sorted(state)}; {type(self).__name__} expects {expected}")
         tensors = {name: as_tensor(value, name) for name, value in state.items()}
         for name, value in tensors.items():
-            setattr(self, name, kept_on(value, self.device or value.device).clone())
+            setattr(self, name, move_losslessly(value, self.device or value.device).clone())
         if self._has_undeclared_state and state:
             self._was_fitted = True
         return self
@@ -254,4 +254,4 @@ class Detector(ABC):
     def _to_device(self, value: Array, name: str) -> Tensor:
         """Returns `value` as a tensor on the detector's device. Errors call it `name`."""
         tensor, device = as_tensor(value, name), self.device
-        return tensor if device is None else moved(tensor, device)
+        return tensor if device is None else move_to(tensor, device)

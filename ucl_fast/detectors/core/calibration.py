@@ -14,7 +14,7 @@ from ucl_fast.data.arrays import label_codes
 from ucl_fast.data.open import labelled_batches
 from ucl_fast.detectors.core.base import Detector
 from ucl_fast.detectors.core.models import device_of, owner_of
-from ucl_fast.ops.devices import float64_device, in_float64, moved
+from ucl_fast.ops.devices import float64_device, move_to, to_float64
 from ucl_fast.ops.inputs import Array, as_tensor, check_real, like
 
 
@@ -96,7 +96,7 @@ class Calibrated(nn.Module):
             scores64.isnan(), torch.nan, (1 + n_as_high).to(scores64.dtype) / (n + 1)
         )
         fields = ~(scores64 <= self.threshold), p_value, tensor
-        return Decision(*(like(moved(field, tensor.device), scores) for field in fields))
+        return Decision(*(like(move_to(field, tensor.device), scores) for field in fields))
 
     def _score(self, x: Array) -> Tensor:
         """Returns the detector's scores. One without a model is given `x` as logits or features."""
@@ -202,7 +202,7 @@ def _known_scores(module: Calibrated, known: Any) -> Tensor:
     scores = []
     for x, labels in labelled_batches(known, needs_labels=False):
         with torch.no_grad():
-            values = in_float64(module._score(x).detach())
+            values = to_float64(module._score(x).detach())
         if labels is not None:
             if not isinstance(labels, Tensor) and np.ndim(labels) == 1:
                 labels = label_codes(labels, "labels", len(x))

@@ -11,7 +11,7 @@ _SAMPLE_ROWS = 128
 _MIN_AUROC = 0.25  # Below this, a detector counts as ranking backwards.
 
 
-def evenly(rows: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
+def sample_evenly(rows: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
     """Returns all rows, or `most` evenly spaced ones."""
     count = min(len(rows), most)
     return rows[torch.arange(count, device=rows.device) * len(rows) // max(count, 1)]

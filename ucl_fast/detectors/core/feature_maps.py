@@ -14,7 +14,7 @@ from ucl_fast.detectors.core.logit_checks import Needs
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
 from ucl_fast.detectors.energy import EnergyBased
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved, no_autocast
+from ucl_fast.ops.devices import move_to, no_autocast
 from ucl_fast.ops.inputs import Array, as_rows, check_finite, like, result_dtype
 
 Scorer: TypeAlias = Callable[[Tensor], Tensor]
@@ -45,7 +45,7 @@ def apply_head(head: Model, activations: Tensor) -> Tensor:
                 f"the features have shape {tuple(activations.shape)}; expected "
                 f"{head.in_features} channels, as the head has"
             )
-        activations = moved(activations, head.weight.device).to(head.weight.dtype)
+        activations = move_to(activations, head.weight.device).to(head.weight.dtype)
     return call_model(head, activations)
 
 

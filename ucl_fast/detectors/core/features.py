@@ -12,9 +12,9 @@ from ucl_fast.data.arrays import label_codes
 from ucl_fast.detectors.adapters import pytorch_ood
 from ucl_fast.detectors.core.base import Detector
 from ucl_fast.detectors.core.models import Model, call_model
-from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.core.pooling import check_channel_axis, pool_features
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved, no_autocast
+from ucl_fast.ops.devices import move_to, no_autocast
 from ucl_fast.ops.inputs import Array, as_rows, check_finite, like, result_dtype
 
 
@@ -178,7 +178,7 @@ class FeaturesDetector(Detector):
             )
         device = self._state_device or features.device
         with no_autocast(device):
-            scores = self.score_rows(moved(features, device))
+            scores = self.score_rows(move_to(features, device))
         return like(scores.to(result_dtype(features.dtype, self.dtype)).to(features.device), z)
 
     def _encode(self, x: Array, fitting: bool = False) -> Tensor:
@@ -208,7 +208,7 @@ class FeaturesDetector(Detector):
             has_channels_first = width == features.shape[1] != features.shape[-1]
             if self.channel_axis is None and not has_channels_first:
                 remedy = "give the detector channel_axis=-1 if they are, as for tokens, or else 1"
-                doubt_the_channel_axis(features, remedy, inputs, by_values=fitting)
+                check_channel_axis(features, remedy, inputs, by_values=fitting)
             if fitting and not self._map_shape:
                 self._map_shape = tuple(features.shape[1:])
-        return as_rows(pooled(features, self.channel_axis), "z")
+        return as_rows(pool_features(features, self.channel_axis), "z")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ucl_fast.detectors.core.models import Model, call_model, owner_of, uncompiled
-from ucl_fast.detectors.core.pooling import doubt_the_channel_axis, pooled
+from ucl_fast.detectors.core.pooling import check_channel_axis, pool_features
 
 
 class HookedModel(nn.Module):
@@ -37,9 +37,9 @@ class HookedModel(nn.Module):
             return logits[:, :0], logits
         features = calls[-1][1]
         if isinstance(self.head, nn.Linear):  # A linear layer reads the last axis.
-            return pooled(features, -1), logits
-        doubt_the_channel_axis(features, "give a head whose input is (n, d)", x)
-        return pooled(features, 1), logits
+            return pool_features(features, -1), logits
+        check_channel_axis(features, "give a head whose input is (n, d)", x)
+        return pool_features(features, 1), logits
 
     def features(self, x: Tensor) -> Tensor:
         return self.outputs(x)[0]

@@ -12,9 +12,9 @@ from ucl_fast.detectors.core.blocks import in_blocks
 from ucl_fast.detectors.core.features import FeaturesDetector
 from ucl_fast.detectors.core.models import Model, call_model, device_of, owner_of
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.inputs import Array, as_tensor, check_finite, result_dtype
-from ucl_fast.ops.products import chosen_products, largest_output
+from ucl_fast.ops.products import linear_argmax, products_with_chosen
 
 CACHED_ROWS = 128  # A block of this many rows stays in the CPU's cache.
 
@@ -33,7 +33,9 @@ def _cast_layer(weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor,
         raise ValueError(
             f"z has {features.shape[1]} features; expected {weight.shape[1]}, as the head takes"
         )
-    return moved(weight, features.device).to(features), moved(bias, features.device).to(features)
+    return move_to(weight, features.device).to(features), move_to(bias, features.device).to(
+        features
+    )
 
 
 def copy_layer(weight: Tensor, bias: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +108,7 @@ class HeadDetector(FeaturesDetector):
         head, owner = self._require_head(), owner_of(self._require_head())
         dtype = next(owner.parameters(), features).dtype if owner is not None else features.dtype
         with torch.no_grad():  # The head gets a copy, since it may work in place.
-            inputs = moved(features, device_of(head) or features.device).to(dtype, copy=True)
+            inputs = move_to(features, device_of(head) or features.device).to(dtype, copy=True)
             logits = self._check_output(call_model(head, inputs), head, inputs)
         if logits.ndim != 2:
             raise ValueError(f"the head gave shape {tuple(logits.shape)}; expected (n, classes)")
@@ -115,7 +117,7 @@ class HeadDetector(FeaturesDetector):
     def _predict_classes(self, features: Tensor) -> Tensor:
         """Returns the index of each row's largest logit, without holding all the logits."""
         if layer := self._plain_linear_parts(features):
-            return largest_output(features, *layer, backend=self.backend)
+            return linear_argmax(features, *layer, backend=self.backend)
         return in_blocks(lambda rows: self._head_logits(rows).argmax(1), features)
 
 
@@ -139,9 +141,9 @@ class CentredHeadDetector(HeadDetector):
 
         def ratio(rows: Tensor, predicted: Tensor) -> Tensor:
             centred = rows - mean
-            products = chosen_products(centred, vectors, predicted)
+            products = products_with_chosen(centred, vectors, predicted)
             products = products if offsets is None else products + offsets[predicted]
             return products / torch.linalg.vector_norm(centred, dim=1).clamp_min(1e-8)
 
-        predicted = largest_output(x, self.weight.to(x), self.bias.to(x), backend=self.backend)
+        predicted = linear_argmax(x, self.weight.to(x), self.bias.to(x), backend=self.backend)
         return in_blocks(ratio, x, predicted, rows=CACHED_ROWS)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ucl_fast.ops.devices import in_float64
+from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import row_blocks
 
 # The fit needs this many more rows than features. With none to spare, any logits fit exactly.
@@ -18,7 +18,7 @@ def linear_layer(weight: Tensor, bias: Tensor) -> nn.Linear:
     return layer
 
 
-def recovered_head(features: Tensor, logits: Tensor) -> nn.Linear:
+def recover_head(features: Tensor, logits: Tensor) -> nn.Linear:
     """Returns the linear layer that maps the features to the logits, found by least squares.
 
     A feature that never varies gets no weight.
@@ -35,19 +35,19 @@ def recovered_head(features: Tensor, logits: Tensor) -> nn.Linear:
         raise ValueError("the last layer cannot be recovered from values that are not finite")
     blocks = list(row_blocks(n_rows, max(n_features, logits.shape[1])))
     x_mean, z_mean = (
-        torch.stack([in_float64(values[rows]).sum(0) for rows in blocks]).sum(0) / n_rows
+        torch.stack([to_float64(values[rows]).sum(0) for rows in blocks]).sum(0) / n_rows
         for values in (features, logits)
     )
     scatter, cross = (x_mean.new_zeros(n_features, len(mean)) for mean in (x_mean, z_mean))
     for rows in blocks:
-        x = in_float64(features[rows]) - x_mean
+        x = to_float64(features[rows]) - x_mean
         scatter += x.T @ x
-        cross += x.T @ (in_float64(logits[rows]) - z_mean)
+        cross += x.T @ (to_float64(logits[rows]) - z_mean)
     weight = torch.linalg.pinv(scatter, rtol=1e-12, hermitian=True) @ cross
     residual = variation = magnitude = 0.0
     for rows in blocks:
-        z = in_float64(logits[rows])
-        fitted = (in_float64(features[rows]) - x_mean) @ weight + z_mean
+        z = to_float64(logits[rows])
+        fitted = (to_float64(features[rows]) - x_mean) @ weight + z_mean
         residual += float((z - fitted).square().sum())
         variation += float((z - z_mean).square().sum())
         magnitude += float(z.square().sum())

@@ -180,7 +180,7 @@ def uncompiled() -> contextlib.AbstractContextManager[None]:
     return _EAGER if may_be_compiled else contextlib.nullcontext()
 
 
-def logits_in(output: Any) -> Any:
+def extract_logits(output: Any) -> Any:
     """Returns the `logits` attribute of a model's output if it has one, and else the output."""
     return output if isinstance(output, Tensor) else getattr(output, "logits", output)
 
@@ -191,7 +191,7 @@ def call_model(model: Model, x: Tensor) -> Tensor:
     If the output is an object with `logits`, as Hugging Face's models give, it returns those.
     """
     with evaluating(model):
-        output = logits_in(model(x))
+        output = extract_logits(model(x))
     if not isinstance(output, Tensor):
         raise TypeError(
             f"the model returned a {type(output).__name__}; expected a tensor, or an object with "

@@ -6,14 +6,14 @@ from torch import Tensor
 from ucl_fast.detectors.core.models import can_read
 
 
-def pooled(maps: Tensor, channel_axis: int | None) -> Tensor:
+def pool_features(maps: Tensor, channel_axis: int | None) -> Tensor:
     """Averages over all axes but the batch's and the channels', which is axis 1 by default."""
     if maps.ndim <= 2:
         return maps
     return maps.movedim(channel_axis or 1, 1).flatten(2).mean(2)
 
 
-def doubt_the_channel_axis(
+def check_channel_axis(
     maps: Tensor, remedy: str, inputs: Tensor | None = None, *, by_values: bool = True
 ) -> None:
     """Raises a ValueError unless it is safe to take axis 1 of `maps` for the channels.

@@ -9,7 +9,7 @@ from torch import Tensor
 from ucl_fast.detectors.core.feature_maps import FeatureMapsDetector, needs_pooling, require_head
 from ucl_fast.detectors.core.models import can_read
 from ucl_fast.ops.backends import Backend
-from ucl_fast.ops.shaping import check_fraction, shape
+from ucl_fast.ops.shaping import check_fraction, shape_rows
 
 
 def _seem_finite(values: Tensor) -> bool:
@@ -22,7 +22,7 @@ def positive_ratio(rows: Tensor, kept: int | Tensor, backend: Backend | None) ->
 
     A row with no positive value gets 1, the least that any row can have.
     """
-    ratio = shape(rows, kept, "ratio", backend=backend)
+    ratio = shape_rows(rows, kept, "ratio", backend=backend)
     if ratio.is_cpu and _seem_finite(ratio):
         return ratio
     is_finite = rows.sum(1, keepdim=True, dtype=ratio.dtype).isfinite()
@@ -68,5 +68,5 @@ class PercentileDetector(FeatureMapsDetector):
             )
         if needs_pooling(require_head(self), maps):
             pixels = maps.shape[2] * maps.shape[3]
-            return shape(maps.flatten(1), kept, rule, pixels=pixels, backend=self.backend)
-        return shape(maps.flatten(1), kept, rule, backend=self.backend).view(maps.shape)
+            return shape_rows(maps.flatten(1), kept, rule, pixels=pixels, backend=self.backend)
+        return shape_rows(maps.flatten(1), kept, rule, backend=self.backend).view(maps.shape)

@@ -11,19 +11,19 @@ from torch import Tensor
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import relabel
 from ucl_fast.learner.edits.classes import describe_class_changes
-from ucl_fast.learner.edits.pool import pooled
+from ucl_fast.learner.edits.pool import add_to_pool
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.labels.reading import read_verdict_ids
-from ucl_fast.learner.novelty.discover import (
+from ucl_fast.learner.novelty.discovery import (
     Discovery,
     batch_rows,
     check_discovery,
     fetch_keyed_rows,
-    gone_rows,
+    fetch_rows,
+    find_erased_rows,
     metric_head,
-    rows_of,
 )
-from ucl_fast.learner.state.ledger import JUNK, POOL, REJECTED, Index
+from ucl_fast.learner.state.ledger import JUNK, POOL, REJECTED, KeyIndex
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.learner.tasks import Task
@@ -51,7 +51,7 @@ class Verdict:
 
     def get(self, keys: Any, default: Any) -> np.ndarray:
         """Returns the label of each of these rows, or `default` for one that has none."""
-        places = Index(self.keys)(np.asarray(keys, np.int64))
+        places = KeyIndex(self.keys)(np.asarray(keys, np.int64))
         return np.where(places >= 0, np.append(self.ids, 0)[places], default)
 
 
@@ -65,7 +65,7 @@ def accept_discovery(
     progress: Progress | None,
 ) -> Outcome:
     """Learns the chosen proposals. The outcome's task has the class of each of the batch's rows."""
-    check_discovery(found, state := engine.begun)
+    check_discovery(found, state := engine.started_state)
     verdict = _build_verdict(found, state, classes, labels, corrections, names)
     return _learn_verdict(engine, found, verdict, progress)
 
@@ -77,7 +77,7 @@ def accept_exactly(
 
     Unlike `accept_discovery`, it infers nothing about a row that is not listed.
     """
-    check_discovery(found, state := engine.begun)
+    check_discovery(found, state := engine.started_state)
     # Users cannot give REJECTED as a label, so it is read as POOL and then put back.
     given = [POOL if label == REJECTED else label for label in labels.values()]
     columns = {"labels": (given, len(given))}
@@ -87,7 +87,7 @@ def accept_exactly(
     return _learn_verdict(engine, found, verdict, None)
 
 
-def without_removed(now: Snapshot, found: Discovery) -> Discovery:
+def mark_removed_rows(now: Snapshot, found: Discovery) -> Discovery:
     """Returns the discovery with the rows that were removed after it marked as erased."""
     n_changes_since = now.n_changes - found._n_changes
     later = now.history[max(0, len(now.history) - n_changes_since) :]
@@ -99,10 +99,10 @@ def _learn_verdict(
     engine: Engine, found: Discovery, verdict: Verdict, progress: Progress | None
 ) -> Outcome:
     """Applies the verdict, and returns that as an "accept" step of the history."""
-    new_classes = {*verdict.ids[verdict.ids >= 0]} - engine.begun.catalogue.taken
+    new_classes = {*verdict.ids[verdict.ids >= 0]} - engine.started_state.catalogue.taken
     engine.check_room(len(new_classes))
     task = engine.task(progress)
-    after = _apply_verdict(task, without_removed(engine.now, found), verdict)
+    after = _apply_verdict(task, mark_removed_rows(engine.snapshot, found), verdict)
     task.ids = torch.from_numpy(_final_labels(found, after))
     what = f"accept {len(task.ids)} rows: {describe_class_changes(task, after)}"
     return Outcome(after, what, task, remembered=(found.token,))
@@ -112,24 +112,24 @@ def reject_proposals(
     engine: Engine, found: Discovery, classes: Iterable[int], junk: bool
 ) -> Outcome:
     """Marks the rows of these proposals as rejected or junk. The user's own edits still apply."""
-    check_discovery(found, state := engine.begun)
-    chosen = chosen_classes(found, classes)
+    check_discovery(found, state := engine.started_state)
+    chosen = check_chosen_classes(found, classes)
     verdict = _build_verdict(found, state, classes=[], labels=None, corrections={}, names={})
     keys = np.array([key for label in chosen for key in found.groups[label].rows], np.int64)
     verdict.set(np.setdiff1d(keys, verdict.keys), JUNK if junk else REJECTED)
     what = f"reject the proposed {chosen}" + (" as junk" if junk else "")
-    after = _apply_verdict(engine.task(None), without_removed(engine.now, found), verdict)
+    after = _apply_verdict(engine.task(None), mark_removed_rows(engine.snapshot, found), verdict)
     return Outcome(after, what, remembered=(found.token,))
 
 
 def pool_batch(engine: Engine, found: Discovery) -> Outcome:
     """Puts a discovery's batch in the pool and learns nothing, however old the discovery is."""
-    rows = batch_rows(without_removed(engine.now, found))
-    after = pooled(engine.task(None), engine.begun, rows)
+    rows = batch_rows(mark_removed_rows(engine.snapshot, found))
+    after = add_to_pool(engine.task(None), engine.started_state, rows)
     return Outcome(after, f"remember {len(rows)} rows", remembered=(found.token,))
 
 
-def chosen_classes(found: Discovery, classes: Iterable[int] | None) -> list[int]:
+def check_chosen_classes(found: Discovery, classes: Iterable[int] | None) -> list[int]:
     """Returns the `classes` argument as a checked list of proposed ids. None chooses all."""
     if not isinstance(classes, Iterable | None):
         raise TypeError(f"classes is {classes!r}; expected a list of proposed ids")
@@ -154,7 +154,7 @@ def _build_verdict(
     Each of these overrides those before it: the chosen proposals, `labels`, edits to
     `found.labels`, `found.corrections`, and `corrections`.
     """
-    chosen, proposed = chosen_classes(found, classes), np.asarray(found._proposed_labels)
+    chosen, proposed = check_chosen_classes(found, classes), np.asarray(found._proposed_labels)
     n_rows, ledger = len(proposed), state.ledger
     columns = {
         "the discovery's labels": (found.labels, n_rows),
@@ -214,7 +214,7 @@ def _relabel_pooled_members(found: Discovery, state: State, verdict: Verdict) ->
     """
 
     def embed(keys: np.ndarray) -> Tensor:
-        features = state.model.encoder.features_of(rows_of(found, state, keys))
+        features = state.model.encoder.features_of(fetch_rows(found, state, keys))
         return metric_head(state).embed(features)
 
     for label, group in found.groups.items():
@@ -231,7 +231,7 @@ def _relabel_pooled_members(found: Discovery, state: State, verdict: Verdict) ->
 
 def _apply_verdict(task: Task, found: Discovery, verdict: Verdict) -> State:
     """Returns the state with the verdict applied, and the batch's other rows in the pool."""
-    exists = ~np.isin(verdict.keys, gone_rows(found, task.before))
+    exists = ~np.isin(verdict.keys, find_erased_rows(found, task.before))
     state, keys, ids = task.before, verdict.keys[exists], verdict.ids[exists]
     valid = {*state.catalogue.taken, *found.new_classes, *verdict.names}
     if gone := {*ids[ids >= 0].tolist()} - valid:
@@ -240,7 +240,7 @@ def _apply_verdict(task: Task, found: Discovery, verdict: Verdict) -> State:
         raise ValueError(f"names has {unused}, which no row is learned as")
     is_change = (ids >= 0) | (state.ledger.labels_of(keys) != ids)
     # The batch's order is kept, so that the same rows give the same learner however they came.
-    order = Index(found.rows)(keys).argsort(kind="stable")
+    order = KeyIndex(found.rows)(keys).argsort(kind="stable")
     to_learn, to_set_aside = order[ids[order] >= 0], order[(is_change & (ids < 0))[order]]
     aside_rows = fetch_keyed_rows(found, state, keys[to_set_aside])
     if len(to_learn):
@@ -251,7 +251,7 @@ def _apply_verdict(task: Task, found: Discovery, verdict: Verdict) -> State:
         catalogue = catalogue.renamed(catalogue.find(number), name)
     state = replace(state, catalogue=catalogue)
     state = relabel.set_aside(task, state, aside_rows, ids[to_set_aside])
-    return replace(pooled(task, state, batch_rows(found)), accepted=found.token)
+    return replace(add_to_pool(task, state, batch_rows(found)), accepted=found.token)
 
 
 def _final_labels(found: Discovery, state: State) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.open import Inputs
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import relabel
@@ -30,7 +30,7 @@ def describe_class_changes(task: Task, after: State) -> str:
     """Returns the history's text on which classes a task added, and which it left with no row."""
     text = "no new class"
     if new := new_classes(task, after):
-        text = f"new {'classes' if len(new) > 1 else 'class'} {some([*map(str, new)], 10)}"
+        text = f"new {'classes' if len(new) > 1 else 'class'} {shorten_list([*map(str, new)], 10)}"
     if emptied := sorted({*task.catalogue.answers} - {*after.catalogue.answers}):
         text += f"; emptied {_list_classes(task.before, *emptied)}"
     return text
@@ -39,7 +39,7 @@ def describe_class_changes(task: Task, after: State) -> str:
 def _list_classes(state: State, *ids: int) -> str:
     """Returns text that lists these classes by id, with any names in brackets."""
     names = dict(state.catalogue.names)
-    return some([f"{n} ({names[n]})" if n in names else str(n) for n in ids], 10)
+    return shorten_list([f"{n} ({names[n]})" if n in names else str(n) for n in ids], 10)
 
 
 def _learned_ids(state: State, ids: Sequence[int]) -> np.ndarray:
@@ -116,7 +116,7 @@ def move_rows(engine: Engine, rows: Inputs, label: int | str, progress: Progress
 
 def forget_rows(engine: Engine, rows: Inputs, junk: bool) -> Outcome:
     """Deletes rows from the ledger, or with `junk` keeps them under that label."""
-    state, task = engine.begun, engine.task(None)
+    state, task = engine.started_state, engine.task(None)
     if junk:
         batch = relabel.read_given_rows(state, rows)
         after = relabel.set_aside(task, state, batch, JUNK)

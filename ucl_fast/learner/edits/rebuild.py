@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.items import ItemsSource
-from ucl_fast.data.progress import Progress, between
-from ucl_fast.learner.edits.pool import pooled
+from ucl_fast.data.progress import Progress, stage_progress
+from ucl_fast.learner.edits.pool import add_to_pool
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.settings import Settings, make_settings
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.ledger import NO_PLACES, Keyed, Ledger, keys_of
+from ucl_fast.learner.state.ledger import NO_PLACES, KeyedRows, Ledger, hash_rows
 from ucl_fast.learner.state.state import State, read_keyed
 from ucl_fast.learner.tasks import Task, make_blank_state
 from ucl_fast.models.network import ContiguousInput, Network
@@ -91,18 +91,18 @@ def relearn(
             blank = _reuse_encoder(settings, old, device)
             batch = old.ledger.keyed(places, are_features=True)
         else:
-            places = _keep_readable(old, places, between(progress, 0, 0.1))
+            places = _keep_readable(old, places, stage_progress(progress, 0, 0.1))
             files = old.ledger.files[places]
             in_classes = ItemsSource(files[old.ledger.labels[places] >= 0].tolist())
             blank = make_blank_state(settings, in_classes, device)
-            reading = between(progress, 0.1, reading_share)
+            reading = stage_progress(progress, 0.1, reading_share)
             batch = read_keyed(ItemsSource(files.tolist()), blank, reading, engine.ranks)
         task = Task(
             settings=settings,
             before=blank,
             device=device,
             ranks=engine.ranks,
-            progress=between(progress, reading_share, 1),
+            progress=stage_progress(progress, reading_share, 1),
             method_state=engine.method_state,
         )
         engine.change(lambda: Outcome(_learn_old_rows(task, old, places, batch), what=None))
@@ -133,7 +133,7 @@ def _reuse_encoder(settings: Settings, old: State, device: torch.device) -> Stat
     """Returns a state with no classes, whose encoder is a copy of the old one."""
     model = Network(copy.deepcopy(old.model.encoder), settings.method.make_head())
     model.to(device).eval()
-    return State.of(
+    return State.build(
         settings, model, old.framing, Catalogue(), Ledger(), reference=None, is_whole=True
     )
 
@@ -159,12 +159,14 @@ def _keep_readable(state: State, places: np.ndarray, progress: Progress) -> np.n
         "files are gone or unreadable": files[has_file & (current < 0)].tolist(),
         "files have changed": files[(current >= 0) & ~is_good].tolist(),
     }
-    counts = (f"{len(items)} {what} ({some(items)})" for what, items in losses.items() if items)
+    counts = (
+        f"{len(items)} {what} ({shorten_list(items)})" for what, items in losses.items() if items
+    )
     summary = "; ".join(counts)
     surviving = state.catalogue.answers_of(ledger.labels[places[is_good]])
     if empty := np.setdiff1d(state.catalogue.answers, surviving).tolist():
         names = dict(state.catalogue.names)
-        listed = some([names.get(label, str(label)) for label in empty], 10)
+        listed = shorten_list([names.get(label, str(label)) for label in empty], 10)
         raise ValueError(
             f"the classes {listed} would have no image: "
             f"{summary}. Put the files back, learn those classes from files, or drop them"
@@ -177,13 +179,13 @@ def _hash_files(state: State, files: list[str]) -> list[int]:
     """Returns the row id that each file has now under this state's framing, or -1 if unreadable."""
     framing = state.framing and replace(state.framing, is_strict=False)
     try:
-        keys: list[int] = keys_of(ItemsSource(files).read(slice(None), framing)).tolist()
+        keys: list[int] = hash_rows(ItemsSource(files).read(slice(None), framing)).tolist()
     except ValueError:
         return [-1] if len(files) == 1 else [_hash_files(state, [file])[0] for file in files]
     return keys
 
 
-def _learn_old_rows(task: Task, old: State, places: np.ndarray, batch: Keyed) -> State:
+def _learn_old_rows(task: Task, old: State, places: np.ndarray, batch: KeyedRows) -> State:
     """Returns a state with the old state's classes, merges, names and pool.
 
     Args:
@@ -202,6 +204,6 @@ def _learn_old_rows(task: Task, old: State, places: np.ndarray, batch: Keyed) ->
     order = np.lexsort((labels, labels < 0))
     distinct = np.sort(order[np.unique(batch.keys[order], return_index=True)[1]])
     classless = distinct[labels[distinct] < 0]
-    ledger = state.ledger.added(batch[classless], labels[classless], batches[classless])
+    ledger = state.ledger.with_rows(batch[classless], labels[classless], batches[classless])
     # Adding no rows to the pool trims it to its new size.
-    return pooled(task, replace(state, catalogue=catalogue, ledger=ledger), batch[NO_PLACES])
+    return add_to_pool(task, replace(state, catalogue=catalogue, ledger=ledger), batch[NO_PLACES])

@@ -7,18 +7,18 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.learner.state import refit
-from ucl_fast.learner.state.ledger import NO_PLACES, Index, Keyed, keys_of
+from ucl_fast.learner.state.ledger import NO_PLACES, KeyedRows, KeyIndex, hash_rows
 from ucl_fast.learner.state.state import State, read_keyed, read_rows
 from ucl_fast.learner.tasks import Task
 
 
 def add_rows(
     task: Task,
-    batch: Keyed,
+    batch: KeyedRows,
     ids: np.ndarray,
     names: dict[int, str],
     discovered: Collection[int] = (),
@@ -33,10 +33,10 @@ def add_rows(
         discovered: Those of the `ids` that the learner chose itself.
     """
     state, ledger, answers_of = task.before, task.before.ledger, task.catalogue.answers_of
-    last_in_batch = Index(batch.keys)
+    last_in_batch = KeyIndex(batch.keys)
     given, ids = ids, ids[last_in_batch(batch.keys)]
     if len(lost := np.setdiff1d(answers_of(given), [*answers_of(ids), *task.catalogue.answers])):
-        shown = some([repr(names.get(label, label)) for label in lost.tolist()])
+        shown = shorten_list([repr(names.get(label, label)) for label in lost.tolist()])
         raise ValueError(
             f"every row of {shown} comes again under another label; expected one label for a row"
         )
@@ -66,7 +66,7 @@ def add_rows(
 
 
 def _update_moved_files(
-    state: State, batch: Keyed, places: np.ndarray, is_in_class: np.ndarray
+    state: State, batch: KeyedRows, places: np.ndarray, is_in_class: np.ndarray
 ) -> State:
     """Returns the state in which each held row whose file is gone has its path in the batch."""
     files = state.ledger.files
@@ -85,7 +85,7 @@ def _update_moved_files(
     return replace(state, ledger=ledger, is_whole=False)
 
 
-def _choose_logits(state: State, batch: Keyed, ids: np.ndarray) -> np.ndarray:
+def _choose_logits(state: State, batch: KeyedRows, ids: np.ndarray) -> np.ndarray:
     """Returns each row's learned id. A row of a merged class goes to the nearest of its logits."""
     learned, answers = np.array(state.catalogue.learned), np.array(state.catalogue.answers)
     chosen = ids.copy()
@@ -96,7 +96,7 @@ def _choose_logits(state: State, batch: Keyed, ids: np.ndarray) -> np.ndarray:
     return chosen
 
 
-def set_aside(task: Task, state: State, batch: Keyed, labels: np.ndarray | int) -> State:
+def set_aside(task: Task, state: State, batch: KeyedRows, labels: np.ndarray | int) -> State:
     """Returns the state with these rows in no class, under the label POOL, JUNK or REJECTED."""
     if len(batch) == 0:
         return state
@@ -104,7 +104,7 @@ def set_aside(task: Task, state: State, batch: Keyed, labels: np.ndarray | int) 
     state = remove_keys(task, state, batch.keys)
     labels = np.full(len(batch), labels)[distinct]
     return replace(
-        state, ledger=state.ledger.added(batch[distinct], labels, state.ledger.next_batch)
+        state, ledger=state.ledger.with_rows(batch[distinct], labels, state.ledger.next_batch)
     )
 
 
@@ -133,21 +133,21 @@ def find_held_keys(state: State, rows: Inputs) -> np.ndarray:
     else:
         source = open_source(rows)
         parts = read_rows(source, state.framing, None)
-        keys = np.concatenate([keys_of(part.values) for part in parts])
+        keys = np.concatenate([hash_rows(part.values) for part in parts])
         names = source.files or [f"row {row}" for row in range(len(keys))]
     if missing := [names[row] for row in np.flatnonzero(state.ledger.find(keys) < 0)]:
-        raise ValueError(f"the learner does not hold these: {some(missing)}")
+        raise ValueError(f"the learner does not hold these: {shorten_list(missing)}")
     return keys
 
 
-def read_given_rows(state: State, rows: Inputs) -> Keyed:
+def read_given_rows(state: State, rows: Inputs) -> KeyedRows:
     """Returns the rows that a user gave: as images, as embeddings, or by the ids of held rows."""
     if _as_row_ids(rows) is None:
         return read_keyed(open_source(rows), state)
     return fetch_held_rows(state, find_held_keys(state, rows))
 
 
-def fetch_held_rows(state: State, keys: np.ndarray) -> Keyed:
+def fetch_held_rows(state: State, keys: np.ndarray) -> KeyedRows:
     """Returns the ledger's rows with these ids. Pixels that were not kept are read from files."""
     ledger, places = state.ledger, state.ledger.find(keys)
     is_kept = ledger.has_values[places]
@@ -161,5 +161,7 @@ def fetch_held_rows(state: State, keys: np.ndarray) -> Keyed:
         )
     reread = read_keyed(ItemsSource(files), state)
     if changed := reread.files[reread.keys != keys[~is_kept]].tolist():
-        raise ValueError(f"these files have changed since they were learned: {some(changed)}")
-    return Keyed.join([kept, reread])[(~is_kept).argsort(kind="stable").argsort()]
+        raise ValueError(
+            f"these files have changed since they were learned: {shorten_list(changed)}"
+        )
+    return KeyedRows.join([kept, reread])[(~is_kept).argsort(kind="stable").argsort()]

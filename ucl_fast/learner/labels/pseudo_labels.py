@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.neighbours import drawn_together
+from ucl_fast.cluster.neighbours import reduce_and_smooth
 from ucl_fast.ops.inputs import as_labels
 from ucl_fast.ops.kmeans.dense import kmeans
 
@@ -36,7 +36,7 @@ def cluster(clusterer: Any, features: Tensor, n_clusters: int, seed: int) -> Ten
         # Averaging over more than a small part of a cluster would blur it into the next.
         count = min(_NEIGHBOURS, len(features) // n_clusters // 5)
         if clusterer == "neighbours" and count:
-            features = drawn_together(features, count)
+            features = reduce_and_smooth(features, count)
         found = kmeans(features, n_clusters, n_init=_RESTARTS, seed=seed, metric=metric).labels
     elif hasattr(clusterer, "fit_predict"):
         found = _configure_estimator(clusterer, n_clusters, seed).fit_predict(

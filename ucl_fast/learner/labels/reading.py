@@ -10,12 +10,17 @@ import torch
 from ucl_fast.data.arrays import FileLabels, label_vector
 from ucl_fast.data.base import Source
 from ucl_fast.data.items import FolderSource
-from ucl_fast.data.label_text import is_placeholder, no_label, tidied, whole_number
-from ucl_fast.data.shared_folders import NO_CLASS, shared_labels
+from ucl_fast.data.label_text import (
+    is_placeholder,
+    missing_label_error,
+    parse_whole_number,
+    tidy_text,
+)
+from ucl_fast.data.shared_folders import NO_CLASS, read_shared_labels
 from ucl_fast.learner.labels.spelling import Label, Reading, Spelling
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.classifier_classes import CatalogueAround, Classified
-from ucl_fast.learner.state.ledger import JUNK, POOL, Keyed
+from ucl_fast.learner.state.classifier_classes import ClassifierCatalogue, ClassifierOutputs
+from ucl_fast.learner.state.ledger import JUNK, POOL, KeyedRows
 from ucl_fast.learner.state.state import State
 from ucl_fast.ops.inputs import Array, row_blocks
 
@@ -88,7 +93,7 @@ def read_labels(
         return _read_text_labels(cells.tolist(), index, spelling, is_csv=True)
     values = given
     if values is None and isinstance(source, FolderSource):
-        values = shared_labels(source.folder)
+        values = read_shared_labels(source.folder)
     if values is None and (values := source.labels()) is None:
         return None
     distinct, index = distinct_labels(values, len(source))
@@ -122,7 +127,7 @@ def _read_text_labels(
     _check_placeholders(labels, is_csv=is_csv)
     if not is_csv or spelling.has_numbers_as_names:
         return labels
-    numbers = [whole_number(tidied(text)) for text in given]
+    numbers = [parse_whole_number(tidy_text(text)) for text in given]
     if None in numbers:
         return labels
     return Labels(given, [Reading(number) for number in numbers if number is not None], index)
@@ -140,12 +145,14 @@ def _check_placeholders(labels: Labels, *, is_csv: bool) -> None:
         for place, (text, reading) in enumerate(pairs)
         if isinstance(text, str) and isinstance(reading.label, str) and is_placeholder(text)
     ]
-    n_numbers = sum(whole_number(tidied(str(label))) is not None for label in labels.given)
+    n_numbers = sum(parse_whole_number(tidy_text(str(label))) is not None for label in labels.given)
     is_among_numbers = n_numbers + len(words) == len(labels.given) and (n_numbers or is_csv)
     for place, text in words:
-        if is_among_numbers or (is_csv and tidied(text).lower() != "none"):
-            error = no_label("labels", np.flatnonzero(labels.index == place).tolist(), text)
-            remedy = f", or write name:{text} if it is a class" * bool(is_csv and tidied(text))
+        if is_among_numbers or (is_csv and tidy_text(text).lower() != "none"):
+            error = missing_label_error(
+                "labels", np.flatnonzero(labels.index == place).tolist(), text
+            )
+            remedy = f", or write name:{text} if it is a class" * bool(is_csv and tidy_text(text))
             raise ValueError(f"{error}{remedy}")
 
 
@@ -207,7 +214,7 @@ def read_task_ids(
     The ids are None where there are no labels, and a user's classifier is to give them. An image
     that a shared folder has in no class gets POOL.
     """
-    has_classifier = isinstance(catalogue, CatalogueAround)
+    has_classifier = isinstance(catalogue, ClassifierCatalogue)
     if has_classifier and given is None and _cannot_have_labels(source):
         return None, {}
     labels = read_labels(source, given, catalogue, makes_classes=True)
@@ -221,7 +228,7 @@ def read_task_ids(
     numbers = {
         label
         for text, label in pairs
-        if isinstance(label, int) and whole_number(tidied(str(text))) == label
+        if isinstance(label, int) and parse_whole_number(tidy_text(str(text))) == label
     }
     if min(numbers, default=0) < 0:
         raise ValueError(f"labels has {min(numbers)}; expected ids of 0 or more")
@@ -241,7 +248,7 @@ def _cannot_have_labels(source: Source) -> bool:
     return not source.has_labels
 
 
-def predict_labels(state: State, source: Source, batch: Keyed) -> np.ndarray:
+def predict_labels(state: State, source: Source, batch: KeyedRows) -> np.ndarray:
     """Returns the predictions of a learner with a classifier. A row in a class keeps that class."""
     assert state.classifier is not None
     parts = []
@@ -249,7 +256,9 @@ def predict_labels(state: State, source: Source, batch: Keyed) -> np.ndarray:
         logits = state.classifier.logits(source, rows, state.framing)
         if state.catalogue.learned:
             outputs = state.model.outputs(batch.rows[rows])
-            parts.append(state.ids_of(Classified(outputs.features, outputs.logits, logits)).cpu())
+            parts.append(
+                state.predict_ids(ClassifierOutputs(outputs.features, outputs.logits, logits)).cpu()
+            )
         else:
             parts.append(logits.argmax(1))
     held = state.catalogue.answers_of(state.ledger.labels_of(batch.keys))
@@ -282,7 +291,7 @@ def read_verdict_ids(
     beside = {label for distinct, _ in listed for label in distinct}
 
     def read(label: Label, keeps_types: bool) -> Label:
-        if isinstance(label, str) and not keeps_types and whole_number(label) in valid:
+        if isinstance(label, str) and not keeps_types and parse_whole_number(label) in valid:
             return JUNK if label == str(JUNK) else spelling.read_edit(label)
         if isinstance(label, str):
             return spelling.read_name(label, beside)

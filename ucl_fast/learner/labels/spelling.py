@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from ucl_fast.data.label_text import folded, is_placeholder, tidied, whole_number
+from ucl_fast.data.label_text import fold_text, is_placeholder, parse_whole_number, tidy_text
 from ucl_fast.learner.state.ledger import JUNK
 
 Label = int | str
@@ -52,7 +52,7 @@ def _as_number(text: str) -> float | None:
 
 def _is_reserved(text: str) -> bool:
     """Returns whether the text stands for a missing label, or is "known" or "novel"."""
-    return is_placeholder(text) or folded(text) in _DECISIONS
+    return is_placeholder(text) or fold_text(text) in _DECISIONS
 
 
 class Spelling:
@@ -85,8 +85,8 @@ class Spelling:
         for label, name in [*names.items(), *(written or {}).items()]:
             if label in self._ids or name not in names.values():
                 self._by_name[name].add(label)
-                self._by_tidied[tidied(name)].add(label)
-                self._by_folded[folded(name)].add(label)
+                self._by_tidied[tidy_text(name)].add(label)
+                self._by_folded[fold_text(name)].add(label)
                 if (number := _as_number(name)) is not None:
                     self._by_number[number].add(label)
         # This keeps the first spelling of each new name.
@@ -109,15 +109,15 @@ class Spelling:
         Raises:
             ValueError: If the name differs from a class's name only in case.
         """
-        if labels := self._by_name.get(name) or self._by_tidied.get(tidied(name)):
+        if labels := self._by_name.get(name) or self._by_tidied.get(tidy_text(name)):
             return self._require_one(labels, name)
-        for label in self._by_folded.get(folded(name), ()):
+        for label in self._by_folded.get(fold_text(name), ()):
             if (known := self._all_names[label]) not in beside:
                 raise ValueError(
                     f"the label {name!r} is nearly the name of class {label}, {known!r}. Spell it "
                     "so if it is that class; if not, learn it under another name and rename it"
                 )
-        return self._new.setdefault(tidied(name), name)
+        return self._new.setdefault(tidy_text(name), name)
 
     def read_data(self, text: str, *, is_csv: bool, beside: Collection[str] = ()) -> Reading:
         """Resolves a label of data to learn or to test on, such as a folder's name or a cell.
@@ -128,8 +128,8 @@ class Spelling:
             text = text[1:] if text[:1] == "'" and text[1:].startswith(_FORMULA_STARTS) else text
         if text not in self._by_name and (marked := self._read_prefixed(text)) is not None:
             return Reading(marked)
-        plain = tidied(text)
-        number = int(plain) if _DIGITS.fullmatch(plain) else whole_number(plain)
+        plain = tidy_text(text)
+        number = int(plain) if _DIGITS.fullmatch(plain) else parse_whole_number(plain)
         if number is not None:
             return self._read_data_number(text, number, is_csv, beside)
         if plain not in self._by_tidied:
@@ -162,7 +162,7 @@ class Spelling:
         self, text: str, number: int, is_csv: bool, beside: Collection[str]
     ) -> Reading:
         """Resolves a whole number in a data set. It may be an id, a known name or a new name."""
-        plain, name_of_id = tidied(text), self._names.get(number)
+        plain, name_of_id = tidy_text(text), self._names.get(number)
         either = f"write id:{number} or name:{plain} to say which"
         spelled = self._by_name.get(text) or self._by_tidied.get(plain)
         alike = {label for label in self.named_by(number) if self._all_names[label] not in beside}
@@ -214,7 +214,7 @@ class Spelling:
             )
         if not text:
             return -1
-        if folded(text) == "junk":
+        if fold_text(text) == "junk":
             if "junk" in self._by_folded:
                 raise ValueError(
                     "a class is called junk; write name:junk for it, or rename that class"
@@ -222,10 +222,10 @@ class Spelling:
             return JUNK
         if is_quoted and text in self._by_name:
             return self._read_ignoring_case(text)
-        if (number := whole_number(text)) is not None:
+        if (number := parse_whole_number(text)) is not None:
             return self._read_edit_number(number)
         is_odd = text.startswith(("=", "#")) and not is_quoted
-        if folded(text) not in self._by_folded and (
+        if fold_text(text) not in self._by_folded and (
             is_odd or _is_reserved(text) or (_SPREADSHEET_VALUE.fullmatch(text) and not is_quoted)
         ):
             raise ValueError(
@@ -246,7 +246,7 @@ class Spelling:
             is_plain = not (
                 _SPREADSHEET_VALUE.fullmatch(name)
                 or _is_reserved(name)
-                or folded(name) == "junk"
+                or fold_text(name) == "junk"
                 or name.startswith(tuple("'#$="))
                 or name.lower().startswith(("id:", "name:"))
                 or name != name.strip()
@@ -274,7 +274,7 @@ class Spelling:
         kind, colon, rest = text.partition(":")
         kind = kind.strip().lower() * bool(colon)
         if kind == "name" and rest.strip():
-            labels = self._by_name.get(rest) or self._by_tidied.get(tidied(rest))
+            labels = self._by_name.get(rest) or self._by_tidied.get(tidy_text(rest))
             return self._require_one(labels, rest) if labels else rest.strip()
         return int(rest) if kind == "id" and _DIGITS.fullmatch(rest.strip()) else None
 
@@ -301,15 +301,15 @@ class Spelling:
         """Returns the id of the class with this name in any case, or else the checked new name."""
         keys = (
             (self._by_name, name),
-            (self._by_tidied, tidied(name)),
-            (self._by_folded, folded(name)),
+            (self._by_tidied, tidy_text(name)),
+            (self._by_folded, fold_text(name)),
         )
         if labels := next((index[key] for index, key in keys if key in index), None):
             return self._require_one(labels, name)
         if any(unicodedata.category(character) == "Cc" for character in name):
             raise ValueError(f"the new name {name!r} has a line break or another control character")
-        name = tidied(name)
-        if (first := self._new.setdefault(folded(name), name)) != name:
+        name = tidy_text(name)
+        if (first := self._new.setdefault(fold_text(name), name)) != name:
             raise ValueError(f"the new class {name!r} is also spelled {first!r}; choose one")
         return name
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ucl_fast import detectors
 from ucl_fast.data.rows import Rows
-from ucl_fast.detectors.core.linear import linear_layer, recovered_head
+from ucl_fast.detectors.core.linear import linear_layer, recover_head
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.models.heads import CosineHead, LinearHead
 from ucl_fast.models.network import INFERENCE_BATCH, Network, Outputs
@@ -77,7 +77,7 @@ class Knowledge:
             return linear_layer(head.weight, torch.cat(list(head.biases)))
         if isinstance(head, CosineHead | PrototypeHead):
             raise ValueError(f"a {type(head).__name__} is not linear")
-        return recovered_head(self.features, self.all_logits())
+        return recover_head(self.features, self.all_logits())
 
 
 def reads_outputs(detector: Any, model: Network | None) -> bool:
@@ -107,7 +107,9 @@ def lacks_head(detector: Any) -> bool:
     return getattr(detector, "needs_head", False) and all(part is None for part in given)
 
 
-def prepared(detector: Any, knowledge: Knowledge, *, refit: bool) -> Callable[[Outputs], Tensor]:
+def prepare_detector(
+    detector: Any, knowledge: Knowledge, *, refit: bool
+) -> Callable[[Outputs], Tensor]:
     """Returns the detector as a function of `Outputs`. If it needs fitting, a copy is fitted.
 
     Args:

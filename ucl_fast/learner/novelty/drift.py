@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.conditions import imitate_conditions
-from ucl_fast.learner.novelty.discover import Discovery, rows_of
+from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import InputWarning, unit_rows
@@ -35,7 +35,7 @@ _CANDIDATES = 2048
 _MAX_RESIDUAL = 1 / 3
 
 
-def drift_marks(
+def mark_drift(
     learner: Learner, found: Discovery, progress: Progress | None = None
 ) -> dict[int, str]:
     """Returns a sentence for each proposed id that drift explains.
@@ -55,7 +55,7 @@ def drift_marks(
                 progress(done, len(found.groups))
     if test.unreadable:
         warnings.warn(
-            f"unreadable files may leave drift unmarked: {some(sorted(test.unreadable))}",
+            f"unreadable files may leave drift unmarked: {shorten_list(sorted(test.unreadable))}",
             InputWarning,
             stacklevel=2,
         )
@@ -145,13 +145,13 @@ class _DriftTest:
         return F.normalize(unit_rows(features.float()) - self.centre)
 
     def _features(self, rows: list[int]) -> Tensor:
-        stored = rows_of(self.found, self.state, rows)
+        stored = fetch_rows(self.found, self.state, rows)
         return self.state.model.encoder.features_of(stored)
 
     def _pixels(self, rows: list[int]) -> dict[int, Tensor]:
         """Returns the image of each row that can be read, as floats on the CPU."""
         if rows and not self.state.keeps_features:
-            stored = rows_of(self.found, self.state, rows)
+            stored = fetch_rows(self.found, self.state, rows)
             return dict(zip(rows, to_float(stored.values.cpu()), strict=True))
         images = {}
         for row in rows:

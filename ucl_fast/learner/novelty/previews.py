@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.cluster.whitening import directions
+from ucl_fast.cluster.whitening import whitened_directions
 from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.labels.pseudo_labels import cluster
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, metric_head, rows_of
+from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows, metric_head
 from ucl_fast.learner.state.state import State
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
@@ -19,7 +19,7 @@ from ucl_fast.ops.inputs import check_count, row_blocks, unit_rows
 K = TypeVar("K")
 
 
-def taken_from_known(
+def estimate_taken_shares(
     learner: Learner, found: Discovery, groups: Mapping[K, Sequence[int]]
 ) -> dict[K, dict[int, float]]:
     """Returns the share of each known class that each group of row ids would take, if learned.
@@ -28,15 +28,15 @@ def taken_from_known(
     that lose nothing are left out, and the largest loss comes first. The estimate runs low, since
     the known classes were fitted on most of those rows.
     """
-    state = snapshot_of(learner).begun
+    state = snapshot_of(learner).started_state
     taken: dict[K, dict[int, float]] = {key: {} for key in groups}
     if not (keys := [key for key, rows in groups.items() if len(rows)]) or not learner.classes:
         return taken
     with no_autocast(learner.device), torch.no_grad():
         head = metric_head(state)
         means = [unit_rows(_features(found, state, groups[key]).float()).mean(0) for key in keys]
-        new = directions(torch.stack(means), head.weight, head.whitening)
-        old = directions(head.weight, head.weight, head.whitening)
+        new = whitened_directions(torch.stack(means), head.weight, head.whitening)
+        old = whitened_directions(head.weight, head.weight, head.whitening)
         features, ids = _known_rows(state)
         classes, index, sizes = ids.cpu().unique(return_inverse=True, return_counts=True)
         counts = torch.zeros(len(classes), len(keys))
@@ -54,7 +54,7 @@ def split_rows(
     learner: Learner, found: Discovery, rows: Sequence[int], n_parts: int
 ) -> list[list[int]]:
     """Returns the row ids in clusters, the largest first. Each starts at its most typical row."""
-    state, rows = snapshot_of(learner).begun, [*dict.fromkeys(map(int, rows))]
+    state, rows = snapshot_of(learner).started_state, [*dict.fromkeys(map(int, rows))]
     if check_count(n_parts, "n_parts", least=2) > len(rows):
         raise ValueError(f"n_parts is {n_parts}; expected at most the {len(rows)} rows")
     with no_autocast(learner.device), torch.no_grad():
@@ -70,7 +70,7 @@ def split_rows(
 
 
 def _features(found: Discovery, state: State, rows: Sequence[int]) -> Tensor:
-    return state.model.encoder.features_of(rows_of(found, state, list(rows)))
+    return state.model.encoder.features_of(fetch_rows(found, state, list(rows)))
 
 
 def _known_rows(state: State) -> tuple[Tensor, Tensor]:

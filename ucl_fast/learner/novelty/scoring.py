@@ -13,19 +13,19 @@ from ucl_fast.data.open import Inputs
 from ucl_fast.data.progress import Progress
 from ucl_fast.data.rows import Rows
 from ucl_fast.detectors.core.calibration import Calibrated, calibrate
-from ucl_fast.detectors.core.direction_check import evenly, refuse_backwards
+from ucl_fast.detectors.core.direction_check import refuse_backwards, sample_evenly
 from ucl_fast.detectors.core.for_model import ForModel
 from ucl_fast.learner.novelty.detectors import (
     needs_direction_check,
-    prepared,
+    prepare_detector,
     reads_outputs,
     resolve_detector,
     score_images,
 )
-from ucl_fast.learner.state.classifier_classes import Classified
+from ucl_fast.learner.state.classifier_classes import ClassifierOutputs
 from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.network import INFERENCE_BATCH, Outputs
-from ucl_fast.ops.devices import moved
+from ucl_fast.ops.devices import move_to
 from ucl_fast.ops.inputs import Array, check_real, like, row_blocks
 from ucl_fast.training.ranks import ALONE, Ranks
 
@@ -87,16 +87,16 @@ class Scorer:
         if isinstance(self.detector, ForModel):
             self.detector = self.detector.made(state.model, lambda: _exemplar_inputs(state))
         elif reads_outputs(self.detector, state.model):
-            self._score_outputs = prepared(self.detector, state.knowledge, refit=refit)
+            self._score_outputs = prepare_detector(self.detector, state.knowledge, refit=refit)
             if not refit and needs_direction_check(self.detector):
                 self._check_direction(self._score_outputs)
 
     def _check_direction(self, score: Callable[[Outputs], Tensor]) -> None:
         """Raises a ValueError if the detector ranks backwards on the learner's own rows."""
         state = self.state
-        known = evenly(state.knowledge.features)
+        known = sample_evenly(state.knowledge.features)
         if len(state.held_out) >= _MIN_DIRECTION_ROWS:
-            known = state.model.encoder.features_of(state.stored(evenly(state.held_out)))
+            known = state.model.encoder.features_of(state.as_rows(sample_evenly(state.held_out)))
         if len(known) >= _MIN_DIRECTION_ROWS:
             name = type(self.detector).__name__
             refuse_backwards(name, lambda x: score(state.model.outputs(Rows(x, True))), known)
@@ -114,7 +114,7 @@ class Scorer:
 
         If too few rows are held out for that, it warns and uses the highest share that they allow.
         """
-        held_out, n = self.state.stored(self.state.held_out), len(self.state.held_out)
+        held_out, n = self.state.as_rows(self.state.held_out), len(self.state.held_out)
         check_accept(accept)
         if n == 0:
             raise ValueError(NO_THRESHOLD)
@@ -137,7 +137,7 @@ class Scorer:
         """Returns the scores of the held-out rows."""
         held_out, width = self.state.held_out, sum(self.state.knowledge.task_sizes) // 16
         blocks = row_blocks(len(held_out), width)
-        return torch.cat([self(self.state.stored(held_out[rows])) for rows in blocks])
+        return torch.cat([self(self.state.as_rows(held_out[rows])) for rows in blocks])
 
 
 def _exemplar_inputs(state: State) -> DataLoader[Any]:
@@ -148,7 +148,7 @@ def _exemplar_inputs(state: State) -> DataLoader[Any]:
         raise ValueError(
             "the detector is fitted on the exemplars, and there are none; raise memory"
         )
-    exemplars = state.stored(state.memory.images)
+    exemplars = state.as_rows(state.memory.images)
     labels = state.catalogue.indices(state.memory.labels)
 
     def batch(rows: list[int]) -> tuple[Tensor, Tensor]:
@@ -158,7 +158,7 @@ def _exemplar_inputs(state: State) -> DataLoader[Any]:
     return DataLoader(places, INFERENCE_BATCH, collate_fn=batch, generator=torch.Generator())
 
 
-def passes(
+def forward_batches(
     state: State, source: Source, progress: Progress | None, ranks: Ranks = ALONE
 ) -> Iterator[tuple[Rows, Outputs]]:
     """Yields each batch of the source, with the outputs of the model and any user's classifier."""
@@ -169,13 +169,15 @@ def passes(
         if classifier:
             logits = classifier.logits(source, slice(done, done + len(rows)), state.framing)
             done += len(rows)
-            outputs = Classified(outputs.features, outputs.logits, logits)
+            outputs = ClassifierOutputs(outputs.features, outputs.logits, logits)
         yield rows, outputs
 
 
 def predict(state: State, source: Source, progress: Progress | None) -> Tensor:
     """Returns the class id of each row."""
-    return torch.cat([state.ids_of(outputs) for _, outputs in passes(state, source, progress)])
+    return torch.cat(
+        [state.predict_ids(outputs) for _, outputs in forward_batches(state, source, progress)]
+    )
 
 
 def score(scorer: Scorer, source: Source, progress: Progress | None) -> Tensor:
@@ -194,8 +196,8 @@ def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | N
     """Returns each row's class, score and novelty as tensors, from one pass."""
     state, threshold = scorer.state, scorer.calibrated(accept)
     parts = [
-        (state.ids_of(outputs), scorer(rows, outputs))
-        for rows, outputs in passes(state, source, progress)
+        (state.predict_ids(outputs), scorer(rows, outputs))
+        for rows, outputs in forward_batches(state, source, progress)
     ]
     labels, scores = map(torch.cat, zip(*parts, strict=True))
     return Decisions(labels, scores, threshold.decide(scores).is_novel)
@@ -206,8 +208,8 @@ def explain(scorer: Scorer, source: Source, accept: float, progress: Progress | 
     state = scorer.state
     threshold = scorer.calibrated(accept) if len(state.held_out) else None
     parts = [
-        (state.ids_of(outputs), scorer(rows, outputs), state.runners_up(outputs))
-        for rows, outputs in passes(state, source, progress)
+        (state.predict_ids(outputs), scorer(rows, outputs), state.runners_up(outputs))
+        for rows, outputs in forward_batches(state, source, progress)
     ]
     labels, scores, runners_up = map(torch.cat, zip(*parts, strict=True))
     is_novel, p_values, _ = threshold.decide(scores) if threshold else (None,) * 3
@@ -223,4 +225,4 @@ def check_accept(accept: float) -> float:
 
 def like_input(result: Tensor, given: Inputs) -> Array:
     """Returns the result as a tensor on the device of a `given` tensor, or else as NumPy."""
-    return like(moved(result, given.device) if isinstance(given, Tensor) else result, given)
+    return like(move_to(result, given.device) if isinstance(given, Tensor) else result, given)

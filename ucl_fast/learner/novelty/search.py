@@ -11,24 +11,24 @@ from torch import Tensor
 
 from ucl_fast.data.base import Source
 from ucl_fast.data.open import Inputs, open_source
-from ucl_fast.data.progress import Progress, between
+from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.data.rows import Rows
 from ucl_fast.discovery.proposals import Biases, Evidence, propose
-from ucl_fast.discovery.search import Search, search
-from ucl_fast.discovery.watch import Found
+from ucl_fast.discovery.search import SearchResult, search
+from ucl_fast.discovery.watch import CandidateGroup
 from ucl_fast.learner.edits.learn import check_start_without_labels
 from ucl_fast.learner.engine import Engine, Outcome
-from ucl_fast.learner.novelty.discover import Discovery, Group, check_discovery, completed
-from ucl_fast.learner.novelty.scoring import Scorer, check_accept, like_input, passes
+from ucl_fast.learner.novelty.discovery import Discovery, Group, check_discovery, finish_discovery
+from ucl_fast.learner.novelty.scoring import Scorer, check_accept, forward_batches, like_input
 from ucl_fast.learner.state.ledger import (
     JUNK,
     NO_PLACES,
     POOL,
     REJECTED,
-    Keyed,
+    KeyedRows,
     concat_rows,
     file_array,
-    keys_of,
+    hash_rows,
 )
 from ucl_fast.learner.state.state import State, read_keyed
 from ucl_fast.learner.tasks import make_blank_state
@@ -56,8 +56,8 @@ class _Options:
 class _Candidates:
     """This holds the rows to search, and the model's outputs for `batch` and then for `earlier`."""
 
-    batch: Keyed
-    earlier: Keyed
+    batch: KeyedRows
+    earlier: KeyedRows
     """These are the ledger's pooled, junk and rejected rows that the batch does not repeat."""
     features: Tensor
     predicted: Tensor
@@ -83,7 +83,7 @@ def discover(
         seed=engine.settings.seed,
         pool_size=engine.settings.pool_size,
     )
-    n_changes = engine.now.n_changes
+    n_changes = engine.snapshot.n_changes
     with no_autocast(engine.device):
         found = _search_with_engine(engine, open_source(batch), options, progress, ranks)
     names = "labels", "is_novel", "scores", "p_values", "runners_up"
@@ -93,14 +93,16 @@ def discover(
 
 def regroup(engine: Engine, found: Discovery, fineness: float) -> Discovery:
     """Returns the discovery with its groups at another fineness, from the search that it keeps."""
-    check_discovery(found, state := engine.begun)
+    check_discovery(found, state := engine.started_state)
     if found._fingerprint != state.fingerprint() or not found._search:
         raise ValueError(
             "a part of this discovery was learned or removed, or an earlier version made it; "
             "undo that, or discover again"
         )
     with no_autocast(engine.device):
-        regrouped = _propose_groups(found, state, _check_fineness(fineness), between(None, 0, 1))
+        regrouped = _propose_groups(
+            found, state, _check_fineness(fineness), stage_progress(None, 0, 1)
+        )
     return replace(
         regrouped,
         labels=like_input(regrouped.labels, found.scores),
@@ -170,7 +172,7 @@ def _search_batch(
         threshold = scorer.calibrated(options.accept)
         candidates = _read_and_score(scorer, source, report_reading, ranks)
         is_novel, p_values, _ = threshold.decide(candidates.scores)
-        exemplars = state.model.encoder.features_of(state.stored(state.memory.images), ranks)
+        exemplars = state.model.encoder.features_of(state.as_rows(state.memory.images), ranks)
 
     keys = np.concatenate([candidates.batch.keys, candidates.earlier.keys])
     held_labels = torch.from_numpy(state.ledger.labels_of(keys))
@@ -182,7 +184,7 @@ def _search_batch(
         state.memory.labels.cpu(),
         options.min_size,
         options.seed,
-        between(report_searching, 0, 0.8),
+        stage_progress(report_searching, 0, 0.8),
         ranks,
     )
 
@@ -215,7 +217,7 @@ def _search_batch(
         _fingerprint=state.fingerprint(),
         _search=for_regrouping,
     )
-    report_grouping = between(report_searching, 0.8, 1)
+    report_grouping = stage_progress(report_searching, 0.8, 1)
     found = _propose_groups(ungrouped, state, options.fineness, report_grouping, ranks)
     if n_rows:
         report_reading(total, total)
@@ -237,16 +239,16 @@ def _read_and_score(
         nonlocal n_done
         features[n_done : n_done + len(rows)] = outputs.features
         n_done += len(rows)
-        columns = state.ids_of(outputs), state.runners_up(outputs), scorer(rows, outputs)
+        columns = state.predict_ids(outputs), state.runners_up(outputs), scorer(rows, outputs)
         results.append([column.cpu() for column in columns])
 
-    for rows, outputs in passes(state, source, progress, ranks):
+    for rows, outputs in forward_batches(state, source, progress, ranks):
         collect(rows, outputs)
-        keys.append(keys_of(rows.values))
+        keys.append(hash_rows(rows.values))
         if not state.keeps_features:
             images.append(rows.values.to("cpu", copy=True))
-    values = state.stored(concat_rows(images) if images else features[:n_rows].cpu())
-    batch = Keyed(values, np.concatenate(keys), file_array(source.paths(), n_rows))
+    values = state.as_rows(concat_rows(images) if images else features[:n_rows].cpu())
+    batch = KeyedRows(values, np.concatenate(keys), file_array(source.paths(), n_rows))
     earlier = batch[NO_PLACES]
     classless = classless[~np.isin(ledger.keys[classless], batch.keys)]
     if len(classless):
@@ -291,14 +293,14 @@ def _propose_groups(
     keys, labels = np.concatenate([found._batch.keys, earlier.keys]), kept["answers"].clone()
     searched = (labels < 0).nonzero()[:, 0]
     is_refused = torch.from_numpy(np.isin(state.ledger.labels_of(keys), [JUNK, REJECTED]))[searched]
-    result = Search(*(kept[name] for name in Search._fields))
+    result = SearchResult(*(kept[name] for name in SearchResult._fields))
     evidence = Evidence(kept["predicted"], kept["is_novel"], kept["p_value"], is_refused)
     biases = Biases(not state.keeps_features, bool(kept["is_thinned"]))
     proposals = ranks.on_first(
         lambda: propose(result, evidence, biases, int(kept["min_size"]), fineness, progress)
     )
 
-    def as_group(cluster: Found) -> Group:
+    def as_group(cluster: CandidateGroup) -> Group:
         return Group(
             rows=[*dict.fromkeys(keys[searched[cluster.rows].numpy()].tolist())],
             nearest_known=int(evidence.predicted[cluster.rows].mode().values),
@@ -325,4 +327,4 @@ def _propose_groups(
         corrections={},
         fineness=fineness,
     )
-    return completed(found, labels.numpy(), earlier)
+    return finish_discovery(found, labels.numpy(), earlier)

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.rows import Rows
-from ucl_fast.learner.novelty.discover import Discovery, Group, completed
+from ucl_fast.learner.novelty.discovery import Discovery, Group, finish_discovery
 from ucl_fast.learner.persistence.migrations import upgrade_discovery
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state.ledger import Keyed, file_array
+from ucl_fast.learner.state.ledger import KeyedRows, file_array
 from ucl_fast.learner.state.state import State
 from ucl_fast.ops.inputs import as_tensor
 from ucl_fast.store import paths
-from ucl_fast.store.checksums import digest
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.store import Store
-from ucl_fast.store.tensors import add_prefix, section
+from ucl_fast.store.tensors import add_prefix, select_prefix
 
 PAGE = "discovery.html"
 
 
-def packed_discovery(
+def pack_discovery(
     folder: Path, found: Discovery, state: State, settings: Settings
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the values and tensors of the discovery as it was proposed, without any edits.
@@ -53,7 +53,9 @@ def packed_discovery(
     tensors |= add_prefix(found._search, "search")
     for name, rows in {"batch": found._batch, "earlier": found._pool_rows}.items():
         assert rows is not None
-        values[f"{name}_paths"] = paths.from_folder(rows.files, folder) if any(rows.files) else None
+        values[f"{name}_paths"] = (
+            paths.make_relative(rows.files, folder) if any(rows.files) else None
+        )
         tensors |= {f"{name}.rows": rows.rows.values, f"{name}.keys": torch.from_numpy(rows.keys)}
     return values, tensors
 
@@ -66,11 +68,11 @@ def load_discovery(folder: Path) -> Discovery:
     contents = upgrade_discovery(store.read())
     values, tensors = contents.values, contents.tensors
 
-    def stored_rows(name: str) -> Keyed:
+    def stored_rows(name: str) -> KeyedRows:
         rows, keys = tensors[f"{name}.rows"], tensors[f"{name}.keys"].numpy()
         relative_paths = values[f"{name}_paths"]
-        files = relative_paths and paths.whole(relative_paths, folder)
-        return Keyed(Rows(rows, rows.ndim == 2), keys, file_array(files, len(keys)))
+        files = relative_paths and paths.make_absolute(relative_paths, folder)
+        return KeyedRows(Rows(rows, rows.ndim == 2), keys, file_array(files, len(keys)))
 
     labels, members = tensors["labels"].numpy(), dict(values["members"])
     groups = {label: Group(**group) for label, group in zip(members, values["groups"], strict=True)}
@@ -91,14 +93,14 @@ def load_discovery(folder: Path) -> Discovery:
         fineness=values["fineness"],
         _batch=stored_rows("batch"),
         _fingerprint=values["learner"],
-        _search=section(tensors, "search"),
+        _search=select_prefix(tensors, "search"),
         _erased=tuple(values["erased"]),
         _n_changes=values["changes"],
     )
-    return completed(found, labels, stored_rows("earlier"))
+    return finish_discovery(found, labels, stored_rows("earlier"))
 
 
-def is_of_this_learner(folder: Path, found: Discovery, state: State, settings: Settings) -> bool:
+def fits_learner(folder: Path, found: Discovery, state: State, settings: Settings) -> bool:
     """Returns whether the rows of the folder's discovery are of the kind that the learner keeps."""
     row_kind, rows = Store(folder, "discovery").read_values().get("row_kind"), found._batch.rows
     if row_kind not in (None, _hash_row_kind(state, settings)):
@@ -116,7 +118,7 @@ def _hash_row_kind(state: State, settings: Settings) -> str:
         state.model.encoder.revision,
         state.framing and state.framing.shape,
     ]
-    return digest(json.dumps(deciding).encode())[:16]
+    return hash_bytes(json.dumps(deciding).encode())[:16]
 
 
 def erase_from_discovery(folder: Path, keys: np.ndarray) -> None:

@@ -16,11 +16,18 @@ from torch import Tensor
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner.persistence.versions import Version, list_part_names
 from ucl_fast.learner.state.blocks import Block
-from ucl_fast.learner.state.ledger import HELD_OUT, Index, Keyed, Ledger, file_array, keys_of
-from ucl_fast.store.checksums import digest
+from ucl_fast.learner.state.ledger import (
+    HELD_OUT,
+    KeyedRows,
+    KeyIndex,
+    Ledger,
+    file_array,
+    hash_rows,
+)
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.parts import Part
 from ucl_fast.store.store import Contents
-from ucl_fast.store.tensors import section
+from ucl_fast.store.tensors import select_prefix
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ def upgrade_history(values: Mapping[str, Any]) -> dict[str, Any]:
     tokens: dict[str, None] = {}  # These are the accepted discoveries, in order.
     for number, change in enumerate(values.get("history", ()), 1):
         tokens[change["before"]["accepted"]] = None
-        change_id = f"{number}-{digest(json.dumps(change).encode())[:8]}"
+        change_id = f"{number}-{hash_bytes(json.dumps(change).encode())[:8]}"
         history.append(change | {"id": change_id, "remembered": [*filter(None, tokens)]})
     tokens[values.get("accepted", "")] = None
     added = {"history": history, "changes": len(history), "remembered": [*filter(None, tokens)]}
@@ -70,7 +77,7 @@ def upgrade_checkpoint(values: Mapping[str, Any], tensors: Mapping[str, Tensor])
     if values["format"] <= 2:
         upgraded, parts = _split_into_parts(values, tensors)
         return StoredLearner(upgraded, parts, has_relative_paths=False, has_all_rows=False)
-    parts = {name: Part(section(tensors, name)) for name in list_part_names(values)}
+    parts = {name: Part(select_prefix(tensors, name)) for name in list_part_names(values)}
     return StoredLearner(dict(values), parts, has_relative_paths=False)
 
 
@@ -101,25 +108,25 @@ def _split_into_parts(
         exemplars = _with_keys(tensors["memory.rows"])
     labels = tensors["memory.ids"].numpy()
     # A class's exemplars are stored together, in the order in which they were picked.
-    class_starts = len(labels) - 1 - Index(labels[::-1])(labels)
+    class_starts = len(labels) - 1 - KeyIndex(labels[::-1])(labels)
     ranks = np.arange(len(labels)) - class_starts
     held_out = _with_keys(tensors["held_out.rows"])
 
-    parts = {role: Part(section(tensors, f"model.{role}")) for role in ("encoder", "head")}
+    parts = {role: Part(select_prefix(tensors, f"model.{role}")) for role in ("encoder", "head")}
     ledger = Ledger()
     if exemplars.rows.are_features or held_out.rows.are_features:  # The backbone is frozen.
         latest_task = _with_keys(features)
-        ledger = ledger.added(latest_task, class_ids, 1)
+        ledger = ledger.with_rows(latest_task, class_ids, 1)
         # An exemplar is looked up with its label, since one row may be in two classes.
-        places = Index(latest_task.keys ^ class_ids)(exemplars.keys ^ labels)
+        places = KeyIndex(latest_task.keys ^ class_ids)(exemplars.keys ^ labels)
         is_older = places < 0
-        ledger = ledger.marked(places[~is_older], ranks=ranks[~is_older])
+        ledger = ledger.with_marks(places[~is_older], ranks=ranks[~is_older])
         exemplars, labels, ranks = exemplars[is_older], labels[is_older], ranks[is_older]
     else:
         ids, unknown_keys = torch.from_numpy(class_ids), torch.full((len(class_ids),), -1)
         parts["reference"] = Part({"features": features, "ids": ids, "keys": unknown_keys})
-    ledger = ledger.added(exemplars, labels, 1, ranks=ranks)
-    ledger = ledger.added(held_out, tensors["held_out.ids"].numpy(), 1, HELD_OUT)
+    ledger = ledger.with_rows(exemplars, labels, 1, ranks=ranks)
+    ledger = ledger.with_rows(held_out, tensors["held_out.ids"].numpy(), 1, HELD_OUT)
     parts["marks"] = ledger.marks()
 
     # These parts are never written under these names, so the names need not be hashes.
@@ -167,7 +174,7 @@ def _upgrade_first_discovery(values: Mapping[str, Any], tensors: Mapping[str, Te
     The batch's other rows get their positions as their ids.
     """
     labels, members = tensors["labels"].numpy(), dict(values["members"])
-    proposed_rows, proposed_keys = tensors["rows"], torch.from_numpy(keys_of(tensors["rows"]))
+    proposed_rows, proposed_keys = tensors["rows"], torch.from_numpy(hash_rows(tensors["rows"]))
     keys = np.arange(len(labels))
     keys[np.isin(labels, [*members])] = proposed_keys.numpy()
     nearest_known = dict(values["nearest_known"])
@@ -198,7 +205,7 @@ def _upgrade_first_discovery(values: Mapping[str, Any], tensors: Mapping[str, Te
     return Contents(upgraded_values, upgraded_tensors)
 
 
-def _with_keys(rows: Tensor) -> Keyed:
+def _with_keys(rows: Tensor) -> KeyedRows:
     """Returns features or images with their ids, and with no files."""
     are_features = rows.ndim == 2
-    return Keyed(Rows(rows, are_features), keys_of(rows), file_array(None, len(rows)))
+    return KeyedRows(Rows(rows, are_features), hash_rows(rows), file_array(None, len(rows)))

@@ -10,30 +10,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.learner.engine import Engine, Seen
+from ucl_fast.learner.engine import Engine, FolderRecord
 from ucl_fast.learner.persistence import migrations
 from ucl_fast.learner.persistence.discovery_storage import erase_from_discovery
 from ucl_fast.learner.persistence.versions import (
     Version,
+    capture_version,
     describe_state,
     list_part_names,
+    restore_version,
     serialise_blocks,
-    state_of,
-    version_of,
 )
 from ucl_fast.learner.state.blocks import Block
-from ucl_fast.learner.state.history import Change, Past, Timeline
+from ucl_fast.learner.state.history import Change, HistoryEntry, Timeline
 from ucl_fast.learner.state.ledger import Ledger
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
-from ucl_fast.store.documents import differences, trusting
-from ucl_fast.store.lock import locked
+from ucl_fast.store.documents import describe_differences, report_as_damaged
+from ucl_fast.store.lock import lock_folder
 from ucl_fast.store.parts import Part
 from ucl_fast.store.store import Stamps, Store
 from ucl_fast.store.tensors import add_prefix
 
 
-def learner_bundle(folder: Path) -> Store:
+def find_learner_store(folder: Path) -> Store:
     """Returns the store of the folder's learner, or raises a FileNotFoundError if it has none."""
     store = Store(folder, "learner")
     if not store.exists():
@@ -42,7 +42,7 @@ def learner_bundle(folder: Path) -> Store:
 
 
 @dataclasses.dataclass(frozen=True)
-class Saved:
+class SavedLearner:
     """The learner that a folder held at one moment. A later save does not disturb it."""
 
     path: Path
@@ -51,12 +51,12 @@ class Saved:
     stamps: Stamps
 
     @staticmethod
-    def read(folder: Path) -> "Saved":
+    def read(folder: Path) -> "SavedLearner":
         """Reads the folder's learner, and upgrades it if it has an earlier format."""
-        store = learner_bundle(folder)
+        store = find_learner_store(folder)
         contents = store.read(_list_parts_with_history)
-        with trusting(store.path):
-            return Saved(store.path, migrations.upgrade_learner(contents), contents.stamps)
+        with report_as_damaged(store.path):
+            return SavedLearner(store.path, migrations.upgrade_learner(contents), contents.stamps)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -66,10 +66,10 @@ class Saved:
         """Replaces the engine's state, history and method state with the saved ones."""
         values, parts, folder = self.values, self.stored.parts, self.path.parent
         paths_start = folder if self.stored.has_relative_paths else None
-        with trusting(self.path):
+        with report_as_damaged(self.path):
             blocks = {name: Block(part, paths_start) for name, part in parts.items()}
             history = tuple(
-                Past(
+                HistoryEntry(
                     _read_change(entry),
                     Version.from_json(entry["before"], parts, blocks),
                     tuple(entry["remembered"]),
@@ -77,11 +77,11 @@ class Saved:
                 for entry in values["history"]
             )
             version = Version.from_json(values, parts, blocks)
-            state = state_of(engine.settings, version, engine.device)
+            state = restore_version(engine.settings, version, engine.device)
             remembered = tuple(values["remembered"])
             snapshot = Snapshot(state, history, remembered, n_changes=values["changes"])
             engine.start_from(snapshot, version.method)
-        engine.seen[folder.resolve()] = Seen((values["checksum"],), self.stamps)
+        engine.folder_records[folder.resolve()] = FolderRecord((values["checksum"],), self.stamps)
 
 
 def _list_parts_with_history(values: Mapping[str, Any]) -> list[str]:
@@ -95,7 +95,7 @@ def _read_change(entry: Mapping[str, Any]) -> Change:
 
 def read_timeline(folder: Path) -> Timeline:
     """Returns the changes of a saved learner, without reading its tensors."""
-    values = migrations.upgrade_history(learner_bundle(folder).read_values())
+    values = migrations.upgrade_history(find_learner_store(folder).read_values())
     return Timeline([*map(_read_change, values["history"])], values["changes"])
 
 
@@ -109,11 +109,11 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
         ValueError: If the folder's learner is damaged, unless `overwrite`.
         BlockingIOError: If another writer holds the folder.
     """
-    snapshot, store = engine.now, Store(folder, "learner")
-    current = version_of(snapshot.begun, engine.captured_method())
+    snapshot, store = engine.snapshot, Store(folder, "learner")
+    current = capture_version(snapshot.started_state, engine.captured_method())
     versions = [current, *(past.version for past in snapshot.history)]
-    with locked(folder):
-        seen = engine.seen.get(folder.resolve())
+    with lock_folder(folder):
+        seen = engine.folder_records.get(folder.resolve())
         replaced = () if overwrite or not store.exists() else (_check_replaceable(store, engine),)
         blocks = serialise_blocks(versions, folder)
         history = [
@@ -132,11 +132,15 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
         )
         stamps, n_erased = (dict(seen.stamps), seen.n_erased) if seen else ({}, 0)
         # A write that fails may or may not have landed, so both checksums count until it is done.
-        engine.seen[folder.resolve()] = Seen((document["checksum"], *replaced), stamps, n_erased)
+        engine.folder_records[folder.resolve()] = FolderRecord(
+            (document["checksum"], *replaced), stamps, n_erased
+        )
         _erase_from_other_files(folder, snapshot.erased[n_erased:], blocks.values())
         parts = [part for version in versions for part in version.parts.values()]
         store.write_parts(document, [*parts, *blocks.values()], stamps)
-        engine.seen[folder.resolve()] = Seen((document["checksum"],), stamps, len(snapshot.erased))
+        engine.folder_records[folder.resolve()] = FolderRecord(
+            (document["checksum"],), stamps, len(snapshot.erased)
+        )
 
 
 def _erase_from_other_files(
@@ -164,13 +168,17 @@ def _check_replaceable(store: Store, engine: Engine) -> str:
     except ValueError as error:
         raise ValueError(f"{error}; to replace it, pass overwrite=True") from None
     checksum: str = theirs["checksum"]
-    seen = engine.seen.get(folder.resolve())
+    seen = engine.folder_records.get(folder.resolve())
     # A folder that is new to the learner may be a moved or copied one that it has seen.
-    known = [seen] if seen else engine.seen.values()
+    known = [seen] if seen else engine.folder_records.values()
     if any(checksum in each.checksums for each in known):
         return checksum
-    other = differences(engine.settings.to_json(), theirs["settings"])
-    if not other and not seen and _has_learned_the_same(Saved.read(folder).stored, engine.begun):
+    other = describe_differences(engine.settings.to_json(), theirs["settings"])
+    if (
+        not other
+        and not seen
+        and _has_learned_the_same(SavedLearner.read(folder).stored, engine.started_state)
+    ):
         return checksum
     what = f"another {other}" if other else "other classes or weights, or another history"
     if seen:
@@ -212,9 +220,9 @@ def _current_version(stored: migrations.StoredLearner) -> Version:
     return Version.from_json(stored.values, stored.parts, blocks)
 
 
-def flatten(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def pack_checkpoint(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the learner's state and its method's for a checkpoint, which has one tensor file."""
-    version = version_of(engine.state, engine.captured_method())
+    version = capture_version(engine.state, engine.captured_method())
     blocks = serialise_blocks([version], None)
     values = version.to_json(blocks)
     tensors: dict[str, Tensor] = {}
@@ -223,8 +231,10 @@ def flatten(engine: Engine) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return values, tensors
 
 
-def unflatten(engine: Engine, values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+def unpack_checkpoint(
+    engine: Engine, values: Mapping[str, Any], tensors: Mapping[str, Tensor]
+) -> None:
     """Replaces the engine's state with the one in a checkpoint of any format."""
     version = _current_version(migrations.upgrade_checkpoint(values, tensors))
-    state = state_of(engine.settings, version, engine.device)
+    state = restore_version(engine.settings, version, engine.device)
     engine.start_from(Snapshot(state), version.method)

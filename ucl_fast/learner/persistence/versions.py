@@ -16,7 +16,7 @@ from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state import refit
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.ledger import GONE, NO_PLACES, Ledger, roles_in
+from ucl_fast.learner.state.ledger import GONE, NO_PLACES, Ledger, unpack_roles
 from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Encoder, Network, load_weights
 from ucl_fast.store.parts import Part
@@ -70,7 +70,7 @@ def serialise_blocks(versions: Iterable[Version], folder: Path | None) -> dict[B
     """
     needed: dict[Block, np.ndarray] = {}
     for version in versions:
-        is_alive, start = roles_in(version.parts["marks"]) != GONE, 0
+        is_alive, start = unpack_roles(version.parts["marks"]) != GONE, 0
         for block in version.blocks:
             needed[block] = is_alive[start : start + len(block)] | needed.get(block, False)
             start += len(block)
@@ -92,7 +92,9 @@ def describe_state(state: State) -> dict[str, Any]:
     }
 
 
-def version_of(state: State, method: Mapping[str, Tensor], *, is_past: bool = False) -> Version:
+def capture_version(
+    state: State, method: Mapping[str, Tensor], *, is_past: bool = False
+) -> Version:
     """Returns a version of the state, which later changes to the model leave alone.
 
     Args:
@@ -110,7 +112,7 @@ def version_of(state: State, method: Mapping[str, Tensor], *, is_past: bool = Fa
     if metric and not (is_past and state.is_whole):
         parts["metric"] = _share_part(metric)
     if not is_past:
-        parts["encoder"] = encoder_part(state)
+        parts["encoder"] = copy_encoder(state)
     if not state.keeps_features:
         keys = torch.from_numpy(reference.keys)
         parts["reference"] = _share_part(
@@ -119,7 +121,7 @@ def version_of(state: State, method: Mapping[str, Tensor], *, is_past: bool = Fa
     return Version(describe_state(state), parts, state.ledger.blocks)
 
 
-def encoder_part(state: State) -> Part:
+def copy_encoder(state: State) -> Part:
     """Returns a copy of the backbone's weights."""
     return Part.copied(state.model.encoder.state_dict())
 
@@ -129,7 +131,7 @@ def _share_part(tensors: Mapping[str, Tensor]) -> Part:
     return Part({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()})
 
 
-def blank_version(state: State, method: Mapping[str, Tensor]) -> Version:
+def make_blank_version(state: State, method: Mapping[str, Tensor]) -> Version:
     """Returns the version of a learner like this one that has not learned yet."""
     values = {"catalogue": dataclasses.asdict(Catalogue()), "task_sizes": [], "accepted": ""}
     parts = {"head": Part({}), "marks": Ledger().marks()}
@@ -138,7 +140,7 @@ def blank_version(state: State, method: Mapping[str, Tensor]) -> Version:
     return Version(describe_state(state) | values | {"is_whole": True}, parts, ())
 
 
-def framing_of(values: Mapping[str, Any]) -> Framing | None:
+def read_framing(values: Mapping[str, Any]) -> Framing | None:
     """Returns how a version's images are resized, or None for a learner of embeddings."""
     return values["framing"] and Framing(**_with_tuples(values["framing"]))
 
@@ -173,7 +175,7 @@ def build_network(
         if isinstance(encoder, Encoder):
             model = Network(encoder, settings.method.make_head().to(device))
         else:
-            model = make_network(settings, framing_of(values), 0, download=False)[0]
+            model = make_network(settings, read_framing(values), 0, download=False)[0]
             model.encoder.mean, model.encoder.std = encoder["mean"].clone(), encoder["std"].clone()
             load_weights(model.to(device).encoder, encoder)
             model.encoder.revision = values.get("revision")
@@ -193,7 +195,7 @@ def build_network(
 
 
 @torch.inference_mode(False)
-def state_of(
+def restore_version(
     settings: Settings, version: Version, device: torch.device, encoder: Encoder | None = None
 ) -> State:
     """Returns the state that a version holds. `encoder` is used if the version has no backbone."""
@@ -206,11 +208,11 @@ def state_of(
     )
     ledger, reference = Ledger.from_parts(version.blocks, version.parts["marks"]), None
     if catalogue.learned and values["is_whole"] and "metric" not in parts:
-        refit.refit(model, catalogue, ledger, NO_PLACES)
+        refit.refit_head(model, catalogue, ledger, NO_PLACES)
     if stored := parts.get("reference"):
         features, ids = (stored[name].to(device, copy=True) for name in ("features", "ids"))
         reference = Reference(features, ids, stored["keys"].numpy())
-    state = State.of(
-        settings, model, framing_of(values), catalogue, ledger, reference, values["is_whole"]
+    state = State.build(
+        settings, model, read_framing(values), catalogue, ledger, reference, values["is_whole"]
     )
     return replace(state, accepted=values["accepted"])

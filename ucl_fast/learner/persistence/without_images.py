@@ -13,9 +13,9 @@ from ucl_fast.data.base import Source
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner.persistence import versions
 from ucl_fast.learner.settings import Settings
-from ucl_fast.learner.state.ledger import Index, Keyed, Ledger, file_array, keys_of
+from ucl_fast.learner.state.ledger import KeyedRows, KeyIndex, Ledger, file_array, hash_rows
 from ucl_fast.learner.state.state import Reference, State, read_rows
-from ucl_fast.store.tensors import as_bytes, from_bytes, section
+from ucl_fast.store.tensors import json_to_tensor, select_prefix, tensor_to_json
 
 
 def strip_images(state: State) -> dict[str, Tensor]:
@@ -27,7 +27,7 @@ def strip_images(state: State) -> dict[str, Tensor]:
     ledger = state.ledger
     stored = np.flatnonzero(ledger.alive & ledger.has_values)
     tensors = {
-        "values": as_bytes(versions.describe_state(state)),
+        "values": json_to_tensor(versions.describe_state(state)),
         **state.model.state_dict(),
         "stored.images": torch.from_numpy(ledger.keys[stored]),
         "stored.labels": torch.from_numpy(ledger.labels[stored]),
@@ -50,12 +50,12 @@ def restore_with_images(
     Raises:
         ValueError: If the source lacks some of them.
     """
-    values = from_bytes(tensors["values"])
-    framing = versions.framing_of(values)
-    encoder, head = section(tensors, "encoder"), section(tensors, "head")
+    values = tensor_to_json(tensors["values"])
+    framing = versions.read_framing(values)
+    encoder, head = select_prefix(tensors, "encoder"), select_prefix(tensors, "head")
     model = versions.build_network(settings, values, encoder, head, device)
     inputs = torch.cat([rows.values.cpu() for rows in read_rows(source, framing, None)])
-    find = Index(keys_of(inputs))
+    find = KeyIndex(hash_rows(inputs))
 
     def find_rows(keys: np.ndarray) -> Rows:
         places = find(keys)
@@ -72,9 +72,9 @@ def restore_with_images(
         labels = tensors["reference.labels"].to(device, torch.int64)
         features = model.encoder.features_of(find_rows(reference_keys))
         reference = Reference(features, labels, reference_keys)
-    ledger = Ledger().added(
-        Keyed(rows, keys, file_array(None, len(keys))),
+    ledger = Ledger().with_rows(
+        KeyedRows(rows, keys, file_array(None, len(keys))),
         *(tensors[f"stored.{name}"].numpy() for name in ("labels", "batches", "roles", "ranks")),
     )
     catalogue = versions.read_catalogue(values)
-    return State.of(settings, model, framing, catalogue, ledger, reference, values["is_whole"])
+    return State.build(settings, model, framing, catalogue, ledger, reference, values["is_whole"])

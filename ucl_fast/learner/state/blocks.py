@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ucl_fast.store import paths
 from ucl_fast.store.parts import ROWS, Part
-from ucl_fast.store.tensors import as_bytes, from_bytes
+from ucl_fast.store.tensors import json_to_tensor, tensor_to_json
 
 _COLUMNS = "keys", "labels", "batches"
 _FILES = "files"
@@ -35,7 +35,7 @@ class Block:
         tensors = dict(zip(_COLUMNS, map(torch.from_numpy, columns), strict=True))
         tensors[ROWS] = values.detach().cpu().contiguous()
         if any(files):
-            tensors[_FILES] = as_bytes(files.tolist())
+            tensors[_FILES] = json_to_tensor(files.tolist())
         return Block(Part(tensors))
 
     def __len__(self) -> int:
@@ -59,8 +59,10 @@ class Block:
         """Returns each row's absolute path, or None for a row with no file."""
         if _FILES not in self._part.tensors:
             return np.full(len(self), None)
-        listed = from_bytes(self._part.tensors[_FILES])
-        return np.array(paths.whole(listed, self._folder) if self._folder else listed, object)
+        listed = tensor_to_json(self._part.tensors[_FILES])
+        return np.array(
+            paths.make_absolute(listed, self._folder) if self._folder else listed, object
+        )
 
     def stored(self, folder: Path | None, needed: np.ndarray) -> Part:
         """Returns the part to write for this block. The rows that are not `needed` are zeroed.
@@ -78,7 +80,9 @@ class Block:
             tensors = self._zero_unneeded(needed) if is_stale else self._part.contents()
             if _FILES in self._part.tensors:
                 files = np.where(needed, self.files, np.array(None)).tolist()
-                tensors[_FILES] = as_bytes(paths.from_folder(files, folder) if folder else files)
+                tensors[_FILES] = json_to_tensor(
+                    paths.make_relative(files, folder) if folder else files
+                )
             self._stored = key, Part(tensors)
         return self._stored[1]
 

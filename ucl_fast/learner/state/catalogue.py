@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.label_text import tidied
-from ucl_fast.learner.state.ledger import Index
+from ucl_fast.data.label_text import tidy_text
+from ucl_fast.learner.state.ledger import KeyIndex
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Catalogue:
 
     def answers_of(self, ids: np.ndarray) -> np.ndarray:
         """Maps learned ids to the ids that they predict after merges. Other values are kept."""
-        places = Index(np.array(self.learned, np.int64))(ids.clip(0))
+        places = KeyIndex(np.array(self.learned, np.int64))(ids.clip(0))
         return np.where((ids >= 0) & (places >= 0), np.array([*self.answers, 0])[places], ids)
 
     def find(self, label: object) -> int:
@@ -84,7 +84,7 @@ class Catalogue:
         if others := [
             other
             for other, taken in self.names
-            if tidied(taken) == tidied(name) and other != number
+            if tidy_text(taken) == tidy_text(name) and other != number
         ]:
             raise ValueError(f"class {others[0]} is called {name!r}; merge the two if they are one")
         return replace(self, names=tuple((dict(self.names) | {number: name}).items()))

@@ -17,15 +17,15 @@ from ucl_fast.models.network import Outputs
 
 
 @dataclass(frozen=True)
-class Classified(Outputs):
+class ClassifierOutputs(Outputs):
     """This holds the learner's outputs for some rows, and those of the user's classifier."""
 
-    own: Tensor
+    classifier_logits: Tensor
     """These are the classifier's logits, on the CPU."""
 
 
 @dataclass(frozen=True)
-class CatalogueAround(Catalogue):
+class ClassifierCatalogue(Catalogue):
     """This catalogue also lists the classes of a user's classifier, which have the first ids.
 
     They exist even if the learner has no row and no logit for them, and each has a name. A class
@@ -41,12 +41,12 @@ class CatalogueAround(Catalogue):
         object.__setattr__(self, "n_own", n_own)
 
     @staticmethod
-    def of(plain: Catalogue, class_names: Sequence[str]) -> "CatalogueAround":
+    def of(plain: Catalogue, class_names: Sequence[str]) -> "ClassifierCatalogue":
         """Returns the catalogue with the classifier's classes. An empty one gets their names."""
         if plain.next_id == 0:
             plain = replace(plain, names=tuple(enumerate(class_names)), next_id=len(class_names))
         values = {field.name: getattr(plain, field.name) for field in fields(plain)}
-        return CatalogueAround(**values, n_own=len(class_names))
+        return ClassifierCatalogue(**values, n_own=len(class_names))
 
     @property
     def classifier_ids(self) -> range:
@@ -122,11 +122,13 @@ class CatalogueAround(Catalogue):
         ids = self.ids_by_name
         return [(number, name) for number, name in self.names if ids[name] != number]
 
-    def predict_with_classifier(self, outputs: Classified) -> Tensor:
+    def predict_with_classifier(self, outputs: ClassifierOutputs) -> Tensor:
         """Returns the class id that the classifier predicts for each row."""
-        return torch.tensor(self.routes)[outputs.own.argmax(1)].to(outputs.logits.device)
+        return torch.tensor(self.routes)[outputs.classifier_logits.argmax(1)].to(
+            outputs.logits.device
+        )
 
-    def is_later(self, outputs: Classified, least: float) -> Tensor:
+    def is_later(self, outputs: ClassifierOutputs, least: float) -> Tensor:
         """Returns a mask of the rows that a later class takes from the classifier.
 
         A later class takes a row if it is the nearest of all classes. But the classifier may
@@ -135,21 +137,25 @@ class CatalogueAround(Catalogue):
         """
         best, winners = outputs.logits.max(1)
         is_nearest = winners.new_tensor(self.learned)[winners] >= len(self.classifier_ids)
-        has_rows = torch.tensor(np.isin(self.routes, self.answers).tolist())[outputs.own.argmax(1)]
+        has_rows = torch.tensor(np.isin(self.routes, self.answers).tolist())[
+            outputs.classifier_logits.argmax(1)
+        ]
         return is_nearest & (has_rows.to(best.device) | (best >= least))
 
-    def runners_up(self, outputs: Classified, ids: Tensor) -> Tensor:
+    def runners_up(self, outputs: ClassifierOutputs, ids: Tensor) -> Tensor:
         """Returns the classifier's best class for each row other than that in `ids`, or -1."""
         routes = torch.tensor(self.routes)
-        lowest = torch.finfo(outputs.own.dtype).min
-        others = outputs.own.clamp_min(lowest).masked_fill(routes == ids.cpu()[:, None], -torch.inf)
+        lowest = torch.finfo(outputs.classifier_logits.dtype).min
+        others = outputs.classifier_logits.clamp_min(lowest).masked_fill(
+            routes == ids.cpu()[:, None], -torch.inf
+        )
         seconds = routes[others.argmax(1)].to(ids.device)
         return seconds.masked_fill(seconds == ids, -1)
 
 
 def check_droppable(catalogue: Catalogue, labels: Sequence[int | str]) -> None:
     """Raises a ValueError if the user's classifier predicts one of these classes."""
-    if isinstance(catalogue, CatalogueAround):
+    if isinstance(catalogue, ClassifierCatalogue):
         for label in labels:
             if catalogue.find(label) in catalogue.routes:
                 raise ValueError(

@@ -9,7 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.learner.persistence.versions import Version, blank_version, encoder_part, version_of
+from ucl_fast.learner.persistence.versions import (
+    Version,
+    capture_version,
+    copy_encoder,
+    make_blank_version,
+)
 from ucl_fast.learner.state.state import State
 from ucl_fast.store.parts import Part
 
@@ -67,7 +72,7 @@ def new_change(what: str, number: int) -> Change:
 
 
 @dataclass(frozen=True)
-class Past:
+class HistoryEntry:
     """A history entry holds one change, and the learner as it was before that change."""
 
     change: Change
@@ -81,7 +86,7 @@ class Past:
         part = self.version.parts.get(_REMOVED)
         return part.tensors["keys"].numpy() if part else np.empty(0, np.int64)
 
-    def removing(self, keys: np.ndarray) -> "Past":
+    def with_removed(self, keys: np.ndarray) -> "HistoryEntry":
         """Returns a copy of the entry that lists these row ids as removed."""
         parts = {_REMOVED: Part({"keys": torch.from_numpy(keys)})} if len(keys) else {}
         return replace(self, version=replace(self.version, parts=self.version.parts | parts))
@@ -95,7 +100,7 @@ def make_history_entry(
     method: Mapping[str, Tensor],
     remembered: tuple[str, ...],
     removed: Sequence[np.ndarray],
-) -> Past:
+) -> HistoryEntry:
     """Returns the history entry that takes the learner from `after` back to `before`.
 
     The entry holds the backbone's weights only if the change trained them.
@@ -106,10 +111,10 @@ def make_history_entry(
         removed: The ids of the rows that the user removed in the change.
     """
     if before is None or before.is_blank:
-        version = blank_version(after, method)
+        version = make_blank_version(after, method)
     else:
-        version = version_of(before, method, is_past=True)
+        version = capture_version(before, method, is_past=True)
         if after.model.encoder is not before.model.encoder:
-            version = replace(version, parts=version.parts | {"encoder": encoder_part(before)})
+            version = replace(version, parts=version.parts | {"encoder": copy_encoder(before)})
     keys = np.concatenate([np.empty(0, np.int64), *removed])
-    return Past(change, version, remembered).removing(keys)
+    return HistoryEntry(change, version, remembered).with_removed(keys)

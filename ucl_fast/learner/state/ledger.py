@@ -43,7 +43,7 @@ _MAX_BLOCK_BYTES = 32 << 20  # This bounds what a save rewrites in order to eras
 _SMALL_BLOCK_BYTES = 1 << 20  # A smaller block may be joined with its neighbour.
 
 
-def keys_of(values: Tensor) -> np.ndarray:
+def hash_rows(values: Tensor) -> np.ndarray:
     """Returns each row's id: 63 bits of the SHA-256 of its resized pixels or its embedding."""
     digests = b"".join(hashlib.sha256(row).digest()[:8] for row in bytes_by_row(values))
     return np.frombuffer(digests, "<i8") & np.iinfo(np.int64).max
@@ -64,7 +64,7 @@ def places_by_label(labels: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(distinct.tolist(), np.split(order, starts)[1:], strict=True))
 
 
-class Index:
+class KeyIndex:
     """This maps integer ids to their positions by binary search. Of equal ids, the last wins.
 
     Args:
@@ -83,7 +83,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Keyed:
+class KeyedRows:
     """This holds rows in the form that the ledger stores, each with its id and its file or None."""
 
     rows: Rows
@@ -93,16 +93,16 @@ class Keyed:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, index: np.ndarray) -> "Keyed":
+    def __getitem__(self, index: np.ndarray) -> "KeyedRows":
         if index.dtype == bool and index.all():
             return self
-        return Keyed(self.rows[torch.from_numpy(index)], self.keys[index], self.files[index])
+        return KeyedRows(self.rows[torch.from_numpy(index)], self.keys[index], self.files[index])
 
     @staticmethod
-    def join(parts: "Sequence[Keyed]") -> "Keyed":
+    def join(parts: "Sequence[KeyedRows]") -> "KeyedRows":
         """Concatenates the parts on the CPU."""
         values = concat_rows([part.rows.values.cpu() for part in parts])
-        return Keyed(
+        return KeyedRows(
             Rows(values, parts[0].rows.are_features),
             np.concatenate([part.keys for part in parts]),
             np.concatenate([part.files for part in parts]),
@@ -198,9 +198,9 @@ class Ledger:
         return np.cumsum([0, *map(len, self.blocks)])
 
     @functools.cached_property
-    def find(self) -> Index:
+    def find(self) -> KeyIndex:
         """Returns the function that maps row ids to the places of live rows, or to -1."""
-        return Index(self.keys[self.alive], np.flatnonzero(self.alive))
+        return KeyIndex(self.keys[self.alive], np.flatnonzero(self.alive))
 
     def labels_of(self, keys: np.ndarray) -> np.ndarray:
         """Returns the label of each row id. A row that the ledger lacks counts as POOL."""
@@ -219,7 +219,7 @@ class Ledger:
     def exemplars(self, classes: Sequence[int]) -> np.ndarray:
         """Returns the exemplars' places: in the order of `classes`, and then of herding."""
         places = np.flatnonzero(self.ranks >= 0)
-        class_order = Index(np.array(classes, np.int64))(self.labels[places])
+        class_order = KeyIndex(np.array(classes, np.int64))(self.labels[places])
         return places[np.lexsort((self.ranks[places], class_order))]
 
     def values(self, places: np.ndarray) -> Tensor:
@@ -242,11 +242,13 @@ class Ledger:
                 block.rows(index, values[first : first + len(index)])
         return values if (np.diff(owners) >= 0).all() else values[torch.from_numpy(order.argsort())]
 
-    def keyed(self, places: np.ndarray, are_features: bool) -> Keyed:
+    def keyed(self, places: np.ndarray, are_features: bool) -> KeyedRows:
         """Returns a copy of these rows, with their ids and files."""
-        return Keyed(Rows(self.values(places), are_features), self.keys[places], self.files[places])
+        return KeyedRows(
+            Rows(self.values(places), are_features), self.keys[places], self.files[places]
+        )
 
-    def marked(
+    def with_marks(
         self, places: np.ndarray, *, role: int | None = None, ranks: np.ndarray | int = -1
     ) -> "Ledger":
         """Returns a ledger in which these rows have these ranks, and this role if one is given."""
@@ -258,11 +260,11 @@ class Ledger:
 
     def without(self, places: np.ndarray) -> "Ledger":
         """Returns a ledger in which these rows are marked as gone."""
-        return self.marked(places, role=GONE) if len(places) else self
+        return self.with_marks(places, role=GONE) if len(places) else self
 
-    def added(
+    def with_rows(
         self,
-        rows: Keyed,
+        rows: KeyedRows,
         labels: np.ndarray | int,
         batches: np.ndarray | int,
         roles: np.ndarray | int = USED,
@@ -291,9 +293,9 @@ class Ledger:
         self, other: "Ledger", places: np.ndarray, values: Tensor, files: np.ndarray
     ) -> "Ledger":
         """Returns `other` with these rows appended, under the given values and files."""
-        rows = Keyed(Rows(values, values.ndim == 2), self.keys[places], files)
+        rows = KeyedRows(Rows(values, values.ndim == 2), self.keys[places], files)
         columns = self.labels, self.batches, self.roles, self.ranks
-        return other.added(rows, *(column[places] for column in columns))
+        return other.with_rows(rows, *(column[places] for column in columns))
 
     def without_values(self, places: np.ndarray) -> "Ledger":
         """Returns a ledger that still lists these rows, but no longer stores their values."""
@@ -357,11 +359,11 @@ class Ledger:
     @staticmethod
     def from_parts(blocks: Sequence[Block], marks: Part) -> "Ledger":
         """Returns the ledger of these blocks and of the part that `marks` returned."""
-        roles, tensors = roles_in(marks), marks.tensors
+        roles, tensors = unpack_roles(marks), marks.tensors
         ledger = Ledger(tuple(blocks), roles, np.full(len(roles), -1, np.int32))
-        return ledger.marked(tensors["exemplars"].numpy(), ranks=tensors["ranks"].numpy())
+        return ledger.with_marks(tensors["exemplars"].numpy(), ranks=tensors["ranks"].numpy())
 
 
-def roles_in(marks: Part) -> np.ndarray:
+def unpack_roles(marks: Part) -> np.ndarray:
     """Returns the role of each row, from the part that `Ledger.marks` returned."""
     return np.frombuffer(zlib.decompress(marks.tensors["roles"].numpy().tobytes()), np.uint8)

@@ -25,7 +25,7 @@ _CHEAP_HERDING = 2_000_000
 _CHEAP_REFIT = 1_000_000
 
 
-def quota_of(settings: Settings, n_classes: int) -> int:
+def compute_quota(settings: Settings, n_classes: int) -> int:
     """Returns how many exemplars each class may keep. Raises a ValueError if one would get none.
 
     A memory of 0 is allowed, and gives a quota of 0.
@@ -45,7 +45,7 @@ def rank_by_herding(features: Tensor, labels: np.ndarray, quota: int, ranks: Ran
 
 def trim_exemplars(ledger: Ledger, quota: int) -> Ledger:
     """Returns the ledger with at most `quota` exemplars in each class. The earliest picks stay."""
-    return ledger.marked(np.flatnonzero(ledger.ranks >= quota))
+    return ledger.with_marks(np.flatnonzero(ledger.ranks >= quota))
 
 
 def select_exemplars(
@@ -77,7 +77,7 @@ def select_exemplars(
             to_herd.append(used)
     places = np.sort(np.concatenate(to_herd))
     order = rank_by_herding(ledger.values(places).to(device), ledger.labels[places], quota, ranks)
-    return trim_exemplars(ledger.marked(places, ranks=order), quota)
+    return trim_exemplars(ledger.with_marks(places, ranks=order), quota)
 
 
 def _sample_exemplars(ledger: Ledger, used: np.ndarray, is_new: np.ndarray, quota: int) -> Ledger:
@@ -93,7 +93,7 @@ def _sample_exemplars(ledger: Ledger, used: np.ndarray, is_new: np.ndarray, quot
         slot = ledger.keys[place] % len(order)
         order[slot], order[-1] = place, order[slot]
     ranks = np.arange(len(order))
-    return ledger.marked(np.array(order), ranks=np.where(ranks < quota, ranks, -1))
+    return ledger.with_marks(np.array(order), ranks=np.where(ranks < quota, ranks, -1))
 
 
 def add_to_head(model: Network, catalogue: Catalogue, ledger: Ledger, before: Ledger) -> bool:
@@ -122,7 +122,7 @@ def add_to_head(model: Network, catalogue: Catalogue, ledger: Ledger, before: Le
     return True
 
 
-def refit(model: Network, catalogue: Catalogue, ledger: Ledger, changed: np.ndarray) -> None:
+def refit_head(model: Network, catalogue: Catalogue, ledger: Ledger, changed: np.ndarray) -> None:
     """Refits a prototype head in place: its metric, and the means of the `changed` classes."""
     head, device = model.head, model.encoder.mean.device
     assert isinstance(head, PrototypeHead)
@@ -144,7 +144,7 @@ def ensure_used_rows(ledger: Ledger, classes: np.ndarray) -> Ledger:
     """
     lacking = np.setdiff1d(classes, ledger.labels[ledger.places(classes, USED)])
     places = ledger.places(lacking, HELD_OUT, COPY)
-    return ledger.marked(places, role=USED) if len(places) else ledger
+    return ledger.with_marks(places, role=USED) if len(places) else ledger
 
 
 def find_empty_classes(ledger: Ledger, classes: np.ndarray) -> np.ndarray:
@@ -181,7 +181,7 @@ def remove_rows(
     model.head.keep(torch.from_numpy(is_kept).to(device))
     reference, is_whole = None, settings.has_prototypes(model.head)
     if state.keeps_features:
-        quota = quota_of(settings, len(catalogue.learned))
+        quota = compute_quota(settings, len(catalogue.learned))
         ledger = select_exemplars(ledger, state.ledger, quota, device, ranks)
     else:
         features, ids, keys = state.reference
@@ -193,7 +193,7 @@ def remove_rows(
         if isinstance(model.head, PrototypeHead) and stays.any():
             model.head.refit(reference.features, catalogue.indices(reference.ids))
     if is_whole:
-        refit(model, catalogue, ledger, changed)
-    return State.of(
+        refit_head(model, catalogue, ledger, changed)
+    return State.build(
         settings, model, state.framing, catalogue, ledger.compacted(), reference, is_whole
     )

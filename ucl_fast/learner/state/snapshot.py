@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ucl_fast.learner.novelty.scoring import Scorer
-from ucl_fast.learner.state.history import Past, Timeline
+from ucl_fast.learner.state.history import HistoryEntry, Timeline
 from ucl_fast.learner.state.state import State
 
 _NOTHING = "the learner has learned nothing yet; call learn(images, labels), or observe(images)"
@@ -19,7 +19,7 @@ class Snapshot:
 
     state_or_none: State | None = None
     """This is the state, or None if the learner has not seen any input yet."""
-    history: tuple[Past, ...] = ()
+    history: tuple[HistoryEntry, ...] = ()
     remembered: tuple[str, ...] = ()
     """These are the tokens of the latest discoveries whose batches were pooled or learned."""
     erased: tuple[np.ndarray, ...] = ()
@@ -32,7 +32,7 @@ class Snapshot:
         return vars(self) | {"scorers": {}}
 
     @property
-    def begun(self) -> State:
+    def started_state(self) -> State:
         """Returns the state, which may have no class yet. Raises a ValueError if there is none."""
         if self.state_or_none is None:
             raise ValueError(_NOTHING)
@@ -41,15 +41,15 @@ class Snapshot:
     @property
     def state(self) -> State:
         """Returns the state. Raises a ValueError unless it has at least one class."""
-        if not self.begun.catalogue.learned:
+        if not self.started_state.catalogue.learned:
             raise ValueError(_NOTHING)
-        return self.begun
+        return self.started_state
 
     @property
     def timeline(self) -> Timeline:
         return Timeline([entry.change for entry in self.history], self.n_changes)
 
-    def with_history(self, history: tuple[Past, ...], depth: int) -> "Snapshot":
+    def with_history(self, history: tuple[HistoryEntry, ...], depth: int) -> "Snapshot":
         """Returns the snapshot with the last `depth` of these entries as its history.
 
         The rows that the earlier entries removed are added to `erased`.

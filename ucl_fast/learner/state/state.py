@@ -20,13 +20,13 @@ from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.learner.own_classifier import OwnClassifier
 from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.catalogue import Catalogue
-from ucl_fast.learner.state.classifier_classes import CatalogueAround, Classified
-from ucl_fast.learner.state.ledger import HELD_OUT, USED, Keyed, Ledger, file_array, keys_of
+from ucl_fast.learner.state.classifier_classes import ClassifierCatalogue, ClassifierOutputs
+from ucl_fast.learner.state.ledger import HELD_OUT, USED, KeyedRows, Ledger, file_array, hash_rows
 from ucl_fast.learner.state.memory import ExemplarMemory
 from ucl_fast.models.network import INFERENCE_BATCH, Encoder, Network, Outputs
 from ucl_fast.ops.inputs import row_blocks
-from ucl_fast.store.checksums import digest
-from ucl_fast.store.tensors import pack
+from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.tensors import pack_tensors
 from ucl_fast.training.ranks import ALONE, Ranks
 
 
@@ -72,7 +72,7 @@ class State:
 
     @staticmethod
     @torch.inference_mode(False)
-    def of(
+    def build(
         settings: Settings,
         model: Network,
         framing: Framing | None,
@@ -82,7 +82,7 @@ class State:
         is_whole: bool,
     ) -> "State":
         """Returns a state with its derived fields. With no `reference`, the ledger supplies it."""
-        catalogue = settings.with_own_classes(catalogue)
+        catalogue = settings.add_classifier_classes(catalogue)
         # Earlier formats did not save whether the range was guessed.
         framing = framing and replace(framing, is_range_guessed=settings.value_range is None)
         device, head, classes = model.encoder.mean.device, model.head, list(catalogue.learned)
@@ -135,11 +135,11 @@ class State:
             return self.knowledge.features.shape[1]
         return self.ledger.values(np.empty(0, np.int64)).shape[1]
 
-    def stored(self, values: Tensor) -> Rows:
+    def as_rows(self, values: Tensor) -> Rows:
         """Wraps values from the ledger as `Rows`, which know if they are features or images."""
         return Rows(values, self.keeps_features)
 
-    def ids_of(self, outputs: Outputs) -> Tensor:
+    def predict_ids(self, outputs: Outputs) -> Tensor:
         """Returns each row's predicted class id.
 
         That is the nearest class. With a user's classifier it is the classifier's answer, unless a
@@ -147,7 +147,7 @@ class State:
         """
         winners = outputs.logits.argmax(1)
         nearest = winners.new_tensor(self.catalogue.answers)[winners]
-        if not isinstance(outputs, Classified):
+        if not isinstance(outputs, ClassifierOutputs):
             return nearest
         return torch.where(
             self._is_later(outputs),
@@ -158,17 +158,19 @@ class State:
     def margins(self, outputs: Outputs) -> Tensor:
         """Returns each row's gap between the two best logits of the model that predicts it."""
         margins = _margins(outputs.logits)
-        if not isinstance(outputs, Classified):
+        if not isinstance(outputs, ClassifierOutputs):
             return margins
-        return torch.where(self._is_later(outputs), margins, _margins(outputs.own).to(margins))
+        return torch.where(
+            self._is_later(outputs), margins, _margins(outputs.classifier_logits).to(margins)
+        )
 
     @property
-    def classifier_catalogue(self) -> CatalogueAround:
+    def classifier_catalogue(self) -> ClassifierCatalogue:
         """Returns the catalogue with its narrower type. The learner must have a classifier."""
-        assert isinstance(self.catalogue, CatalogueAround)
+        assert isinstance(self.catalogue, ClassifierCatalogue)
         return self.catalogue
 
-    def _is_later(self, outputs: Classified) -> Tensor:
+    def _is_later(self, outputs: ClassifierOutputs) -> Tensor:
         return self.classifier_catalogue.is_later(outputs, self._least_logit)
 
     @functools.cached_property
@@ -178,13 +180,13 @@ class State:
         if len(rows) == 0:
             return -torch.inf
         blocks = (rows[block] for block in row_blocks(len(rows), len(self.catalogue.learned)))
-        best = torch.cat([self.model.outputs(self.stored(x)).logits.amax(1) for x in blocks])
+        best = torch.cat([self.model.outputs(self.as_rows(x)).logits.amax(1) for x in blocks])
         return float(best.quantile(0.05, interpolation="lower"))
 
     def runners_up(self, outputs: Outputs) -> Tensor:
         """Returns each row's second best class id, or -1 if there is only one class."""
-        winners = self.ids_of(outputs)
-        if isinstance(outputs, Classified):
+        winners = self.predict_ids(outputs)
+        if isinstance(outputs, ClassifierOutputs):
             return self.classifier_catalogue.runners_up(outputs, winners)
         answers = winners.new_tensor(self.catalogue.answers)
         others = outputs.logits.masked_fill(answers == winners[:, None], -torch.inf)
@@ -201,7 +203,7 @@ class State:
         encoder = self.model.encoder
         if rows.are_features or not self.keeps_features:
             return encoder.features_of(rows, ranks)
-        places = self.ledger.find(keys_of(rows.values))
+        places = self.ledger.find(hash_rows(rows.values))
         if (places < 0).all():
             return encoder.features_of(rows, ranks)
         # Each unseen row gets a held row as a placeholder, which is overwritten below.
@@ -214,7 +216,7 @@ class State:
         """Returns a checksum of the head and the class ids, by which a stale discovery is seen."""
         ids = torch.tensor([*self.catalogue.learned, self.catalogue.next_id])
         weight = self.model.head.weight if self.catalogue.learned else torch.empty(0)
-        return digest(pack({"weight": weight, "ids": ids}))
+        return hash_bytes(pack_tensors({"weight": weight, "ids": ids}))
 
 
 def _margins(logits: Tensor) -> Tensor:
@@ -244,14 +246,14 @@ def read_rows(
 
 def read_keyed(
     source: Source, state: State, progress: Progress | None = None, ranks: Ranks = ALONE
-) -> Keyed:
+) -> KeyedRows:
     """Returns the whole source on the CPU, in the form that the ledger stores, with row ids."""
     parts, keys = [], []
     for rows in read_rows(source, state.framing, None, progress, ranks):
         if not state.is_blank:
             state.check_width(rows)
-        keys.append(keys_of(rows.values))
+        keys.append(hash_rows(rows.values))
         values = state.features_of(rows, ranks) if state.keeps_features else rows.values
         parts.append(values.cpu())
     files = file_array(source.paths(), len(source))
-    return Keyed(state.stored(torch.cat(parts)), np.concatenate(keys), files)
+    return KeyedRows(state.as_rows(torch.cat(parts)), np.concatenate(keys), files)

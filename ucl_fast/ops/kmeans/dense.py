@@ -15,7 +15,7 @@ from ucl_fast.ops.inputs import (
     as_rows,
     check_finite,
     like,
-    not_finite,
+    not_finite_error,
     result_dtype,
     unit_rows,
 )
@@ -220,7 +220,7 @@ def _fit_native(job: _Job, shape: torch.Size) -> tuple[tuple[Tensor, ...], int]:
         torch.get_num_threads(),
     )
     if bad_row >= 0:
-        raise not_finite("points", bad_row, shape)
+        raise not_finite_error("points", bad_row, shape)
     return (labels, centroids, inertia, n_iter), n_filled
 
 

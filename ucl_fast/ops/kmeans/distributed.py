@@ -12,7 +12,12 @@ from torch import Tensor
 from ucl_fast.ops.backends import choose_backend
 from ucl_fast.ops.inputs import Array, as_rows, check_finite, like, result_dtype, unit_rows
 from ucl_fast.ops.kmeans.arguments import KMeansResult, as_weights, check_options, first_centroids
-from ucl_fast.ops.kmeans.distributed_steps import Shard, check_group, lloyd_shards, seed_shards
+from ucl_fast.ops.kmeans.distributed_steps import (
+    Shard,
+    check_process_group,
+    lloyd_shards,
+    seed_shards,
+)
 from ucl_fast.ops.kmeans.seeding import seeding_draws
 
 
@@ -30,7 +35,7 @@ def fit_shards(
     group: Any,
 ) -> tuple[KMeansResult, int]:
     """Clusters the shards of all ranks in `group`. It takes and returns what `fit_kmeans` does."""
-    check_group(group, "process_group")
+    check_process_group(group, "process_group")
     problem: Exception | None = None
     try:
         x = as_rows(points, "points")

@@ -14,7 +14,7 @@ from ucl_fast.ops.assign import assign
 from ucl_fast.ops.inputs import result_dtype, row_blocks
 
 
-def check_group(group: Any, name: str) -> None:
+def check_process_group(group: Any, name: str) -> None:
     """Raises TypeError unless `group` is a process group or None."""
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"{name} is {group!r}; expected a torch.distributed process group")

@@ -42,7 +42,7 @@ def fit_sparse_kmeans(
         dtype = torch.float64 if x.dtype is np.float64 else torch.float32
         init_centroids = given_centroids(init, (1, k, d), dtype, n_init)[0].numpy(force=True)
         init_centroids = unit_centroids(init_centroids) if spherical else init_centroids
-        starts = iter([x.narrowed(init_centroids, "init")])
+        starts = iter([x.narrow_centroids(init_centroids, "init")])
     elif init == "k-means++":
         draws = seeding_draws(rng, n_init, k, seeding_effort)
         starts = (x.as_centroids(_kmeans_plusplus(x, weights, run)) for run in draws)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from ucl_fast.ops.inputs import not_finite, row_blocks
+from ucl_fast.ops.inputs import not_finite_error, row_blocks
 
 _RELATIVE_ERROR = 1e-5  # This is the most relative error that a distance from the product may have.
 _RUN = 64  # This many squares are summed one by one; the runs are then summed pairwise.
@@ -80,7 +80,7 @@ class SparseRows:
         """Applies `work` to each item on the thread pool, and returns the results in order."""
         return list(self._pool.map(work, items) if self._threads > 1 else map(work, items))
 
-    def narrowed(self, centroids: np.ndarray, name: str) -> Centroids:
+    def narrow_centroids(self, centroids: np.ndarray, name: str) -> Centroids:
         """Converts dense centroids (k, d) to this matrix's columns. Errors call them `name`."""
         table = np.empty((self.width, len(centroids)))
         for rows in row_blocks(*centroids.shape):
@@ -236,5 +236,5 @@ def _check_values(x: sparse.csr_array, name: str, limit: float) -> None:
     at = np.flatnonzero(~(np.abs(x.data.astype(np.float64)) <= limit))[0]
     row = int(np.searchsorted(x.indptr, at, side="right")) - 1
     if not np.isfinite(x.data[at]):
-        raise not_finite(name, row, torch.Size(x.shape))
+        raise not_finite_error(name, row, torch.Size(x.shape))
     raise ValueError(f"{name} has {x.data[at]:g} in row {row}; expected sizes up to {limit:g}")

@@ -12,7 +12,7 @@ from ucl_fast.ops.operators import is_transformed
 _WIDTHS = (16, 32, 64)
 
 
-def native_serves(x: Tensor, *parameters: Tensor) -> bool:
+def native_supports(x: Tensor, *parameters: Tensor) -> bool:
     """Returns whether the C++ layers can take `x`: plain CPU float32, of 16, 32 or 64 channels."""
     return (
         not is_transformed(x)

@@ -11,7 +11,7 @@ from ucl_fast.ops.layers.activations import (
     channels_last,
     contiguous_capsule,
     has_hooks,
-    native_serves,
+    native_supports,
 )
 from ucl_fast.ops.operators import is_transformed
 
@@ -59,7 +59,7 @@ def _choose_fused_backend(x: Tensor, norm: nn.BatchNorm2d, shortcut: Tensor | No
     ):
         return None
     if x.dtype != torch.bfloat16:
-        return "native" if norm.training and native_serves(x, norm.weight) else None
+        return "native" if norm.training and native_supports(x, norm.weight) else None
     # The kernel has no backward pass for evaluation mode, which ODIN would ask for.
     fits = norm.training or not torch.is_grad_enabled()
     return "triton" if fits and backends.choose_backend(None, x.device) == "triton" else None

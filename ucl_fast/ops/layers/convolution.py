@@ -12,7 +12,7 @@ from ucl_fast.ops.layers.activations import (
     activation_capsule,
     channels_last,
     contiguous_capsule,
-    native_serves,
+    native_supports,
 )
 from ucl_fast.ops.operators import is_transformed
 
@@ -32,7 +32,7 @@ class Conv3x3(nn.Conv2d):
     @torch.jit.unused
     def _convolve_unscripted(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if (
-            native_serves(x, weight)
+            native_supports(x, weight)
             and weight.shape == (x.shape[1], x.shape[1], 3, 3)
             and self.stride == self.padding == self.dilation == (1, 1)
             and self.padding_mode == "zeros"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ucl_fast.data.label_text import folded, is_placeholder
+from ucl_fast.data.label_text import fold_text, is_placeholder
 from ucl_fast.learner.labels.spelling import Label, Spelling
 from ucl_fast.workspace.exchange.edits import Edits
 from ucl_fast.workspace.exchange.manifest import Manifest
@@ -162,7 +162,7 @@ class _Resolver:
         # No spreadsheet has touched the text, so one such as 2024 is a name.
         parsed = self._spelling.read_edit(text if text.startswith("name:") else f"name:{text}")
         is_blank = is_placeholder(text) and not self._manifest.has_folders
-        if isinstance(parsed, str) and (is_blank or _PROPOSAL.fullmatch(folded(text))):
+        if isinstance(parsed, str) and (is_blank or _PROPOSAL.fullmatch(fold_text(text))):
             raise ValueError(
                 f"{text!r} is no class or proposal that was shared; write name:{text} if it is a "
                 "new class"

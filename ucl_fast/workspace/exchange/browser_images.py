@@ -28,8 +28,8 @@ def choose_browser_format(path: Path) -> BrowserFormat:
     """Chooses how to share a file. One that cannot be opened, such as a drawing, stays as it is."""
     try:
         with decoding.open_image(path) as image:
-            kind, is_deep = image.format or "", decoding.is_deep(image)
-    except decoding.FAILURES:
+            kind, is_deep = image.format or "", decoding.is_deep_grey(image)
+    except decoding.READ_ERRORS:
         return BrowserFormat(path.suffix)
     if kind in _BROWSER_SUFFIXES and not is_deep:
         suffixes = _BROWSER_SUFFIXES[kind]
@@ -42,8 +42,8 @@ def convert_for_browser(path: Path, out: Path, options: decoding.Decoding) -> No
     """Writes an image at its full size, upright and on the grey scale that a learner sees it on."""
     try:
         with decoding.open_image(path) as image:
-            plain = decoding.plain_image(image, replace(options, is_strict=False))[0]
-    except decoding.FAILURES as error:
+            plain = decoding.decode_image(image, replace(options, is_strict=False))[0]
+    except decoding.READ_ERRORS as error:
         why = decoding.why_unreadable(error, path.name)
         raise ValueError(f"{path} cannot be converted for a browser: {why}") from None
     plain.save(out, quality=92, icc_profile=None, exif=b"")

@@ -4,14 +4,14 @@ import warnings
 
 import numpy as np
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import is_current
-from ucl_fast.learner.state.ledger import JUNK, keys_of
+from ucl_fast.learner.novelty.discovery import is_current
+from ucl_fast.learner.state.ledger import JUNK, hash_rows
 from ucl_fast.learner.state.state import read_rows
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
 from ucl_fast.workspace.exchange.annotations import Annotations
@@ -23,7 +23,7 @@ def check_not_of_last_discovery(
     """Refuses annotations of the last discovery while `accept` can still take them."""
     if (token := annotations.manifest.token) and files.exists():
         found = files.load()
-        if token == found.token and is_current(found, snapshot_of(learner).begun):
+        if token == found.token and is_current(found, snapshot_of(learner).started_state):
             raise ValueError(f"{annotations.origin} shows the last discovery; use accept --from")
 
 
@@ -39,7 +39,7 @@ def apply_annotations(
     if manifest.has_folders and (missing := [entry.file for entry in edits.find_missing()]):
         warnings.warn(
             f"{len(missing)} images were deleted from {annotations.origin}, which corrects nothing "
-            f"({some(missing, 3)}); move junk into _junk",
+            f"({shorten_list(missing, 3)}); move junk into _junk",
             stacklevel=3,
         )
     corrected: dict[str, Label] = {}
@@ -62,8 +62,8 @@ def apply_annotations(
 
 def _find_learned_rows(learner: Learner, files: list[str]) -> list[int]:
     """Returns the row ids of those images that are in a class. They are matched by content."""
-    state = snapshot_of(learner).begun
+    state = snapshot_of(learner).started_state
     parts = read_rows(ItemsSource(files), state.framing, None) if files else ()
-    keys = [key for rows in parts for key in keys_of(rows.values).tolist()]
+    keys = [key for rows in parts for key in hash_rows(rows.values).tolist()]
     labels = state.ledger.labels_of(np.array(keys, np.int64))
     return [key for key, label in zip(keys, labels, strict=True) if label >= 0]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.workspace.entries import Entry
 
@@ -77,7 +77,7 @@ class Edits:
         if gone and missing is None:
             raise ValueError(
                 f"{self.origin} lacks {len(gone)} of the proposed classes' images "
-                f"({some([entry.file for entry in gone], 3)}); {self.remedy}, or accept with "
+                f"({shorten_list([entry.file for entry in gone], 3)}); {self.remedy}, or accept with "
                 "--missing leave-out to learn the classes without them, or --missing keep to "
                 "learn them as proposed"
             )

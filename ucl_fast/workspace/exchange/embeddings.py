@@ -10,11 +10,11 @@ import numpy as np
 from ucl_fast.data.base import Source
 from ucl_fast.data.items import FolderSource
 from ucl_fast.data.progress import Progress
-from ucl_fast.data.shared_folders import shared_labels
+from ucl_fast.data.shared_folders import read_shared_labels
 from ucl_fast.learner.access import catalogue_of
 from ucl_fast.learner.labels.reading import read_labels, spelling_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store.safe_files import write_atomically
 
 
 def write_embeddings(
@@ -28,7 +28,7 @@ def write_embeddings(
     arrays |= {"files": source.files, "x": learner.embed(source, progress=progress)}
     content = io.BytesIO()
     np.savez(content, **{name: value for name, value in arrays.items() if value is not None})
-    write_whole(path, content.getvalue(), unlocked=True)
+    write_atomically(path, content.getvalue(), unlocked=True)
     return np.asarray(arrays["x"])
 
 
@@ -38,7 +38,7 @@ def _choose_labels(source: Source, learner: Learner) -> np.ndarray | None:
     if is_flat or not source.has_labels:
         return None
     try:
-        if isinstance(source, FolderSource) and (shared := shared_labels(source.folder)):
+        if isinstance(source, FolderSource) and (shared := read_shared_labels(source.folder)):
             return np.array(shared)
         if source.label_origin != "csv":
             return source.labels()

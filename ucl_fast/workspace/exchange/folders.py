@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ucl_fast.data.folders import ImageFolder
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.workspace.exchange.annotations import Annotation, Annotations
 from ucl_fast.workspace.exchange.manifest import Manifest
 
@@ -14,10 +14,10 @@ def read_folders(manifest: Manifest) -> Annotations:
     An image is recognised by its content or else by its name, so it may have been renamed or
     retouched, but not both.
     """
-    root, by_name = manifest.root, {folded(name): n for n, name in enumerate(manifest.files)}
+    root, by_name = manifest.root, {fold_text(name): n for n, name in enumerate(manifest.files)}
 
     def find_index(file: str) -> int | None:
-        same_name = by_name.get(folded(Path(file).name))
+        same_name = by_name.get(fold_text(Path(file).name))
         same_content = manifest.match_content(root / file)
         return same_name if same_name in same_content or not same_content else same_content[0]
 

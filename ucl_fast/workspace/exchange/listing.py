@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import is_current
+from ucl_fast.learner.novelty.discovery import is_current
 from ucl_fast.learner.novelty.scoring import Explained
 from ucl_fast.learner.state.ledger import JUNK
 from ucl_fast.workspace.discovery_files import DiscoveryFiles
@@ -39,22 +39,22 @@ class UniqueNames:
     """Gives out names that differ on every file system, also on one that ignores case."""
 
     def __init__(self, *taken: str) -> None:
-        self._counts = dict.fromkeys(map(folded, taken), 1)
+        self._counts = dict.fromkeys(map(fold_text, taken), 1)
 
     def take(self, wanted: str) -> str:
         """Reserves and returns `wanted`, with ~2, ~3 and so on appended if it is taken."""
-        name, key = wanted, folded(wanted)
-        while folded(name) in self._counts:
+        name, key = wanted, fold_text(wanted)
+        while fold_text(name) in self._counts:
             self._counts[key] += 1
             name = f"{wanted}~{self._counts[key]}"
-        self._counts[folded(name)] = 1
+        self._counts[fold_text(name)] = 1
         return name
 
 
 def list_last_discovery(files: DiscoveryFiles, learner: Learner) -> Listing:
     """Lists the last discovery's images, unless the learner has changed since it was made."""
     found = files.load()
-    if not is_current(found, snapshot_of(learner).begun):
+    if not is_current(found, snapshot_of(learner).started_state):
         raise ValueError("the learner has changed since the last discovery; discover again")
     return Listing(
         entries=list_discovery_entries(found, files.folder),

@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.data.shared_folders import MANIFEST
-from ucl_fast.store.checksums import digest
-from ucl_fast.store.documents import read_json, trusting
+from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.documents import FORMATS, read_json, report_as_damaged
 from ucl_fast.workspace.entries import Entry
 from ucl_fast.workspace.exchange.listing import Listing
 from ucl_fast.workspace.migrations import upgrade_manifest
-
-_FORMAT = 2
 
 
 def write_manifest(
@@ -32,7 +30,7 @@ def write_manifest(
         checksums: The SHA-256 checksums of their original files.
         titles: The label that each title or folder's name stands for.
     """
-    tool_header = {"format": _FORMAT, "tag": tag, "titles": titles}
+    tool_header = {"format": FORMATS["manifest"], "tag": tag, "titles": titles}
     values = (tool_header if tag else {"format": 1, "folders": titles}) | {
         "discovery": listing.token,
         "proposed": list(listing.proposed),
@@ -59,12 +57,12 @@ class Manifest:
     """
 
     def __init__(self, root: Path) -> None:
-        values = read_json(root / MANIFEST, _FORMAT)
+        values = read_json(root / MANIFEST, FORMATS["manifest"])
         self.root = root
         self.entries: list[Entry] = []
         self.files: list[str] = []
         self._by_content: dict[str, list[int]] = defaultdict(list)
-        with trusting(root / MANIFEST):
+        with report_as_damaged(root / MANIFEST):
             values = upgrade_manifest(values)
             self.has_folders: bool = values["has_folders"]
             self.tag: str = values["tag"]
@@ -74,7 +72,7 @@ class Manifest:
             self._titles: dict[str, int] = values["titles"]
             self._by_folded_title: dict[str, set[int]] = defaultdict(set)
             for title, label in self._titles.items():
-                self._by_folded_title[folded(title)].add(label)
+                self._by_folded_title[fold_text(title)].add(label)
             for index, (name, checksum, file, path, row, label) in enumerate(values["images"]):
                 self.entries.append(
                     Entry(file=file, path=path, row=row, label=label, is_novel=None)
@@ -84,12 +82,12 @@ class Manifest:
 
     def find_label(self, title: str) -> int | None:
         """Returns the label that was shared under this title. Case counts only to break a tie."""
-        alike = self._by_folded_title.get(folded(title), set())
+        alike = self._by_folded_title.get(fold_text(title), set())
         return min(alike) if len(alike) == 1 else self._titles.get(title)
 
     def match_content(self, file: Path) -> list[int]:
         """Returns the indices of the images whose originals had this file's content."""
-        return self._by_content.get(digest(file.read_bytes()), [])
+        return self._by_content.get(hash_bytes(file.read_bytes()), [])
 
     def find_original(self, index: int) -> Path | None:
         """Returns the file that was shared, if it is still there and the same."""

@@ -6,13 +6,13 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.images.decoding import Decoding
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.state.ledger import JUNK
-from ucl_fast.store.checksums import digest
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.workspace.exchange import fiftyone, label_studio
 from ucl_fast.workspace.exchange.browser_images import (
     BrowserFormat,
@@ -54,11 +54,13 @@ def write_shared_folder(
 
     An image that a tool's browser cannot show is converted the way that `learner` decodes it.
     """
-    entries, decoding = listing.entries, snapshot_of(learner).begun.framing or Decoding()
+    entries, decoding = listing.entries, snapshot_of(learner).started_state.framing or Decoding()
     if lacking := [e.file for e in entries if not (e.path and Path(e.path).is_file())]:
-        raise FileNotFoundError(f"{len(lacking)} of the images have no file: {some(lacking)}")
+        raise FileNotFoundError(
+            f"{len(lacking)} of the images have no file: {shorten_list(lacking)}"
+        )
     paths = [Path(entry.path or "") for entry in entries]
-    checksums = [digest(path.read_bytes()) for path in paths]
+    checksums = [hash_bytes(path.read_bytes()) for path in paths]
     tag = _make_tag(listing, format, checksums) if format in _TOOLS else None
     targets = [choose_browser_format(path) if tag else BrowserFormat(path.suffix) for path in paths]
     files = _name_copies(paths, targets, tag)
@@ -111,7 +113,7 @@ def _make_tag(listing: Listing, format: str, checksums: list[str]) -> str:
     """Returns the same tag for the same listing, so that a lost folder can be shared again."""
     images = [(entry.path, entry.label) for entry in listing.entries]
     values = [format, listing.token, [*listing.make_titles().items()], images, checksums]
-    return f"ucl{digest(json.dumps(values).encode())[:8]}"
+    return f"ucl{hash_bytes(json.dumps(values).encode())[:8]}"
 
 
 def _sanitise_name(name: str) -> str:

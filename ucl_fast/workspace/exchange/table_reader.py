@@ -8,13 +8,13 @@ from decimal import Decimal, InvalidOperation
 from functools import cached_property
 from pathlib import Path
 
-from ucl_fast.data.base import some
-from ucl_fast.data.fields import plain_name
-from ucl_fast.data.label_text import folded
+from ucl_fast.data.base import shorten_list
+from ucl_fast.data.fields import normalise_name
+from ucl_fast.data.label_text import fold_text
 from ucl_fast.data.tables.csv_files import read_csv
-from ucl_fast.data.tables.number_text import plain_signs
+from ucl_fast.data.tables.number_text import normalise_signs
 from ucl_fast.learner.labels.spelling import Label, Spelling, class_name
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.state.ledger import JUNK
 from ucl_fast.workspace.entries import Entry, list_discovery_entries
 from ucl_fast.workspace.exchange.edits import Edits
@@ -70,7 +70,7 @@ def read_table(
 
 
 def _is_header(cells: Iterable[str]) -> bool:
-    names = {*map(plain_name, cells)}
+    names = {*map(normalise_name, cells)}
     return "class" in names and bool({"file", KEY} & names)
 
 
@@ -80,12 +80,12 @@ def _read_columns(path: Path) -> dict[str, list[str]]:
     Text in an unknown column is refused, since it may be a correction that would be ignored.
     """
     table = read_csv(path, _is_header).cells
-    columns = {plain_name(name): table[name].tolist() for name in table.columns}
+    columns = {normalise_name(name): table[name].tolist() for name in table.columns}
     if len(columns) < len(table.columns):
         raise ValueError(f"{path} has a column's name twice in its header")
     if not _is_header(columns):
         raise ValueError(
-            f"{path} has the columns {some([*map(repr, table.columns)], 8) or 'none'}; expected "
+            f"{path} has the columns {shorten_list([*map(repr, table.columns)], 8) or 'none'}; expected "
             f"a first line that names 'class', and 'file' or '{KEY}'"
         )
     if all(map(str.isdecimal, columns.get("unnamed_0", "x"))):  # the index that pandas adds
@@ -98,7 +98,7 @@ def _read_columns(path: Path) -> dict[str, list[str]]:
                     "put corrections under 'class', and remarks under 'notes'"
                 )
     if "decision" in columns:
-        columns["decision"] = [*map(folded, columns["decision"])]
+        columns["decision"] = [*map(fold_text, columns["decision"])]
     return {**columns, "line": table.index.tolist()}
 
 
@@ -188,7 +188,10 @@ class _RowReader:
     def read_label(self, cells: Mapping[str, str], entry: Entry) -> Label:
         """Returns the label that the class and decision cells give, which must agree."""
         label = self._parse_class(cells, "class", entry.label)
-        decision, is_changed = folded(cells.get("decision", entry.decision)), label != entry.label
+        decision, is_changed = (
+            fold_text(cells.get("decision", entry.decision)),
+            label != entry.label,
+        )
         if decision == entry.decision or (is_changed and not decision):
             return label
         if decision == "junk" and (not is_changed or label in (-1, JUNK)):
@@ -225,7 +228,7 @@ def _matches_number(cell: str, value: float | None) -> bool:
     """Returns whether the cell shows this number, with any rounding and any separators."""
     if value is None or cell == format_number(value):
         return cell == format_number(value)
-    text = re.sub(r"[\s']", "", plain_signs(cell))
+    text = re.sub(r"[\s']", "", normalise_signs(cell))
     if re.sub("[.,]", "", text) == format_number(value).replace(".", ""):
         return True  # where a point marks thousands, 2.306815 comes back as 2.306.815
     grouping = "." if text.rfind(",") > text.rfind(".") else ","

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from ucl_fast.learner.labels.spelling import Spelling
-from ucl_fast.learner.novelty.discover import Discovery
-from ucl_fast.store.checksums import digest
+from ucl_fast.learner.novelty.discovery import Discovery
+from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.workspace.entries import Entry, list_discovery_entries
 
 COLUMNS = ("file", "class", "novelty", "decision", "p_value", "runner_up")
@@ -35,7 +35,7 @@ def tabulate_discovery(
 
 def make_key_prefix(found: Discovery) -> str:
     """Returns the start of this discovery's keys. Its "k" keeps them from being read as numbers."""
-    return f"k{digest(found.token.encode())[:6]}-"
+    return f"k{hash_bytes(found.token.encode())[:6]}-"
 
 
 def format_number(value: float | None) -> str:

@@ -7,22 +7,22 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from ucl_fast.data.base import Source, some
+from ucl_fast.data.base import Source, shorten_list
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.data.items import ItemsSource
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, rows_of
-from ucl_fast.workspace.reports.contact_sheets import (
+from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows
+from ucl_fast.workspace.reports.pages import ContactSheet, Section, write_page
+from ucl_fast.workspace.reports.pictures import TILE_SIDE, to_jpeg_uri
+from ucl_fast.workspace.reports.summaries import (
     NEAREST,
     describe_proposals,
     describe_watch_list,
     is_unscored,
-    proposal_table,
-    summary,
+    summarise_discovery,
+    tabulate_proposals,
 )
-from ucl_fast.workspace.reports.pages import ContactSheet, Section, write_page
-from ucl_fast.workspace.reports.pictures import TILE_SIDE, to_jpeg_uri
 
 _SAMPLES = 24
 _SAMPLES_IF_WATCHED = 12
@@ -47,9 +47,9 @@ def write_discovery_page(
     advice = "These are samples. To see and correct every image, run this in the page's folder:"
     overview = Section(
         "Overview",
-        f"{summary(found)} {advice}",
+        f"{summarise_discovery(found)} {advice}",
         command="ucl-fast review .",
-        rows=proposal_table(found, names) if found.new_classes else (),
+        rows=tabulate_proposals(found, names) if found.new_classes else (),
     )
     sections = [overview]
     for label, cells in zip(found.new_classes, describe_proposals(found, names), strict=True):
@@ -91,7 +91,7 @@ class _Sampler:
     """Makes contact sheets from samples of a discovery's rows."""
 
     def __init__(self, found: Discovery, source: Source | None, learner: Learner) -> None:
-        self._found, self._source, self._state = found, source, snapshot_of(learner).begun
+        self._found, self._source, self._state = found, source, snapshot_of(learner).started_state
         self._batch_index = {row: index for index, row in enumerate(found.rows.tolist())}
 
     def make_sheets(self, caption: str, rows: Sequence[int], limit: int) -> list[ContactSheet]:
@@ -110,8 +110,8 @@ class _Sampler:
         sample = [rows[i] for i in np.linspace(0, len(rows) - 1, count).astype(int)]
         if (framing := self._state.framing) is None:
             listed = [self._name_row(row) for row in sample if row in self._batch_index]
-            return f"{caption}: {some(listed, limit) or f'{len(rows)} rows'}", []
-        tile = framing.tile(TILE_SIDE)
+            return f"{caption}: {shorten_list(listed, limit) or f'{len(rows)} rows'}", []
+        tile = framing.for_previews(TILE_SIDE)
         images = {row: self._read_image(row, tile) for row in sample}
         readable = {row: image for row, image in images.items() if image is not None}
         if n_lacking := len(images) - len(readable):
@@ -132,4 +132,4 @@ class _Sampler:
                 return ItemsSource([self._found.paths[row]]).read(slice(1), tile)
         if self._state.keeps_features:
             return None
-        return tile(rows_of(self._found, self._state, [row]).values.cpu())
+        return tile(fetch_rows(self._found, self._state, [row]).values.cpu())

@@ -9,13 +9,13 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ucl_fast.data.base import Source, some
+from ucl_fast.data.base import Source, shorten_list
 from ucl_fast.data.images.resize import Framing
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.evaluation import ClassResult, Confusion, Evaluation
 from ucl_fast.learner.labels.spelling import class_name
 from ucl_fast.learner.learner import Learner
-from ucl_fast.workspace.reports.pages import ContactSheet, Picture, Section, data_uri, write_page
+from ucl_fast.workspace.reports.pages import ContactSheet, Picture, Section, to_data_uri, write_page
 from ucl_fast.workspace.reports.pictures import TILE_SIDE, to_jpeg_uri
 
 _MAX_CONFUSIONS = 10
@@ -28,7 +28,7 @@ def _format_percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
 
 
-def summary(evaluation: Evaluation) -> list[str]:
+def summarise_evaluation(evaluation: Evaluation) -> list[str]:
     """Returns the overall figures and then the evaluation's notes, as sentences."""
     lines = []
     if evaluation.n_known:
@@ -49,7 +49,9 @@ def _sort_worst_first(evaluation: Evaluation) -> list[ClassResult]:
     return sorted(evaluation.classes.values(), key=lambda c: (c.accuracy, -(c.false_alarms or 0)))
 
 
-def tables(evaluation: Evaluation, names: Mapping[int, str]) -> dict[str, list[list[str]]]:
+def tabulate_evaluation(
+    evaluation: Evaluation, names: Mapping[int, str]
+) -> dict[str, list[list[str]]]:
     """Returns tables with headers, by title. Empty tables and columns are left out."""
     known = [["Class", "Images", "Accuracy", "False alarms"]] + [
         [
@@ -91,8 +93,8 @@ def write_evaluation(path: Path, evaluation: Evaluation, learner: Learner, sourc
     if len(source) != (n_images := evaluation.n_known + evaluation.n_unknown):
         raise ValueError(f"source has {len(source)} images; the evaluation is of {n_images}")
     names, framing = learner.names, snapshot_of(learner).state.framing
-    rows = tables(evaluation, names)
-    sections = [Section("Overview", " ".join(summary(evaluation)))]
+    rows = tabulate_evaluation(evaluation, names)
+    sections = [Section("Overview", " ".join(summarise_evaluation(evaluation)))]
     if evaluation.classes:
         note = "The least accurate first. A false alarm is a known image flagged as novel."
         if len(evaluation.classes) > _MAX_PLOTTED_CLASSES:
@@ -119,7 +121,7 @@ def _show_confusion(
     true, predicted = class_name(names, confusion.label), class_name(names, confusion.predicted)
     caption, shown = f"{true} taken for {predicted}", confusion.rows[:_MAX_PICTURES]
     if framing is None:
-        return f"{caption}: rows {some([*map(str, confusion.rows)], _MAX_PICTURES)}", []
+        return f"{caption}: rows {shorten_list([*map(str, confusion.rows)], _MAX_PICTURES)}", []
     if len(shown) < confusion.n_images:
         caption += f": the {len(shown)} surest of {confusion.n_images:,}"
     return caption, [_read_picture(source, row, framing) for row in shown]
@@ -152,9 +154,9 @@ def _plot_classes(evaluation: Evaluation, names: Mapping[int, str]) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-    return data_uri("svg+xml", svg.getvalue())
+    return to_data_uri("svg+xml", svg.getvalue())
 
 
 def _read_picture(source: Source, row: int, framing: Framing) -> Picture:
-    image = source.read(slice(row, row + 1), framing.tile(TILE_SIDE))
+    image = source.read(slice(row, row + 1), framing.for_previews(TILE_SIDE))
     return source.files[row] if source.files else f"row {row}", to_jpeg_uri(image)

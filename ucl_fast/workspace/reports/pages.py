@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store.safe_files import write_atomically
 
 Picture = tuple[str, str]
 """A picture is its caption or name, and its data URI."""
@@ -31,7 +31,7 @@ class Section:
     """This warning is highlighted under the note."""
 
 
-def data_uri(kind: str, content: bytes) -> str:
+def to_data_uri(kind: str, content: bytes) -> str:
     """Returns an image as a URI to embed in a page. `kind` is its MIME subtype, like "png"."""
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
@@ -44,4 +44,4 @@ def write_page(
     page = environment.get_template("page.html").render(
         title=title, sections=sections, settings=settings
     )
-    write_whole(path, page.encode(errors="backslashreplace"))
+    write_atomically(path, page.encode(errors="backslashreplace"))

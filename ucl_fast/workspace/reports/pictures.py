@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 
 from ucl_fast.data.images.pixels import to_float
-from ucl_fast.workspace.reports.pages import data_uri
+from ucl_fast.workspace.reports.pages import to_data_uri
 
 TILE_SIDE = 128
 
@@ -23,4 +23,4 @@ def to_jpeg_uri(batch: Tensor) -> str:
     """Returns a batch's first image as the data URI of a JPEG."""
     jpeg = io.BytesIO()
     to_rgb_image(batch).save(jpeg, "JPEG", quality=85)
-    return data_uri("jpeg", jpeg.getvalue())
+    return to_data_uri("jpeg", jpeg.getvalue())

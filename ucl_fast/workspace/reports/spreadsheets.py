@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ucl_fast.store.safe_files import write_whole
+from ucl_fast.store.safe_files import write_atomically
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[str]]) -> None:
     """Writes UTF-8 with a byte-order mark, which spreadsheets need to detect the encoding."""
     text = io.StringIO()
     csv.writer(text).writerows(map(_escape_formula, row) for row in rows)
-    write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"), unlocked=True)
+    write_atomically(path, text.getvalue().encode("utf-8-sig", "backslashreplace"), unlocked=True)
 
 
 def _escape_formula(cell: str) -> str:

@@ -8,15 +8,15 @@ import numpy as np
 from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.labels.spelling import class_name
 from ucl_fast.learner.learner import Learner
-from ucl_fast.learner.novelty.discover import Discovery, Group
+from ucl_fast.learner.novelty.discovery import Discovery, Group
 from ucl_fast.workspace.entries import round_confidences
 
 NEAREST = "Nearest known class"
 
 
-def class_table(learner: Learner) -> list[list[str]]:
+def tabulate_classes(learner: Learner) -> list[list[str]]:
     """Returns a header, and a row for each of the learner's classes."""
-    catalogue = snapshot_of(learner).begun.catalogue
+    catalogue = snapshot_of(learner).started_state.catalogue
     n_exemplars = Counter(learner.memory.labels.tolist())
     merged_into = [*zip(catalogue.learned, catalogue.answers, strict=True)]
     rows = [["Name", "Id", "Origin", "Exemplars"]]
@@ -30,12 +30,12 @@ def class_table(learner: Learner) -> list[list[str]]:
     return rows
 
 
-def proposal_table(found: Discovery, names: Mapping[int, str]) -> list[list[str]]:
+def tabulate_proposals(found: Discovery, names: Mapping[int, str]) -> list[list[str]]:
     """Returns a header, and a row for each proposed class."""
     return _to_table(describe_proposals(found, names))
 
 
-def watch_table(found: Discovery, names: Mapping[int, str]) -> list[list[str]]:
+def tabulate_watch_list(found: Discovery, names: Mapping[int, str]) -> list[list[str]]:
     """Returns a header, and a row for each group on the watch list."""
     return _to_table(describe_watch_list(found, names))
 
@@ -56,7 +56,7 @@ def describe_watch_list(found: Discovery, names: Mapping[int, str]) -> list[dict
     return [cells | {"Why it waits": group.reason} for cells, group in described]
 
 
-def summary(found: Discovery) -> str:
+def summarise_discovery(found: Discovery) -> str:
     """Returns a sentence that counts the batch's known, proposed and ungrouped images."""
     n, novel, outliers = len(found.labels), found.is_novel.sum(), (found.labels < 0).sum()
     if is_unscored(found):

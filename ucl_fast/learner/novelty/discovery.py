@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.base import some
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.rows import Rows
 from ucl_fast.learner.edits.relabel import fetch_held_rows
 from ucl_fast.learner.state.ledger import (
-    Index,
-    Keyed,
+    KeyedRows,
+    KeyIndex,
 )
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.prototypes import PrototypeHead
@@ -84,9 +84,9 @@ class Discovery:
     """This hash tells the discovery from others."""
 
     # The learner keeps these fields for `accept` and `regroup`.
-    _batch: Keyed = field(repr=False)
+    _batch: KeyedRows = field(repr=False)
     """These are the batch's features or images."""
-    _pool_rows: Keyed | None = field(default=None, repr=False)
+    _pool_rows: KeyedRows | None = field(default=None, repr=False)
     """These are the pooled, junk and rejected rows that were searched with the batch."""
     _proposed_labels: np.ndarray | None = field(default=None, repr=False)
     """These are the labels as they were proposed, before any edit."""
@@ -108,7 +108,7 @@ class Discovery:
         return {label: group.confidence for label, group in self.groups.items()}
 
 
-def completed(found: Discovery, labels: np.ndarray, earlier: Keyed) -> Discovery:
+def finish_discovery(found: Discovery, labels: np.ndarray, earlier: KeyedRows) -> Discovery:
     """Returns the discovery with its proposed labels and earlier rows, and its paths and token."""
     paths = {
         key: file
@@ -125,7 +125,12 @@ def _compute_token(found: Discovery) -> str:
     """Returns a hash of all that `accept` relies on, except the fields that users may edit."""
     lists = [found.new_classes, [*found.members], [*found.groups], *found.members.values()]
     lists += [group.rows for group in (*found.groups.values(), *found.watch)]
-    arrays = [found.rows, found._proposed_labels, as_tensor(found.is_novel, "is_novel").cpu(), *lists]
+    arrays = [
+        found.rows,
+        found._proposed_labels,
+        as_tensor(found.is_novel, "is_novel").cpu(),
+        *lists,
+    ]
     digest = hashlib.sha256(found._fingerprint.encode())
     for values in arrays:
         digest.update(np.asarray(values, np.int64).tobytes() + b";")
@@ -158,43 +163,43 @@ def check_discovery(found: Discovery, state: State) -> None:
         )
 
 
-def batch_rows(found: Discovery) -> Keyed:
+def batch_rows(found: Discovery) -> KeyedRows:
     """Returns the batch's rows, except those that the user has removed since."""
     return found._batch[~np.isin(found._batch.keys, found._erased)]
 
 
-def gone_rows(found: Discovery, state: State) -> np.ndarray:
+def find_erased_rows(found: Discovery, state: State) -> np.ndarray:
     """Returns the ids of the rows that were removed since the discovery, and not added again."""
     erased = np.array(found._erased, np.int64)
     return erased[state.ledger.find(erased) < 0]
 
 
-def fetch_keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> Keyed:
+def fetch_keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> KeyedRows:
     """Returns the rows with these ids, in order, from the discovery or else from the ledger."""
     parts, positions, remaining = [], [], np.arange(len(keys))
     for held in (found._batch, found._pool_rows):
         assert held is not None
         index = np.where(
-            np.isin(keys[remaining], found._erased), -1, Index(held.keys)(keys[remaining])
+            np.isin(keys[remaining], found._erased), -1, KeyIndex(held.keys)(keys[remaining])
         )
         parts.append(held[index[index >= 0]])
         positions.append(remaining[index >= 0])
         remaining = remaining[index < 0]
     if missing := keys[remaining][state.ledger.find(keys[remaining]) < 0].tolist():
         raise ValueError(
-            f"neither the discovery nor the learner holds the rows {some([*map(str, missing)])}; "
+            f"neither the discovery nor the learner holds the rows {shorten_list([*map(str, missing)])}; "
             "if an earlier version made the discovery, discover again"
         )
     if len(remaining):
         parts.append(fetch_held_rows(state, keys[remaining]))
     order = np.concatenate([*positions, remaining])
-    rows = Keyed.join(parts)
+    rows = KeyedRows.join(parts)
     return rows if (np.diff(order) > 0).all() else rows[order.argsort()]
 
 
-def rows_of(found: Discovery, state: State, keys: Sequence[int] | np.ndarray) -> Rows:
+def fetch_rows(found: Discovery, state: State, keys: Sequence[int] | np.ndarray) -> Rows:
     """Returns the features or images with these ids, from the discovery or else from the ledger."""
-    return state.stored(fetch_keyed_rows(found, state, np.asarray(keys, np.int64)).rows.values)
+    return state.as_rows(fetch_keyed_rows(found, state, np.asarray(keys, np.int64)).rows.values)
 
 
 class _PlainCosineHead(PrototypeHead):
