@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
 import torch
 from helpers import FIXTURES, blobs, small_backbone, small_learner
+from own_detectors import Shifted, ToCentre
 
 import ucl_fast as uf
 from ucl_fast.experiment.results import PAPER_DETECTORS
@@ -110,3 +112,15 @@ def test_a_folder_that_did_not_score_the_learners_detector_needs_its_detectors_n
     with pytest.raises(FileExistsError, match="another detectors"):
         run(tmp_path, Column(1))
     assert run(tmp_path, Column(1), detectors=PAPER_DETECTORS) == results
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the hash is of 3.11's bytecode")
+def test_a_folder_of_release_0_1_knows_its_own_detector_classes(tmp_path):
+    results = run(tmp_path, detectors=[ToCentre(None), Shifted(None)])
+    results["config"]["own_objects"] = "f4fe643839915503"  # as d6c548a computes it
+    (tmp_path / "results.json").write_text(json.dumps(results := add_checksum(results)))
+    assert run(tmp_path, detectors=[ToCentre(None), Shifted(None)]) == results
+    other = ToCentre(None)
+    other.offsets = [1]
+    with pytest.raises(FileExistsError, match="another own_objects"):
+        run(tmp_path, detectors=[other, Shifted(None)])

@@ -43,7 +43,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     """K-means with scikit-learn's parameters, defaults, attributes and methods.
 
     It also takes tensors, and what it fits on a tensor is a tensor on the same device. A SciPy
-    sparse matrix stays sparse, and runs on SciPy's products.
+    sparse matrix stays sparse, and runs on SciPy's products. There a row that shares no column with
+    any starting centroid is a tie, so its first cluster may differ from a dense fit's.
 
     From the same start it finds scikit-learn's clusters, with two exceptions: near ties are decided
     exactly, and an empty cluster never takes another cluster's only row. The seeding uses other

@@ -1,19 +1,23 @@
 """Upgrades the config of a run that an earlier release started, so that it can be compared.
 
 Only the record of the user's own objects has changed. Release 0.1 identified each of a learner's
-components by a weaker checksum, and at first it recorded no fingerprint of all the objects.
+components by a weaker checksum, and at first it recorded no fingerprint of all the objects. Later
+that fingerprint also covered code that the base class added to a user's detectors.
 """
 
+import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ucl_fast.detectors import Detector
 from ucl_fast.experiment.own_objects import OWN_OBJECTS, OwnObjects, component_key
 from ucl_fast.store.checksums import hash_bytes
+from ucl_fast.store.fingerprints import class_members, fingerprint
 from ucl_fast.store.tensors import pack_tensors
 
 
@@ -36,6 +40,8 @@ def upgrade_config(
             config[key] = current[key]
     if OWN_OBJECTS in current and OWN_OBJECTS not in config:
         config[OWN_OBJECTS] = current[OWN_OBJECTS] if _can_check(objects) else "not recorded"
+    elif config.get(OWN_OBJECTS) == fingerprint(objects.everything, _old_class_members):
+        config[OWN_OBJECTS] = current.get(OWN_OBJECTS)
     return config
 
 
@@ -46,6 +52,34 @@ def _old_checksum(component: Any) -> str:
     text = re.sub(r" at 0x[0-9a-f]+(, file .*?line \d+)?", "", repr(identity))
     weights = pack_tensors(component.state_dict()) if isinstance(component, nn.Module) else b""
     return hash_bytes(text.encode() + weights)[:16]
+
+
+def _old_class_members(kind: type) -> dict[str, Any]:
+    """Returns a class's members as release 0.1 left them. It added to each detector's class."""
+    members = class_members(kind)
+    if Detector not in kind.__mro__:
+        return members
+    for name in members.keys() & {"fit", "fit_logits", "fit_features"}:
+        members[name] = _old_fit_wrapper(members[name])
+    hooks = [name for name in ("score_rows", "fit_rows") if name in members]
+    return members | {f"_{name}": members[name] for name in hooks}
+
+
+def _old_fit_wrapper(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that is never called. Its bytecode is a part of old fingerprints."""
+
+    @functools.wraps(fit)
+    def noted(self: Any, *arguments: Any, **options: Any) -> Any:
+        before = dict(vars(self))
+        result = fit(self, *arguments, **options)
+        if self.requires_fit and not type(self)._fitted:
+            made = (
+                k for k, v in vars(self).items() if isinstance(v, Tensor) and v is not before.get(k)
+            )
+            self._fitted, self._was_fitted = tuple(dict.fromkeys([*self._fitted, *made])), True
+        return result
+
+    return noted
 
 
 def _can_check(objects: OwnObjects) -> bool:

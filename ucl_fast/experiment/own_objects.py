@@ -31,9 +31,13 @@ class OwnObjects:
         listed = detectors.values() if isinstance(detectors, Mapping) else detectors or ()
         return OwnObjects(settings.own_components(), [d for d in listed if not isinstance(d, str)])
 
+    @property
+    def everything(self) -> list[Any]:
+        return [*self.components.values(), *self.detectors]
+
     def config_entries(self) -> dict[str, str]:
         """Returns a fingerprint of each component, so that a refusal can name it, and of all."""
         entries = {component_key(name): fingerprint(c) for name, c in self.components.items()}
-        if everything := [*self.components.values(), *self.detectors]:
-            entries[OWN_OBJECTS] = fingerprint(everything)
+        if self.everything:
+            entries[OWN_OBJECTS] = fingerprint(self.everything)
         return entries

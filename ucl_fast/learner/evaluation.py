@@ -189,8 +189,8 @@ def read_true_classes(
         if number in catalogue.discovered and parse_whole_number(text) == number
     ]
     note = (
-        f"The labels {shorten_list(doubted)} are taken as the ids of discovered classes. The learner "
-        "numbered those itself; if your numbers mean other classes, use names."
+        f"The labels {shorten_list(doubted)} are taken as the ids of discovered classes. The "
+        "learner numbered those itself; if your numbers mean other classes, use names."
     )
     ids = catalogue.answers_of(np.array(known, np.int64)).tolist()
     return texts, labels.index, ids, [note] if doubted else []
@@ -213,7 +213,7 @@ def _write_class_notes(
         if result.nearest_known in unnamed and result.nearest_share > 0.5
     ]:
         notes.append(
-            f"Most images of some labels go to a discovered class with no name ({shorten_list(pairs)}). "
-            "Give the class that name to have it judged as known."
+            f"Most images of some labels go to a discovered class with no name "
+            f"({shorten_list(pairs)}). Give the class that name to have it judged as known."
         )
     return notes

@@ -106,7 +106,8 @@ class Learner:
         holdout: The share of each class, from 0 to 0.5 and up to 50 images, that is kept out of
             training to set the threshold between known and novel.
         image_size: The side that images are scaled and cropped to. The default is a pretrained
-            backbone's own; for others the first image's, or 32 for a folder and ResNet-32.
+            backbone's own; for others the first image's, or 32 for a folder and ResNet-32. It may
+            be at most 4,096.
         value_range: Black and white in grey image files of more than 8 bits. The default is a scale
             that fits the first task; later images that do not fit it are refused.
         memory_per_class: The memory grows to keep this many of each class. The default is 20 images

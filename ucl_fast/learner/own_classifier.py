@@ -1,4 +1,7 @@
-"""This module runs a user's classifier on the original input, not on the backbone's crop."""
+"""Runs a user's classifier on the original input, and not on the backbone's crop.
+
+So each image file is decoded twice, once for the classifier and once for the backbone.
+"""
 
 import itertools
 from collections import Counter
@@ -51,8 +54,8 @@ def check_class_names(given: Any) -> tuple[str, ...] | None:
         raise ValueError("class_names has an empty name, or under two; expected one for each logit")
     if repeated := [repr(str(name)) for name, count in Counter(names).items() if count > 1]:
         raise ValueError(
-            f"class_names has {shorten_list(repeated)} more than once; give each logit its own name, and "
-            "merge those that are one class"
+            f"class_names has {shorten_list(repeated)} more than once; give each logit its own "
+            "name, and merge those that are one class"
         )
     return tuple(map(str, names))
 

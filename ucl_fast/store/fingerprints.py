@@ -8,7 +8,7 @@ changes, ucl_fast/experiment/migrations.py must still recognise the old ones.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -19,6 +19,7 @@ from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.tensors import pack_tensors
 
 _SCALAR = bool | int | float | complex | str | bytes | None
+_ListMembers = Callable[[type], dict[str, Any]]
 _MAX_DEPTH = 12
 # The functions and classes of these packages count by their names, and not by their code.
 _LIBRARIES = ("builtins", "torch", "sklearn", "ucl_fast", "logging")
@@ -36,12 +37,30 @@ def describe(value: Any) -> str | None:
     return repr(value) if dataclasses.is_dataclass(value) else name_of(value)
 
 
-def fingerprint(value: Any) -> str:
-    """Returns 16 hexadecimal digits that tell this object from others, also of the same name."""
+def class_members(kind: type) -> dict[str, Any]:
+    """Returns a class's methods and public attributes, without any wrappers of this package."""
+
+    def is_users(function: Any) -> bool:
+        return not getattr(function, "__globals__", {}).get("__name__", "").startswith("ucl_fast.")
+
+    return {
+        name: inspect.unwrap(member, stop=is_users) if inspect.isfunction(member) else member
+        for name, member in vars(kind).items()
+        if inspect.isfunction(member) or not name.startswith("_")
+    }
+
+
+def fingerprint(value: Any, list_members: _ListMembers = class_members) -> str:
+    """Returns 16 hexadecimal digits that tell this object from others, also of the same name.
+
+    Args:
+        value: Any object.
+        list_members: Returns what counts of a class. Only a migration gives another function.
+    """
     if isinstance(value, nn.Module):
         # Listing the layers, the innermost first, keeps each of them within the depth limit.
         value = [*value.modules()][::-1]
-    return _hash(value, with_pickled_state=False)
+    return _hash(value, list_members=list_members)
 
 
 def fingerprint_attributes(value: Any) -> str:
@@ -59,7 +78,9 @@ def fingerprint_attributes(value: Any) -> str:
     return _hash([sorted(vars(value).items()), _slots(value), in_class], with_pickled_state=True)
 
 
-def _hash(root: Any, *, with_pickled_state: bool) -> str:
+def _hash(
+    root: Any, *, with_pickled_state: bool = False, list_members: _ListMembers = class_members
+) -> str:
     """Walks an object and all that it refers to, and hashes a line of text for each."""
     visited: dict[int, Any] = {}  # Holding the objects keeps their ids from being used again.
 
@@ -71,19 +92,19 @@ def _hash(root: Any, *, with_pickled_state: bool) -> str:
         elif isinstance(value, np.ndarray) and value.dtype != object:
             yield f"{value.shape} {hash_bytes(value.tobytes())}"
         elif isinstance(value, set | frozenset):
-            yield from sorted(_hash(item, with_pickled_state=False) for item in value)
+            yield from sorted(_hash(item, list_members=list_members) for item in value)
         else:
             yield getattr(value, "__qualname__", type(value).__qualname__)
             if id(value) not in visited and depth < _MAX_DEPTH:
                 visited[id(value)] = value
-                children = _children(value) + (_pickled_state(value) if with_pickled_state else [])
-                for child in children:
+                state = _pickled_state(value) if with_pickled_state else []
+                for child in _children(value, list_members) + state:
                     yield from walk(child, depth + 1)
 
     return hash_bytes("\n".join(walk(root, 0)).encode(errors="backslashreplace"))[:16]
 
 
-def _children(value: Any) -> list[Any]:
+def _children(value: Any, list_members: _ListMembers) -> list[Any]:
     """Returns the objects that decide how this one behaves."""
     if isinstance(value, Mapping):
         return [child for pair in value.items() for child in pair]
@@ -106,12 +127,7 @@ def _children(value: Any) -> list[Any]:
         }
         return [value.__code__, value.__defaults__, value.__kwdefaults__, used.nonlocals, constants]
     if isinstance(value, type):
-        members = {
-            name: member
-            for name, member in vars(value).items()
-            if inspect.isfunction(member) or not name.startswith("_")
-        }
-        return [members, value.__bases__]
+        return [list_members(value), value.__bases__]
     # A module's hooks are left out, because torch numbers them across the whole process.
     attributes = {k: v for k, v in getattr(value, "__dict__", {}).items() if "hooks" not in k}
     return [type(value), attributes, _slots(value)]

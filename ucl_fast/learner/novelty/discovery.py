@@ -187,8 +187,9 @@ def fetch_keyed_rows(found: Discovery, state: State, keys: np.ndarray) -> KeyedR
         remaining = remaining[index < 0]
     if missing := keys[remaining][state.ledger.find(keys[remaining]) < 0].tolist():
         raise ValueError(
-            f"neither the discovery nor the learner holds the rows {shorten_list([*map(str, missing)])}; "
-            "if an earlier version made the discovery, discover again"
+            f"neither the discovery nor the learner holds the rows "
+            f"{shorten_list([*map(str, missing)])}; if an earlier version made the discovery, "
+            "discover again"
         )
     if len(remaining):
         parts.append(fetch_held_rows(state, keys[remaining]))

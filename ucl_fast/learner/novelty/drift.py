@@ -28,6 +28,7 @@ from ucl_fast.ops.inputs import InputWarning, unit_rows
 
 # The test pairs up to this many of a proposal's images with an exemplar each.
 _PAIRS = 16
+# A mark needs this many exemplars, and as many images in the proposal that are not near-copies.
 _FEWEST_PAIRS = 8
 # If each exemplar must go through the backbone, the pairs are chosen among at most this many.
 _CANDIDATES = 2048

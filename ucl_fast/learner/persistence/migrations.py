@@ -2,6 +2,9 @@
 
 Each function takes what a store held, and returns what today's format would have held. No other
 code for learners looks at a format number. docs/reference/formats.md describes each format.
+
+A learner of format 1 keeps its answers: it resizes images as it always has, reads 16-bit files on a
+scale of 0 to 65,535, and has a memory of fixed size.
 """
 
 import json

@@ -64,7 +64,7 @@ class SavedLearner:
 
     def restore(self, engine: Engine) -> None:
         """Replaces the engine's state, history and method state with the saved ones."""
-        values, parts, folder = self.values, self.stored.parts, self.path.parent
+        values, parts, folder = self.values, self.stored.parts, self.path.parent.resolve()
         paths_start = folder if self.stored.has_relative_paths else None
         with report_as_damaged(self.path):
             blocks = {name: Block(part, paths_start) for name, part in parts.items()}
@@ -81,7 +81,7 @@ class SavedLearner:
             remembered = tuple(values["remembered"])
             snapshot = Snapshot(state, history, remembered, n_changes=values["changes"])
             engine.start_from(snapshot, version.method)
-        engine.folder_records[folder.resolve()] = FolderRecord((values["checksum"],), self.stamps)
+        engine.folder_records[folder] = FolderRecord((values["checksum"],), self.stamps)
 
 
 def _list_parts_with_history(values: Mapping[str, Any]) -> list[str]:
@@ -115,7 +115,7 @@ def save_learner(folder: Path, engine: Engine, overwrite: bool) -> None:
     with lock_folder(folder):
         seen = engine.folder_records.get(folder.resolve())
         replaced = () if overwrite or not store.exists() else (_check_replaceable(store, engine),)
-        blocks = serialise_blocks(versions, folder)
+        blocks = serialise_blocks(versions, folder.resolve())
         history = [
             vars(past.change)
             | {"remembered": past.remembered, "before": past.version.to_json(blocks)}

@@ -19,11 +19,11 @@ class Block:
     """A block is an immutable set of rows, each with its id, label, batch number and file.
 
     Args:
-        folder: The folder that the part was read from. Its paths are relative to that folder.
+        folder: The resolved folder that the part was read from. Its paths are relative to that.
     """
 
     def __init__(self, part: Part, folder: Path | None = None) -> None:
-        self._part, self._folder = part, folder and folder.resolve()
+        self._part, self._folder = part, folder
         self._stored: tuple[object, Part] | None = None
 
     @staticmethod
@@ -68,9 +68,8 @@ class Block:
         """Returns the part to write for this block. The rows that are not `needed` are zeroed.
 
         Args:
-            folder: Paths are written relative to this folder. With None, they are absolute.
+            folder: Paths are written relative to this resolved folder. With None, they are absolute.
         """
-        folder = folder and folder.resolve()
         is_moved = _FILES in self._part.tensors and self._folder != folder
         is_stale = bool(self.column("keys")[~needed].any())
         if not is_moved and not is_stale:

@@ -1,6 +1,7 @@
 """Runs k-means++ and Lloyd's algorithm over the shards of a process group.
 
-Only sums, counts and candidate centres pass between the ranks, never the shards.
+Only sums, counts and candidate centres pass between the ranks, never the shards. An iteration's
+all-reduce carries 8 * (k * (d + 2) + 1) bytes, whatever the number of rows.
 """
 
 from typing import Any

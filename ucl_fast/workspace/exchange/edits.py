@@ -77,8 +77,8 @@ class Edits:
         if gone and missing is None:
             raise ValueError(
                 f"{self.origin} lacks {len(gone)} of the proposed classes' images "
-                f"({shorten_list([entry.file for entry in gone], 3)}); {self.remedy}, or accept with "
-                "--missing leave-out to learn the classes without them, or --missing keep to "
+                f"({shorten_list([entry.file for entry in gone], 3)}); {self.remedy}, or accept "
+                "with --missing leave-out to learn the classes without them, or --missing keep to "
                 "learn them as proposed"
             )
         left_out: dict[int, Label] = {_row_id(e): -1 for e in gone if missing == "leave-out"}

@@ -85,8 +85,8 @@ def _read_columns(path: Path) -> dict[str, list[str]]:
         raise ValueError(f"{path} has a column's name twice in its header")
     if not _is_header(columns):
         raise ValueError(
-            f"{path} has the columns {shorten_list([*map(repr, table.columns)], 8) or 'none'}; expected "
-            f"a first line that names 'class', and 'file' or '{KEY}'"
+            f"{path} has the columns {shorten_list([*map(repr, table.columns)], 8) or 'none'}; "
+            f"expected a first line that names 'class', and 'file' or '{KEY}'"
         )
     if all(map(str.isdecimal, columns.get("unnamed_0", "x"))):  # the index that pandas adds
         del columns["unnamed_0"]
