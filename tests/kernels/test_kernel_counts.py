@@ -1,4 +1,4 @@
-"""What the compiled Triton kernels cost, by the executor's counts. These are not timings."""
+"""Checks the compiled Triton kernels' costs by the PTX executor's counts, with no timing."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 import ucl_fast as uf
 from ucl_fast.kernels import codes, kmeans, launch
 from ucl_fast.ops.generalised_entropy import generalised_entropy
-from ucl_fast.ops.shaping import RULES, quantiles, shape
+from ucl_fast.ops.shaping import RULES, quantiles, shape_rows
 
 SMS = 132  # of an H100
 
@@ -111,13 +111,13 @@ def test_few_wide_rows_are_split(launches, score):
 @pytest.mark.parametrize(("d", "pixels"), [(2048, 1), (512 * 49, 49)])
 def test_shaping_reads_a_row_at_most_three_times(launches, rule, d, pixels):
     x = draw(2, d).relu()
-    (only,) = launches(lambda: shape(x, d // 3, rule, pixels=pixels))
+    (only,) = launches(lambda: shape_rows(x, d // 3, rule, pixels=pixels))
     assert only.loaded["values"] + only.loaded.get("scratch", 0) <= 3 * x.nbytes
 
 
 def test_so_it_does_for_a_row_whose_candidates_outgrow_the_registers(launches):
     x = draw(1, 256 * 56 * 56)
-    (only,) = launches(lambda: shape(x, x.numel() // 2, "scale"))
+    (only,) = launches(lambda: shape_rows(x, x.numel() // 2, "scale"))
     assert only.loaded["values"] + only.loaded["scratch"] <= 3 * x.nbytes
 
 
@@ -212,10 +212,10 @@ def test_a_search_measures_little_more_than_k_rows(launches):
 def test_the_codes_bound_distances_from_below_and_closely(executor, raw):
     rng = np.random.default_rng(0)
     x, c = (torch.tensor(rng.normal(size=(1, 40, 48)) + 9).half() for _ in range(2))
-    frames = codes.frames_of(c, torch.float32)
+    frames = codes.compute_frames(c, torch.float32)
     (x_codes, x_own, _), (c_codes, c_own, _) = (
-        codes.encoded(x, frames),
-        codes.encoded(c, frames, raw=raw),
+        codes.encode_matrices(x, frames),
+        codes.encode_matrices(c, frames, raw=raw),
     )
     gain = frames[0, 48]
     products = (gain * x.float() if raw else x_codes.float())[0] @ c_codes[0].float().T

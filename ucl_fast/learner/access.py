@@ -1,4 +1,4 @@
-"""The calls through which the packages above `learner/` read and drive a learner.
+"""The packages above `learner/` read and drive a learner through these calls.
 
 The engine itself never leaves this package. What these calls return cannot change a learner, and
 each call that does change one is a single, complete change.
@@ -11,12 +11,13 @@ from typing import Any
 from torch import Tensor
 
 from ucl_fast.data.base import Source
-from ucl_fast.data.rows import Progress
-from ucl_fast.learner.edits.accept import accept_exactly, remember
-from ucl_fast.learner.edits.learn import learn
+from ucl_fast.data.progress import Progress
+from ucl_fast.learner.edits.accept import accept_exactly, pool_batch
+from ucl_fast.learner.edits.learn import learn_source
+from ucl_fast.learner.engine import Outcome
 from ucl_fast.learner.labels.spelling import Label
 from ucl_fast.learner.learner import LearnedTask, Learner, report_task
-from ucl_fast.learner.novelty.discover import Discovery
+from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.settings import Settings
@@ -24,13 +25,14 @@ from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
 from ucl_fast.ops.inputs import Array
+from ucl_fast.training.epochs import OnEpoch
 from ucl_fast.training.ranks import Ranks
 from ucl_fast.training.trainer import CheckpointSink
 
 
 def snapshot_of(learner: Learner) -> Snapshot:
     """Returns the learner's state and history as they are now. Later changes leave it alone."""
-    return learner._engine.now
+    return learner._engine.snapshot
 
 
 def settings_of(learner: Learner) -> Settings:
@@ -61,7 +63,7 @@ def method_state_of(learner: Learner) -> Mapping[str, Tensor]:
 def remember_batch(learner: Learner, found: Discovery) -> None:
     """Adds the rows of a discovery to the learner's pool, and learns none of its classes."""
     engine = learner._engine
-    engine.change(lambda: remember(engine, found))
+    engine.change(lambda: pool_batch(engine, found))
 
 
 def accept_reviewed(
@@ -80,13 +82,16 @@ def learn_protocol_task(
     n_classes: int | None,
     progress: Progress | None,
     checkpoints: CheckpointSink | None,
+    on_epoch: OnEpoch | None = None,
 ) -> LearnedTask:
     """Learns one task of an experiment: with checkpoints during training, and with no undo step."""
     engine = learner._engine
-    outcome = engine.change(
-        lambda: learn(engine, source, labels, n_classes, progress, checkpoints)._replace(what=None)
-    )
-    return report_task(outcome, None)
+
+    def learn_without_history() -> Outcome:
+        outcome = learn_source(engine, source, labels, n_classes, progress, checkpoints, on_epoch)
+        return outcome._replace(what=None)
+
+    return report_task(engine.change(learn_without_history), None)
 
 
 def restore_state(learner: Learner, state: State, method_state: Mapping[str, Tensor]) -> None:
@@ -96,16 +101,16 @@ def restore_state(learner: Learner, state: State, method_state: Mapping[str, Ten
 
 def restore_saved(learner: Learner, folder: Path) -> None:
     """Replaces all that the learner has learned with the learner that is saved in this folder."""
-    storage.Saved.read(folder).restore(learner._engine)
+    storage.SavedLearner.read(folder).restore(learner._engine)
 
 
 def to_checkpoint(learner: Learner) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """Returns the learner's state and its method's, as JSON values and tensors."""
-    return storage.flatten(learner._engine)
+    return storage.pack_checkpoint(learner._engine)
 
 
 def restore_checkpoint(
     learner: Learner, values: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> None:
     """Gives the learner what `to_checkpoint` returned, in this release or an earlier one."""
-    storage.unflatten(learner._engine, values, tensors)
+    storage.unpack_checkpoint(learner._engine, values, tensors)

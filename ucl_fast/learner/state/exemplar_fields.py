@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.learner.state.ledger import Index, Ledger
-from ucl_fast.store.files import section
+from ucl_fast.learner.state.ledger import KeyIndex, Ledger
+from ucl_fast.store.tensors import add_prefix, select_prefix
 
 
 def _no_ids() -> np.ndarray:
     return np.empty(0, np.int64)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ExemplarFields:
     """Tensors on the CPU with one row for each exemplar that has fields."""
 
@@ -33,7 +33,7 @@ class ExemplarFields:
         Fields may be laid out by logit, so none is valid once a logit has been removed.
         """
         if not self.values or tuple(classes[: len(self.classes)]) != self.classes:
-            return ExemplarFields()
+            return NO_FIELDS
         places = ledger.find(self.keys)
         is_exemplar = (places >= 0) & (np.append(ledger.ranks, -1)[places] >= 0)
         stays = is_exemplar & (ledger.labels_of(self.keys) == self.labels)
@@ -81,7 +81,7 @@ class ExemplarFields:
 
     def of_rows(self, keys: np.ndarray, is_exemplar: np.ndarray) -> dict[str, Tensor]:
         """Returns the fields of these rows, with zeros for those that are no exemplars."""
-        places = torch.from_numpy(np.where(is_exemplar, Index(self.keys)(keys), -1))
+        places = torch.from_numpy(np.where(is_exemplar, KeyIndex(self.keys)(keys), -1))
         return {
             name: torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])[places]
             for name, rows in self.values.items()
@@ -95,20 +95,23 @@ class ExemplarFields:
             "keys": torch.from_numpy(self.keys),
             "labels": torch.from_numpy(self.labels),
             "classes": torch.tensor(self.classes),
-            **{f"values.{name}": rows for name, rows in self.values.items()},
+            **add_prefix(self.values, "values"),
         }
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "ExemplarFields":
         """Returns the fields that `to_tensors` stored."""
         if not tensors:
-            return ExemplarFields()
+            return NO_FIELDS
         return ExemplarFields(
             keys=tensors["keys"].numpy(),
             labels=tensors["labels"].numpy(),
             classes=tuple(tensors["classes"].tolist()),
-            values=section(tensors, "values"),
+            values=select_prefix(tensors, "values"),
         )
+
+
+NO_FIELDS = ExemplarFields()
 
 
 def _padded_cat(old: Tensor, new: Tensor) -> Tensor:
