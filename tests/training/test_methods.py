@@ -93,7 +93,7 @@ def test_fields_are_computed_anew_once_a_logit_is_gone(recorded, shapes):
 
 
 def test_a_removed_exemplars_fields_leave_the_disk(recorded, tmp_path):
-    learner, method = recorded
+    learner, _ = recorded
     gone = int(learner.records().row[0])
 
     def stored_ids():

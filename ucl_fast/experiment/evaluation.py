@@ -161,7 +161,7 @@ def _restored_steps(
     """Updates each step's accuracies from its model, and yields the steps with novel images."""
     if unknown := own.keys() - {"backbone", "method", "augment"}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
-    not_needed = {"clusterer": None, "detector": None, "cuda_graph": False}
+    not_needed = {"clusterer": None, "detector": None, "schedule": "step", "cuda_graph": False}
     learner = Learner(**restore_arguments(models.stored_settings | not_needed, own), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:

@@ -28,7 +28,7 @@ _NOT_ABOUT_LEARNING = {
     *("step_size", "first_task", "tasks", "order_seed", "classes", TRUE_LABELS),
     *("detector", component_key("detector"), "detectors"),
 }
-_LEARNING_COMPONENTS = {"backbone", "method", "clusterer", "augment"}
+_LEARNING_COMPONENTS = {"backbone", "method", "clusterer", "augment", "schedule"}
 
 
 def pack_step_model(learner: Learner, dataset: Dataset) -> dict[str, Tensor]:

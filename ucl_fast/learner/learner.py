@@ -5,6 +5,7 @@ the state.
 """
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -46,8 +47,10 @@ from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array
 from ucl_fast.store.documents import report_as_damaged
 from ucl_fast.training.context import check_device
+from ucl_fast.training.epochs import OnEpoch
 from ucl_fast.training.methods import Method
 from ucl_fast.training.ranks import Ranks
+from ucl_fast.training.schedule import Schedule
 from ucl_fast.training.trainer import Augment
 
 if TYPE_CHECKING:
@@ -92,8 +95,9 @@ class Learner:
         class_names: One name for each of the classifier's logits. Logit i is the class with id i.
         classifier_transform: Makes the classifier's input from a PIL image of its original size.
             With none, it gets floats (n, c, h, w) in [0, 1], neither scaled nor normalised.
-        method: "distill", "lucir", "refine", a `Method`, or "prototypes", which leaves the backbone
-            frozen. The default is "prototypes" for a pretrained backbone or none, else "distill".
+        method: "distill", "lucir", "refine", "finetune", "icarl", "wa", "bic", "der", a `Method`,
+            or "prototypes", which leaves the backbone frozen. The default is "prototypes" for a
+            pretrained backbone or none, else "distill".
         memory: How many exemplars are kept over all classes: at least one for each class, or 0. The
             default is 2,000 images, or 10,000 rows of features.
         seed: Fixes the weights, the batches, the augmentation and the clustering.
@@ -122,7 +126,9 @@ class Learner:
         momentum: SGD's momentum.
         weight_decay: SGD's weight decay.
         schedule: "one_cycle" rises to `lr` over 15% of the steps and falls along a cosine. "step"
-            starts at `lr` and divides it by 10 after each quarter.
+            starts at `lr` and divides it by 10 after each quarter. "cosine" falls from `lr`
+            towards 0. A function maps the share of a task's steps that is done, from 0 to below 1,
+            to a factor on `lr`.
         augment: True for `CropFlip()`, False for none, a function of a float batch and a
             `torch.Generator`, or a transform of one image, such as torchvision's.
         mixed_precision: Trains the backbone in bfloat16.
@@ -173,7 +179,7 @@ class Learner:
         lr: float = 0.1,
         momentum: float = 0.9,
         weight_decay: float = 5e-4,
-        schedule: str = "one_cycle",
+        schedule: Schedule = "one_cycle",
         augment: bool | Augment = True,
         mixed_precision: bool = False,
         cuda_graph: bool = False,
@@ -249,6 +255,7 @@ class Learner:
         *,
         n_classes: int | None = None,
         progress: Progress | None = None,
+        on_epoch: OnEpoch | None = None,
     ) -> LearnedTask:
         """Learns images under their labels, or as `n_classes` new classes found by clustering.
 
@@ -265,6 +272,7 @@ class Learner:
                 from 0 become the ids. New names get the ids after the highest so far.
             n_classes: How many new classes to find among the images that are in no class yet.
             progress: Called with the work done and the work in all.
+            on_epoch: Called with an `Epoch` as each epoch of training ends.
 
         Returns:
             The new classes, each image's class, the losses and the times.
@@ -285,7 +293,9 @@ class Learner:
             {0: 'cat', 1: 'dog'}
         """
         source = open_source(images, labelled="train")
-        outcome = self._change(learn_source, source, labels, n_classes, progress)
+        outcome = self._change(
+            functools.partial(learn_source, on_epoch=on_epoch), source, labels, n_classes, progress
+        )
         return report_task(outcome, images)
 
     def _change(self, work: Callable[..., Outcome], *arguments: Any) -> Outcome:
@@ -827,6 +837,7 @@ class Learner:
         clusterer: Any = None,
         detector: Any = None,
         augment: Augment | None = None,
+        schedule: Schedule | None = None,
         device: str | torch.device | None = None,
         process_group: Any = None,
     ) -> "Learner":
@@ -843,6 +854,7 @@ class Learner:
             clusterer: Your clusterer, or another in place of the saved one.
             detector: Your detector, or another in place of the saved one.
             augment: Your augmentation, or another in place of the saved one.
+            schedule: Your schedule, or another in place of the saved one.
             device: The device to load onto, as for `Learner`.
             process_group: The ranks that share the work, as for `Learner`.
 
@@ -863,6 +875,7 @@ class Learner:
             "clusterer": clusterer,
             "detector": detector,
             "augment": augment,
+            "schedule": schedule,
         }
         with report_as_damaged(saved.path):
             arguments = restore_arguments(saved.values["settings"], given)

@@ -26,11 +26,11 @@ from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import check_count, check_real
 from ucl_fast.store.fingerprints import describe, fingerprint_attributes, name_of
 from ucl_fast.training.methods import METHODS, Method
-from ucl_fast.training.schedule import Training
+from ucl_fast.training.schedule import Schedule, Training
 from ucl_fast.training.trainer import Augment
 
 # A component is a setting that may be an object of the user's own.
-_COMPONENTS = ("backbone", "method", "clusterer", "detector", "augment")
+_COMPONENTS = ("backbone", "method", "clusterer", "detector", "augment", "schedule")
 # These are always the user's own, and are recorded only if they were given.
 _CLASSIFIER_COMPONENTS = ("classifier", "classifier_transform")
 
@@ -107,6 +107,10 @@ class Settings:
         return _RecordedMethod(next(names, describe(self.method)), _component_to_json(self.method))
 
     @property
+    def schedule(self) -> Schedule:
+        return self.training.schedule
+
+    @property
     def own_classifier(self) -> OwnClassifier | None:
         """This is the user's classifier with its transform, or None if there is none."""
         if self.class_names is None:
@@ -177,7 +181,7 @@ class Settings:
             value = getattr(self, setting.name)
             if setting.name not in skipped and value != setting.default:
                 values[setting.name] = list(value) if isinstance(value, tuple) else value
-        return values | dataclasses.asdict(self.training)
+        return values | {k: v for k, v in vars(self.training).items() if k not in skipped}
 
 
 def make_settings(arguments: dict[str, Any]) -> Settings:

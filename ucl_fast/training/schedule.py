@@ -1,14 +1,17 @@
 """The settings of training, and the learning rate at each step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
 from ucl_fast.ops.inputs import check_count, check_real
 from ucl_fast.training.ranks import Ranks
 
-SCHEDULES = ("one_cycle", "step")
+Schedule: TypeAlias = str | Callable[[float], float]
+SCHEDULES = ("one_cycle", "cosine", "step")
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Training:
     lr: float
     momentum: float
     weight_decay: float
-    schedule: str
+    schedule: Schedule
     mixed_precision: bool = False
     cuda_graph: bool = False
 
@@ -34,8 +37,10 @@ class Training:
             object.__setattr__(self, name, bool(getattr(self, name)))
         if self.momentum >= 1:
             raise ValueError(f"momentum is {self.momentum}; expected less than 1")
-        if self.schedule not in SCHEDULES:
-            raise ValueError(f"schedule is {self.schedule!r}; expected {' or '.join(SCHEDULES)}")
+        if not callable(self.schedule) and self.schedule not in SCHEDULES:
+            raise ValueError(
+                f"schedule is {self.schedule!r}; expected {', '.join(SCHEDULES)} or a function"
+            )
 
     def check_place(self, device: torch.device, ranks: Ranks) -> None:
         """Raises a ValueError if these settings cannot run on this device and these ranks."""
@@ -50,6 +55,11 @@ class Training:
 
     def rate(self, step: int, steps: int) -> float:
         """Returns the learning rate at this step, counted from 0, of a task with `steps` in all."""
+        if callable(self.schedule):
+            done = step / steps
+            return self.lr * check_real(self.schedule(done), f"schedule({done:g})", zero=True)
+        if self.schedule == "cosine":
+            return self.lr * (1 + math.cos(math.pi * step / steps)) / 2
         if self.schedule == "step":
             return self.lr * 0.1 ** (4 * step // steps)
         peak, first = 0.15 * steps - 1, self.lr / 25  # torch's OneCycleLR
