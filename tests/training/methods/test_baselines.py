@@ -117,8 +117,8 @@ def test_der_replays_the_stored_logits_and_the_labels():
 def test_only_finetune_forgets(shapes, method, is_labelled):
     learner = small_learner(method=method, epochs=12)
     results = uf.run(learner, shapes, step_size=3, true_labels=is_labelled, detectors=["energy"])
-    old, new = results["steps"][-1]["task_accuracies"]
-    assert new > 0.8 and (old < 0.7 if method == "finetune" else old > 0.8)
+    last = results["steps"][-1]
+    assert 0.45 < last["accuracy"] < 0.7 if method == "finetune" else last["accuracy"] > 0.85
 
 
 @pytest.mark.parametrize("method", BASELINES)
