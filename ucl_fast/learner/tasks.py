@@ -123,6 +123,8 @@ class Task:
         names: dict[int, str],
         discovered: Collection[int] = (),
         replaced: np.ndarray = NO_PLACES,
+        *,
+        empties_classes: bool = False,
     ) -> State:
         """Returns the state with the batch learned, and sets `self.ids` to each row's class.
 
@@ -132,6 +134,8 @@ class Task:
             names: The names of new classes.
             discovered: Those of the `ids` that the learner chose itself.
             replaced: The places of the ledger's rows that the batch replaces.
+            empties_classes: Whether those are all the rows of a class. The caller must then remove
+                that class from the state.
         """
         method, student = self.settings.method, self.student
         has_labels = not isinstance(ids, int)
@@ -202,6 +206,7 @@ class Task:
                 reference,
                 is_whole,
                 self._exemplar_fields,
+                has_emptied_classes=empties_classes,
             )
 
     def _fit_prototypes(self, catalogue: Catalogue, ledger: Ledger, changed: np.ndarray) -> bool:
@@ -330,6 +335,8 @@ class Task:
         method, training = self.settings.method, self.settings.training
         if is_revision and isinstance(self.student.head, PrototypeHead):
             return  # Such a head is refitted on its rows, and needs no training.
+        if not len(rows):
+            return  # The task's own rows are all copies or held out, and there is no exemplar.
         if rows.are_features and not 1e-4 < (size := float(rows.values.abs().max())) < 1e6:
             raise ValueError(
                 f"the embeddings' largest value is {size:.0e}, and SGD needs values around 1; "
@@ -348,9 +355,10 @@ class Task:
                 n_exemplars=n_exemplars,
                 ranks=self.ranks,
             )
-            trained, held_back = task_rows.split(
-                method.hold_back(task_rows, torch.Generator().manual_seed(seed))
-            )
+            is_held_back = method.hold_back(task_rows, torch.Generator().manual_seed(seed))
+            if len(keys) == n_exemplars and torch.as_tensor(is_held_back).all():
+                return  # The task has no row of its own to train on, and the method replays none.
+            trained, held_back = task_rows.split(is_held_back)
             trainee = method.trainee(
                 self.student, rows.values, targets, torch.Generator().manual_seed(seed)
             )

@@ -165,3 +165,27 @@ def test_a_method_that_needs_exemplars_refuses_to_go_without(shapes, method):
     with pytest.raises(ValueError, match=f"{method} .* raise memory"):
         for classes in ([0, 1], [2, 3]):
             learner.learn(*task(shapes, classes))
+
+
+@pytest.mark.parametrize("method", BASELINES)
+def test_moving_all_rows_of_a_class_removes_it(shapes, method):
+    learner = small_learner(method=method, epochs=1)
+    learner.learn(*task(shapes, [0, 1, 2]))
+    learner.move(task(shapes, [1])[0], 2)
+    assert learner.classes == [0, 2]
+    assert (learner._engine.state.predictor is not None) == (method == "icarl")
+
+
+@pytest.mark.parametrize("has_images", [True, False])
+@pytest.mark.parametrize("settings", [{"method": "finetune"}, {"method": "distill", "memory": 0}])
+def test_a_task_with_no_row_to_train_on_leaves_the_model_alone(shapes, settings, has_images):
+    x, y = task(shapes, [0, 1])
+    if not has_images:
+        x, settings = x.reshape(len(x), -1) / 255, settings | {"backbone": None, "augment": False}
+    learner = small_learner(**settings, epochs=1, holdout=0.5)
+    learner.learn(x[y == 0][1:], 0)
+    before = snapshot(learner)
+    assert not learner.learn(x[y == 0][:1], 0).losses  # The class's even row is held out.
+    assert same_state(before, snapshot(learner))
+    assert learner.learn(x[y == 1], 1).classes == [1]
+    assert np.isfinite(learner.novelty(x)).all()

@@ -58,8 +58,10 @@ def add_rows(
     emptied = refit.find_empty_classes(ledger.without(replaced), ledger.labels[replaced])
     emptied = np.setdiff1d(emptied, ids)
     batch = batch[~is_in_class]
-    learned_ids = torch.from_numpy(_choose_logits(state, batch, ids[~is_in_class]))
-    state = task.learn(batch, learned_ids.to(task.device), names, discovered, replaced)
+    learned_ids = torch.from_numpy(_choose_logits(state, batch, ids[~is_in_class])).to(task.device)
+    state = task.learn(
+        batch, learned_ids, names, discovered, replaced, empties_classes=len(emptied) > 0
+    )
     if len(emptied):
         state = refit.remove_rows(task.settings, state, NO_PLACES, emptied, task.ranks)
     return state

@@ -86,8 +86,15 @@ class State:
         reference: Reference | None,
         is_whole: bool,
         exemplar_fields: ExemplarFields = NO_FIELDS,
+        *,
+        has_emptied_classes: bool = False,
     ) -> "State":
-        """Returns a state with its derived fields. With no `reference`, the ledger supplies it."""
+        """Returns a state with its derived fields. With no `reference`, the ledger supplies it.
+
+        Args:
+            has_emptied_classes: Whether the caller will next remove classes that lost all their
+                rows. The state then gets no predictor, which might need a row of each class.
+        """
         catalogue = settings.add_classifier_classes(catalogue)
         # Earlier formats did not save whether the range was guessed.
         framing = framing and replace(framing, is_range_guessed=settings.value_range is None)
@@ -115,7 +122,8 @@ class State:
             task_sizes=head.task_sizes,
         )
         predictor = None
-        if classes and type(settings.method).make_predictor is not Method.make_predictor:
+        has_own_rule = type(settings.method).make_predictor is not Method.make_predictor
+        if classes and has_own_rule and not has_emptied_classes:
             if settings.keeps_features:
                 features, ids = values_and_ids(exemplars)
             else:

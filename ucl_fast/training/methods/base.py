@@ -259,6 +259,9 @@ class Method(ABC):
     def loss(self, step: Step) -> Tensor:
         """Computes the loss of a batch of a task after the first.
 
+        A task with no new class, such as a correction, does not call it. That task trains on
+        `first_loss` and the features' drift from the teacher's, at a tenth of the learning rate.
+
         Args:
             step: The features, heads and targets of the batch.
 

@@ -24,6 +24,7 @@ class BiasCorrection(Distill):
 
     The two numbers minimise the cross-entropy on rows that were held back from training, equally
     many of each class. They are then folded into the head's weights, so the model stays linear.
+    An old class holds back at most half of its exemplars, so with only a few the fit is unsteady.
 
     Args:
         temperature: Softens the teacher's and the student's softmax.

@@ -22,7 +22,9 @@ class DarkExperienceReplay(Method):
 
     The paper samples its buffer from a stream. Here the exemplars are chosen by herding, as for the
     other methods, and their logits are those of the model at the end of their task. So only the
-    classes that were known by then have a stored logit.
+    classes that were known by then have a stored logit. Exemplars are shuffled in with the new
+    rows, and get no batches of their own. Each rank takes the three means over its own part of a
+    batch, so the loss depends a little on the number of ranks.
 
     Args:
         alpha: Weights the squared error against the stored logits.

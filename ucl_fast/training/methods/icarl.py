@@ -18,6 +18,7 @@ class ICaRL(Method):
 
     The target of an old class's sigmoid is the teacher's output, and that of a new class's is 1 for
     its own rows and 0 for others. The binary cross-entropies are summed over the classes.
+    So in a task with new classes, a row of an old class is trained without its label.
 
     The head only trains the features and feeds the detectors, so `learner.predict` may differ from
     the largest logit of `learner.model`. Every class needs an exemplar.

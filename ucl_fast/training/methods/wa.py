@@ -12,10 +12,13 @@ from ucl_fast.training.task_rows import TaskRows
 @register_method("wa")
 @dataclass(frozen=True)
 class WeightAligning(Distill):
-    """Trains as `Distill` does, then scales the new classes' logits down to the old ones' level.
+    """Trains as `Distill` does, then scales the new classes' logits to the old ones' level.
 
     The factor is the mean norm of the old classes' weights over that of the new classes'. As in
     PyCIL, and unlike in the paper, the weights are not clipped at zero during training.
+
+    After brief training or a task of few classes, the new weights may be the shorter ones. The
+    factor is then above 1, which favours the new classes, and accuracy may fall below `Distill`'s.
 
     Args:
         temperature: Softens the teacher's and the student's softmax.
