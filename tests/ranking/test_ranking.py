@@ -99,7 +99,7 @@ def test_a_held_out_class_loses_its_logit_its_weights_and_its_rows(noisy):
             expected[name].append(auroc(detector, known[label != Y], known[label == Y]))
     for row in ranking.detectors:
         np.testing.assert_allclose(sorted(row.aurocs), sorted(expected[row.name]), atol=1e-3)
-    assert "4 classes were held out in 4 turns" in str(ranking) and "flatter" in str(ranking)
+    assert "4 classes were held out in 4 turns" in str(ranking) and "that bias" in str(ranking)
 
 
 def test_stored_outputs_rank_as_the_model_does(noisy, tmp_path, capsys):

@@ -41,7 +41,12 @@ def rank(
         Path | None, Option(help="Rows to fit on, in that form.", show_default="half of the known")
     ] = None,
     detector: Annotated[
-        list[str] | None, Option(help="Repeat it for more.", show_default="all that apply")
+        list[str] | None,
+        Option(
+            help="A detector's name, or FILE.py:NAME for your own, for which the file is run. "
+            "Repeat it for more.",
+            show_default="all that apply",
+        ),
     ] = None,
     folds: Annotated[int, Option(help="The turns in which classes are held out.")] = 5,
     seed: Annotated[int, Option(help="Fixes the turns and the halves.")] = 0,
@@ -58,13 +63,14 @@ def rank(
     from ucl_fast.ranking.ranking import check_plot_path
 
     out, path = check_plot_path(out), Path(model).expanduser()
+    named = own_code.load_detectors(detector) if detector else None
     reading = skip_unreadable, input_column, label_column, class_level
     rows: Any = known
     others: Any = novel
     if path.is_dir():
         given = uf.Workspace(path, device=device).load()
         rows = known and open_images(known, *reading, labelled="train")
-        others = novel and open_images(novel, skip_unreadable, input_column)
+        others = novel and open_images(novel, skip_unreadable, input_column, labelled="train")
     elif any(option not in (None, False) for option in reading):
         raise ValueError("the options for folders and tables are for a learner's images")
     elif own_code.is_reference(model):
@@ -82,7 +88,7 @@ def rank(
             others,
             labels=labels and map_npy(labels.expanduser()),
             train=train,
-            detectors=detector or None,
+            detectors=named,
             folds=folds,
             seed=seed,
             progress=progress,

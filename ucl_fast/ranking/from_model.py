@@ -18,7 +18,7 @@ from ucl_fast.detectors.core.linear import recover_head
 from ucl_fast.detectors.core.models import Model, device_of
 from ucl_fast.learner.novelty.detectors import Knowledge
 from ucl_fast.ops.inputs import as_rows, check_finite
-from ucl_fast.ranking.samples import RankingData, Sample
+from ucl_fast.ranking.samples import RankingData, Sample, with_labels
 
 _KEYS = {"features", "logits", "labels"}
 
@@ -94,7 +94,7 @@ def read_model(
         novel=novel,
         head=layer,
         model=hooked,
-        fit_inputs=train.inputs,
+        fit_inputs=train.inputs and with_labels(train.inputs, targets),
         notes=notes,
         unusable_logits=unusable,
     )

@@ -1,50 +1,35 @@
 """Finds the detector that best suits a model and its data."""
 
 import io
+import math
 import os
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from ucl_fast.data.base import shorten_list
 from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.results import Detectors, name_detectors
 from ucl_fast.experiment.tables import explain_reasons
-from ucl_fast.learner.access import snapshot_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import Array, check_count
 from ucl_fast.ranking.from_learner import read_learner
 from ucl_fast.ranking.from_model import read_model
-from ucl_fast.ranking.samples import RankingData
-from ucl_fast.ranking.trials import (
-    MODEL_ONLY_DETECTORS,
-    Result,
-    Trial,
-    can_rebuild_head,
-    hold_out,
-    measure,
-    split_into_folds,
-)
+from ucl_fast.ranking.intervals import Interval, Sampling
+from ucl_fast.ranking.plan import plan_trials
+from ucl_fast.ranking.trials import MODEL_ONLY_DETECTORS, Result, measure
 from ucl_fast.store.safe_files import write_atomically
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_TRAINED_ON_NOTE = (
-    "If the model was trained on those classes, its features still set them apart, as they would "
-    "not a new class. The figures then flatter all detectors, and not equally, so the order is a "
-    "hint; a few hundred novel rows settle it."
-)
-_REBUILT_HEAD_NOTE = (
-    "The prototypes were made anew each time, so those classes were as new as any, unless the "
-    "frozen backbone was trained on them."
-)
 
 
 @dataclass(frozen=True)
@@ -61,6 +46,15 @@ class Ranked:
     runs_model: bool
     aurocs: tuple[float, ...]
     """These are the AUROCs of the single folds."""
+    interval: Interval
+    """This is the AUROC's 95% interval, as (low, high)."""
+    gap_interval: Interval
+    """This bounds the leader's AUROC less this one, paired, allowing for the number of rivals."""
+
+    @property
+    def is_behind(self) -> bool:
+        """Tells whether the leader is ahead of this detector by more than the sample explains."""
+        return self.gap_interval[0] > 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,32 +67,66 @@ class Ranking:
     """This gives the reason for each detector that does not apply."""
     notes: list[str] = field(default_factory=list)
     """These sentences say what the figures were measured on."""
+    holds_classes_out: bool = False
+    """This is True if there were no novel rows, so that known classes had to play their part."""
 
     @property
     def best(self) -> str:
-        """Returns the name of the detector with the highest AUROC."""
+        """Returns the name of the detector with the highest AUROC, which may lead by chance."""
         return self.detectors[0].name
+
+    @property
+    def tied(self) -> list[str]:
+        """Returns the names of the other detectors that the sample cannot tell from `best`."""
+        return [row.name for row in self.detectors[1:] if not row.is_behind]
+
+    @property
+    def winner(self) -> str | None:
+        """Returns `best` if it is clearly ahead of every rival on novel rows, and else None."""
+        is_open = self.holds_classes_out or self.tied or len(self.detectors) == 1
+        return None if is_open else self.best
+
+    @property
+    def verdict(self) -> str:
+        """Returns a sentence that names the winner, or says why there is none."""
+        if len(self.detectors) == 1:
+            return f"Only {self.best} was measured, so there is no order."
+        if self.tied:
+            return (
+                "No winner: the order at the top is within the intervals. Paired on the same rows, "
+                f"{self.best} cannot be told from {shorten_list(self.tied, 3)}."
+            )
+        if self.holds_classes_out:
+            return (
+                f"No winner: {self.best} is clearly ahead on held-out classes, but the order is "
+                "often another on new ones. Give novel rows to settle it."
+            )
+        return f"{self.best} wins: paired on the same rows, it is clearly ahead of every other."
 
     def table(self) -> list[list[str]]:
         """Formats the figures as a table.
 
         Returns:
-            Rows of text cells, with the header first.
+            Rows of text cells, with the header first. "Tied" says whether the sample cannot tell a
+            detector from the first, by their paired difference. Intervals may overlap even so.
         """
-        rows = [["Detector", "AUROC", "FPR95", "Fit, ms", "1,000 rows, ms"]]
+        rows = [["Detector", "AUROC", "95% CI", "Tied", "FPR95", "Fit, ms", "us/row"]]
         for row in self.detectors:
             name = f"{row.name} *" if row.runs_model else row.name
             times = f"{row.fit_seconds * 1e3:,.1f}", f"{row.seconds_per_row * 1e6:,.1f}"
-            rows.append([name, f"{row.auroc:.3f}", f"{row.fpr95:.3f}", *times])
+            low, high = row.interval  # It is rounded outwards, so that it never loses its width.
+            interval = f"{math.floor(low * 1e3) / 1e3:.3f}-{math.ceil(high * 1e3) / 1e3:.3f}"
+            tied = "-" if row.name == self.best else "no" if row.is_behind else "yes"
+            rows.append([name, f"{row.auroc:.3f}", interval, tied, f"{row.fpr95:.3f}", *times])
         return rows
 
     def remarks(self) -> list[str]:
         """Collects what is printed under the table.
 
         Returns:
-            Lines with the notes, and the reasons why detectors were left out.
+            Lines with the verdict, the notes, and the reasons why detectors were left out.
         """
-        lines = [*self.notes, *explain_reasons(self.left_out)]
+        lines = [self.verdict, *self.notes, *explain_reasons(self.left_out)]
         if any(row.runs_model for row in self.detectors):
             lines.insert(0, "* Runs the model itself, and its time includes that.")
         return lines
@@ -115,9 +143,9 @@ class Ranking:
         Raises:
             ValueError: `out` has another suffix, or its folder does not exist.
         """
-        from ucl_fast.experiment.figures import plot_ranking  # Matplotlib is slow to load.
+        from ucl_fast.ranking.plot import plot_ranking  # Matplotlib is slow to load.
 
-        figure = plot_ranking(self.detectors)
+        figure = plot_ranking(self)
         if out is not None:
             path, content = check_plot_path(out), io.BytesIO()
             figure.savefig(content, format=path.suffix[1:].lower(), dpi=130)
@@ -157,10 +185,14 @@ def rank_detectors(
 ) -> Ranking:
     """Fits and scores every detector that applies, and sorts them by AUROC.
 
+    Each AUROC has a 95% interval, which allows for the sample of rows, and for that of the novel
+    classes if their labels show three or more. It takes the model and the fitted rows as given.
+
     With no novel rows, the known classes are held out in folds. A held-out class loses its logit
     and its fitted rows, and its other rows count as novel. The model is not trained again, so it
     has still seen those classes, which flatters the detectors unequally. Only the head of a learner
-    with prototypes is built anew.
+    with prototypes is built anew. The figures are then not those of new classes, and no winner is
+    named.
 
     A binary classifier with one logit is ranked on its features alone. A compiled model runs
     uncompiled while its features are read.
@@ -170,15 +202,17 @@ def rank_detectors(
         known: Labelled inputs of known classes, ideally ones that the model was not trained on. A
             label below 0 marks a novel row. With no model, give features (n, d), or a mapping or an
             .npz of "features", "logits" and "labels", which may lack one of the first two. For a
-            learner, the default is its held-out rows.
-        novel: Inputs of other classes, in the same form. They need no labels.
+            learner, the default is its held-out rows, and rows that it holds as learned are
+            left out.
+        novel: Inputs of other classes, in the same form. Labels only serve the intervals.
         labels: The labels of `known`, if it has none of its own.
         train: Labelled inputs to fit the detectors on, in place of half of `known`. A learner's
             detectors are always fitted on its own rows.
         head: The model's last layer, whose input is the features. An `nn.Linear` is found without
             it.
         detectors: Names or objects, in a list or a dict, in place of all detectors. One that reads
-            logits or features is given those of `model`, and a copy of it is fitted.
+            logits or features is given those of `model`, and a copy of it is fitted. A
+            `ForModel` is made from a copy of the classifier, or of the learner's model.
         folds: The number of folds, which is lowered if there are fewer classes.
         seed: Decides which rows are fitted on, and which classes share a fold.
         progress: Is called with the work done and the total, as the ranking proceeds.
@@ -188,8 +222,9 @@ def rank_detectors(
 
     Raises:
         TypeError: `model` is not a classifier or a learner, or `head` is not a module of one.
-        ValueError: The rows are empty, unlabelled or not finite, fewer than three classes are there
-            to hold out, one of `detectors` does not apply, or no detector does.
+        ValueError: The rows are empty, unlabelled or not finite, there are fewer than 10 known or
+            10 novel rows to score, or fewer than 3 classes or 20 rows to hold out, one of
+            `detectors` does not apply, or no detector does.
 
     Examples:
         >>> import torch
@@ -200,6 +235,8 @@ def rank_detectors(
         >>> ranking = uf.rank_detectors(None, known, novel, labels=labels, detectors=["knn"])
         >>> ranking.best, ranking.detectors[0].auroc
         ('knn', 1.0)
+        >>> ranking.table()[1][:3]
+        ['knn', '1.000', '0.831-1.000']
     """
     check_count(folds, "folds", least=2)
     check_count(seed, "seed", least=0)
@@ -213,7 +250,7 @@ def rank_detectors(
         arguments = {"known": known, "novel": novel, "train": train}
         datasets = {name: rows for name, rows in arguments.items() if rows is not None}
         data = read_model(model, head, datasets, labels, seed, reading_progress)
-    trials, n_trials, notes = _make_trials(data, model, folds, seed)
+    trials, sampling, notes = plan_trials(data, folds, seed)
     named = _resolve_detectors(detectors, data.known.features.device)
     results: dict[str, list[Result]] = {name: [] for name in named}
     left_out: dict[str, str] = {}
@@ -226,11 +263,16 @@ def rank_detectors(
                 if detectors is not None:
                     raise ValueError(f"{name} cannot be ranked: {error}") from error
                 left_out[name] = str(error)
-            stage_progress(progress, 0.2, 1)(n_done, n_trials * len(named))
-    rows = [_summarise(name, by_fold) for name, by_fold in results.items() if name not in left_out]
-    if not rows:
+            stage_progress(progress, 0.2, 1)(n_done, len(sampling.splits) * len(named))
+    results = {name: by_fold for name, by_fold in results.items() if name not in left_out}
+    if not results:
         raise ValueError(f"no detector applies. {' '.join(explain_reasons(left_out))}")
-    return Ranking(sorted(rows, key=lambda row: -row.auroc), left_out, notes + data.notes)
+    return Ranking(
+        detectors=_summarise(results, sampling),
+        left_out=left_out,
+        notes=notes + data.notes,
+        holds_classes_out=not data.novel,
+    )
 
 
 def _check_arguments(model: Any, known: Any, train: Any, head: Any) -> None:
@@ -268,34 +310,27 @@ def _resolve_detectors(detectors: Detectors | None, device: Any) -> dict[str, An
     return name_detectors(detectors, device) | deferred
 
 
-def _make_trials(
-    data: RankingData, model: Any, folds: int, seed: int
-) -> tuple[Iterable[Trial], int, list[str]]:
-    """Returns the trials, their number, and the notes that describe them."""
-    n_fit, n_known = len(data.fit.labels), len(data.known)
-    if data.novel:
-        n_novel = sum(map(len, data.novel))
-        note = f"{n_known:,} known rows against {n_novel:,} novel ones, after fitting on {n_fit:,}."
-        return [Trial(data)], 1, [note]
-    groups = split_into_folds(data, folds, seed)
-    is_rebuilt = can_rebuild_head(data) and snapshot_of(model).state.keeps_features
-    notes = [
-        f"With no novel rows, {sum(map(len, groups)):,} classes were held out in {len(groups)} "
-        f"turns, from {n_known:,} scored rows and {n_fit:,} fitted ones. "
-        + (_REBUILT_HEAD_NOTE if is_rebuilt else _TRAINED_ON_NOTE)
-    ]
-    return (hold_out(data, group) for group in groups), len(groups), notes
-
-
-def _summarise(name: str, results: list[Result]) -> Ranked:
-    """Returns a detector's figures over all trials."""
-    aurocs = tuple(result.metrics.auroc for result in results)
-    return Ranked(
-        name=name,
-        auroc=statistics.fmean(aurocs),
-        fpr95=statistics.fmean(result.metrics.fpr95 for result in results),
-        fit_seconds=statistics.median(result.fit_seconds for result in results),
-        seconds_per_row=statistics.median(result.seconds_per_row for result in results),
-        runs_model=results[0].runs_model,
-        aurocs=aurocs,
-    )
+def _summarise(results: Mapping[str, list[Result]], sampling: Sampling) -> list[Ranked]:
+    """Returns each detector's figures over all trials, with the highest AUROC first."""
+    estimates = {
+        name: sampling.estimate([result.scores for result in by_fold])
+        for name, by_fold in results.items()
+    }
+    names = sorted(results, key=lambda name: -estimates[name].auroc)
+    rows: list[Ranked] = []
+    for name in names:
+        by_fold, estimate, leader = results[name], estimates[name], estimates[names[0]]
+        gap = sampling.gap_interval(leader, estimate, len(names) - 1) if rows else (0.0, 0.0)
+        row = Ranked(
+            name=name,
+            auroc=estimate.auroc,
+            fpr95=statistics.fmean(result.metrics.fpr95 for result in by_fold),
+            fit_seconds=statistics.median(result.fit_seconds for result in by_fold),
+            seconds_per_row=statistics.median(result.seconds_per_row for result in by_fold),
+            runs_model=by_fold[0].runs_model,
+            aurocs=tuple(result.metrics.auroc for result in by_fold),
+            interval=sampling.interval(estimate),
+            gap_interval=gap,
+        )
+        rows.append(row)
+    return rows

@@ -12,6 +12,7 @@ from ucl_fast.detectors.core.models import Model
 from ucl_fast.learner.novelty.detectors import Knowledge
 
 Batches: TypeAlias = Callable[[], Iterator[Tensor]]
+LabelledBatches: TypeAlias = Callable[[], Iterator[tuple[Tensor, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,18 @@ def select_inputs(inputs: Batches, kept: Tensor) -> Batches:
     return batches
 
 
+def with_labels(inputs: Batches, labels: Tensor) -> LabelledBatches:
+    """Returns a reader that gives each batch of `inputs` with its labels, on the CPU."""
+
+    def batches() -> Iterator[tuple[Tensor, Tensor]]:
+        start = 0
+        for x in inputs():
+            yield x, labels[start : start + len(x)].cpu()
+            start += len(x)
+
+    return batches
+
+
 @dataclass(frozen=True)
 class RankingData:
     """Holds the rows that detectors are fitted on, and those that they must tell apart."""
@@ -61,8 +74,10 @@ class RankingData:
     head: nn.Linear | str
     """This is the last layer, or the reason why there is no linear one."""
     model: Model | None = None
-    fit_inputs: Batches | None = None
-    """This reads the inputs of the rows in `fit` again, if that is possible."""
+    fit_inputs: LabelledBatches | None = None
+    """This reads inputs to fit on, with labels as in `fit`. A learner gives its exemplars."""
+    is_frozen: bool = False
+    """This is True for a learner whose backbone learned nothing from its classes."""
     notes: list[str] = field(default_factory=list)
     unusable_logits: str = ""
     """This is the reason why the model's logits were set aside, if they were."""

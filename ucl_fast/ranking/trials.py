@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from ucl_fast import detectors
 from ucl_fast.detectors.core.hooks import HookedModel
@@ -23,10 +25,12 @@ from ucl_fast.learner.novelty.detectors import (
 from ucl_fast.metrics import OODMetrics, ood_metrics
 from ucl_fast.models.network import Network, Outputs
 from ucl_fast.models.prototypes import PrototypeHead
-from ucl_fast.ranking.samples import RankingData, Sample, select_inputs
+from ucl_fast.ranking.samples import LabelledBatches, RankingData, Sample
 
 # These have no registered name, since they need more of a model than a learner or a run gives.
 MODEL_ONLY_DETECTORS = ("adascale", "rankfeat")
+# Fewer classes than this cannot be held out, nor show how much classes differ.
+MIN_CLASSES = 3
 # A detector that has a last layer of its own keeps it in one of these attributes.
 _LAYER_ATTRIBUTES = ("head", "w", "weight", "text_embeddings")
 
@@ -40,8 +44,10 @@ class Trial(NamedTuple):
 
 
 class Result(NamedTuple):
-    """Holds one detector's metrics and times on one trial."""
+    """Holds one detector's scores, metrics and times on one trial."""
 
+    scores: np.ndarray
+    """These are the known rows' scores, and then the novel rows'."""
     metrics: OODMetrics
     fit_seconds: float
     seconds_per_row: float
@@ -60,15 +66,25 @@ class _KeptLogits(nn.Module):
         return logits[:, self.kept]
 
 
+class _BatchStream(IterableDataset[tuple[Tensor, Tensor]]):
+    """Lets a `DataLoader` give a reader's batches, as often as a detector's `fit` asks."""
+
+    def __init__(self, batches: LabelledBatches) -> None:
+        self.batches = batches
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.batches()
+
+
 def split_into_folds(data: RankingData, folds: int, seed: int) -> list[np.ndarray]:
     """Returns the classes that are novel in each fold. Every fold leaves two or more known."""
     assert data.known.labels is not None
     fitted = data.classes[data.fit.labels.unique().numpy(force=True)]
     classes = np.intersect1d(data.known.labels, fitted)
-    if len(classes) < 3:
+    if len(classes) < MIN_CLASSES:
         raise ValueError(
             f"known has {len(classes)} classes with rows to fit on and to score; holding classes "
-            "out needs 3, so give novel rows"
+            f"out needs {MIN_CLASSES}, so give novel rows"
         )
     count = min(len(classes), max(folds, 3 if len(classes) == 3 else 2))
     return np.array_split(np.random.default_rng(seed).permutation(classes), count)
@@ -99,7 +115,10 @@ def hold_out(data: RankingData, classes: np.ndarray) -> Trial:
             layer = PrototypeHead()
             layer.grow(features, labels, torch.Generator())
         with torch.no_grad():
-            logits, model = layer(known.features), nn.Sequential(model.encoder, layer)
+            logits, model = (
+                layer(known.features),
+                nn.Sequential(OrderedDict(encoder=model.encoder, head=layer)),
+            )
     if not isinstance(head, str):
         bias = head.weight.new_zeros(len(kept)) if head.bias is None else head.bias
         head = linear_layer(head.weight[kept], bias[kept])
@@ -118,9 +137,15 @@ def hold_out(data: RankingData, classes: np.ndarray) -> Trial:
         novel=[scored.select(is_novel)],
         head=head,
         model=model,
-        fit_inputs=inputs and select_inputs(inputs, rows.cpu()),
+        fit_inputs=inputs and _keep_classes(inputs, kept.cpu()),
     )
     return Trial(fold, kept)
+
+
+def _keep_classes(batches: LabelledBatches, kept: Tensor) -> LabelledBatches:
+    """Returns a reader of the rows whose labels `kept` marks, with those numbered anew."""
+    numbers = kept.cumsum(0) - 1
+    return lambda: ((x[kept[y]], numbers[y[kept[y]]]) for x, y in batches() if kept[y].any())
 
 
 def measure(detector: Any, trial: Trial) -> Result:
@@ -133,7 +158,13 @@ def measure(detector: Any, trial: Trial) -> Result:
     fitted_at, samples = time.perf_counter(), (data.known, *data.novel)
     known, *novel = (score(sample).cpu() for sample in samples)
     seconds = (time.perf_counter() - fitted_at) / sum(map(len, samples))
-    return Result(ood_metrics(known, torch.cat(novel)), fitted_at - start, seconds, runs_model)
+    return Result(
+        scores=torch.cat([known, *novel]).double().numpy(),
+        metrics=ood_metrics(known, torch.cat(novel)),
+        fit_seconds=fitted_at - start,
+        seconds_per_row=seconds,
+        runs_model=runs_model,
+    )
 
 
 def _scorer_on_outputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]:
@@ -178,8 +209,8 @@ def _scorer_on_inputs(detector: Any, trial: Trial) -> Callable[[Sample], Tensor]
         lacking = "the model" if model is None else "the known images"
         raise ValueError(f"it runs the model on its inputs, so it needs {lacking}")
     if isinstance(detector, detectors.ForModel):
-        raise ValueError("ForModel is for a learner or a run; make the detector, and fit it")
-    if detector in MODEL_ONLY_DETECTORS:
+        detector = _make_for_model(detector, trial)
+    elif detector in MODEL_ONLY_DETECTORS:
         detector = _make_model_only_detector(detector, data)
     elif getattr(detector, "model", model) is None:
         detector = copy.copy(detector)
@@ -203,6 +234,33 @@ def _restrict_logits(model: Model, kept: Tensor | None) -> Model:
     return _KeptLogits(model, kept)
 
 
+def _make_for_model(detector: detectors.ForModel, trial: Trial) -> Any:
+    """Makes a user's detector from the model, less any held-out logits, and fits it."""
+    model, inputs = trial.data.model, trial.data.fit_inputs
+    if isinstance(model, HookedModel):
+        model = model.model
+        if not isinstance(model, nn.Module):
+            raise ValueError("it is made from a copy of the model, which must be an nn.Module")
+        if trial.kept is not None:
+            model = _KeptLogits(model, trial.kept)
+    assert isinstance(model, nn.Module)
+
+    def loader() -> DataLoader[Any]:
+        if inputs is None:
+            raise ValueError("it is fitted on inputs, and the learner keeps none as exemplars")
+        return DataLoader(_BatchStream(inputs), batch_size=None, generator=torch.Generator())
+
+    try:
+        return detector.made(model, loader)
+    except AttributeError as error:
+        if trial.kept is None:
+            raise
+        raise ValueError(
+            f"it reads a part that the model lacks while classes are held out ({error}); give "
+            "novel rows"
+        ) from error
+
+
 def _make_model_only_detector(name: str, data: RankingData) -> Any:
     """Makes AdaSCALE or RankFeat from the model's layers, ready to score."""
     model, inputs = data.model, data.fit_inputs
@@ -213,11 +271,7 @@ def _make_model_only_detector(name: str, data: RankingData) -> Any:
             "it reads features, and there are none; give the model's last layer as head"
         )
     if name == "adascale":
-
-        def batches() -> Iterator[tuple[Tensor, Tensor]]:
-            return ((x, torch.zeros(len(x), dtype=torch.int64)) for x in inputs())
-
-        return detectors.AdaSCALE(model.features, _require_head(data)).fit(batches())
+        return detectors.AdaSCALE(model.features, _require_head(data)).fit(inputs())
     if model.pooling is None:
         raise ValueError("it reads feature maps, and no average pooling layer gives the features")
     return detectors.RankFeat(model.maps, _require_head(data))
