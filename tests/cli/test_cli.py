@@ -70,7 +70,7 @@ def test_options_change_the_recipe_and_a_second_run_gets_its_own_folder(folder):
         ("--epochs many", "Invalid value for '--epochs'"),
         ("--epochs 0", "epochs is 0"),
         ("--seed -1", "seed is -1"),
-        ("--method icarl", "method is 'icarl'"),
+        ("--method ewc", "method is 'ewc'"),
         ("--recipe quick", "'quick' is neither a file nor one of paper, short"),
         ("--data missing.npz", "missing.npz does not exist"),
         ("--data cut.npz", "cut.npz is not an .npz file, or is cut short"),

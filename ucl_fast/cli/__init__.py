@@ -18,11 +18,13 @@ from ucl_fast.cli import (
     export,
     history,
     learn,
+    own_code,
     rank,
     rebuild,
     review,
     run,
     share,
+    sweep,
 )
 
 app = typer.Typer(
@@ -52,12 +54,14 @@ _PANELS: dict[str, list[Any]] = {
     ],
     "Judge and rebuild": [rank.rank, evaluate.evaluate, rebuild.rebuild],
     "Other tools": [share.share, share.correct, share.embed, export.export],
-    "Experiments": [run.run, run.report, run.reproduce],
+    "Experiments": [run.run, sweep.report, sweep.reproduce],
     "This machine": [check.check],
 }
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+# These errors are told in one line. Any other is a bug, and keeps its traceback.
+_REFUSALS = (ValueError, TypeError, OSError, FloatingPointError, ImportError, MemoryError)
 
 
 class _Stopped(BaseException):
@@ -96,7 +100,11 @@ def main(arguments: list[str] | None = None) -> int:
         return 128 + int(stop.args[0])
     except typer.TyperException as error:
         message, status = error.format_message(), 2
-    except (ValueError, TypeError, OSError, FloatingPointError, ImportError, MemoryError) as error:
+    except Exception as error:
+        trace = own_code.format_own_traceback(error)
+        if not trace and not isinstance(error, _REFUSALS):
+            raise
+        print(trace, end="", file=sys.stderr)
         message, status = str(error) or type(error).__name__, 1
     if message:
         _say("error", message)

@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     from ucl_fast.data.base import Source
     from ucl_fast.data.open import Split
 
+# The methods are spelled out, since listing them would load torch for every --help.
+METHODS = "distill, lucir, refine, finetune, icarl, wa, bic, der or prototypes"
+BACKBONES = "resnet32, dinov2-small, timm:NAME, torchvision:NAME or none"
 Device = Annotated[
     str | None, Option(help="cpu, cuda, cuda:1, mps, ...", show_default="cuda if any")
 ]

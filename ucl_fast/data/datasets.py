@@ -34,6 +34,10 @@ class Dataset:
     y_test: np.ndarray
     class_names: list[str]
 
+    def holds_embeddings(self) -> bool:
+        """Returns whether each row is a vector, and not an image."""
+        return np.ndim(self.x_train) == 2
+
     def checksum(self) -> str:
         """Returns a checksum of all rows and labels, which tells data sets of one name apart."""
         crc = 0

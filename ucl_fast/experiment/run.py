@@ -61,6 +61,7 @@ def run(
     out: str | os.PathLike[str] | None = None,
     start_from: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
+    tensorboard: bool = False,
 ) -> dict[str, Any]:
     """Takes a new learner through a data set's classes task by task, and tests it after each.
 
@@ -90,6 +91,8 @@ def run(
             learning. Its models replace training up to the first task that has other classes or
             another kind of labels. Each such step is tested again.
         progress: Called with the task's number, the steps done in it, and its steps in all.
+        tensorboard: Whether to write the loss, the rate and each step's results for TensorBoard,
+            in the folder `tensorboard` under `out`.
 
     Returns:
         What results.json holds: the "config", the accuracies and detector metrics of each of the
