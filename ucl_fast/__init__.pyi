@@ -13,6 +13,8 @@ from .detectors.core.calibration import Calibrated as Calibrated
 from .detectors.core.calibration import calibrate as calibrate
 from .experiment.evaluation import evaluate as evaluate
 from .experiment.run import run as run
+from .experiment.sweep import sweep as sweep
+from .experiment.sweep_table import SweepTable as SweepTable
 from .learner.evaluation import Evaluation as Evaluation
 from .learner.learner import LearnedTask as LearnedTask
 from .learner.learner import Learner as Learner

@@ -54,7 +54,7 @@ _PANELS: dict[str, list[Any]] = {
     ],
     "Judge and rebuild": [rank.rank, evaluate.evaluate, rebuild.rebuild],
     "Other tools": [share.share, share.correct, share.embed, export.export],
-    "Experiments": [run.run, sweep.report, sweep.reproduce],
+    "Experiments": [run.run, sweep.sweep, sweep.report, sweep.reproduce],
     "This machine": [check.check],
 }
 for _panel, _commands in _PANELS.items():

@@ -1,6 +1,7 @@
 """Draws the reports' plots. They do not use pyplot, whose state is global."""
 
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -66,6 +67,47 @@ def plot_by_step(runs: Runs) -> Figure:
     auroc.legend(fontsize=8, framealpha=0.7)
     if len(runs) > 1:
         accuracy.legend(fontsize=8, frameon=False)
+    return figure
+
+
+def plot_bands(
+    groups: Mapping[tuple[str, int], Sequence[dict[str, Any]]], detector: str | None
+) -> Figure:
+    """Plots each method's mean at each step, in a band of one sample standard deviation.
+
+    The runs are grouped by method and step size, and each step size has a row of plots.
+    """
+    methods, step_sizes = ([*dict.fromkeys(keys)] for keys in zip(*groups, strict=True))
+    figure, panels = _make_panels(3 * len(step_sizes), width=4.2)
+    auroc = f"{_escape(detector)} AUROC" if detector else "AUROC"
+    readers: dict[str, Callable[[dict[str, Any]], float]] = {
+        "Accuracy, after matching": lambda step: step["accuracy"],
+        "Forgetting": lambda step: step["forgetting"],
+        auroc: lambda step: (step["ood"] or {}).get(detector, {}).get("auroc", np.nan),
+    }
+    lines = {}
+    for (method, step_size), runs in groups.items():
+        place, row = methods.index(method), 3 * step_sizes.index(step_size)
+        colour, marker = f"C{place % 10}", "osD^v"[place // 10 % 5]
+        classes = [step["classes"] for step in runs[0]["steps"]]
+        for axes, (title, read) in zip(panels[row:], readers.items(), strict=False):
+            # A step that any run lacks is NaN, and so is not drawn.
+            values = np.array([[read(step) for step in run["steps"]] for run in runs], dtype=float)
+            mean = values.mean(0)
+            (lines[method],) = axes.plot(classes, mean, color=colour, marker=marker, markersize=4)
+            if len(runs) > 1:
+                std = values.std(0, ddof=1)
+                axes.fill_between(classes, mean - std, mean + std, color=colour, alpha=0.15, lw=0)
+                if np.isfinite(mean).sum() == 1:  # A band over one point has no width.
+                    axes.vlines(classes, mean - std, mean + std, color=colour, alpha=0.4)
+            axes.set(title=title, xlabel="Classes learned")
+            axes.xaxis.set_major_locator(
+                MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
+            )
+        if len(step_sizes) > 1:
+            panels[row].set_ylabel(f"Step size {step_size}")
+    labels = [_escape(textwrap.fill(method, 30, max_lines=3)) for method in lines]
+    figure.legend(lines.values(), labels, loc="outside right center", fontsize=9, frameon=False)
     return figure
 
 

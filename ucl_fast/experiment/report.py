@@ -1,19 +1,23 @@
-"""Writes the report of one run, or one that compares several, as a page that needs no network."""
+"""Writes the report of one run, of several or of a sweep, as a page that needs no network."""
 
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import pandas
 from matplotlib.figure import Figure
 
 from ucl_fast.experiment import figures, tables
 from ucl_fast.experiment.intervals import RESAMPLES, auroc_intervals
 from ucl_fast.experiment.published import published_auroc
 from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder
+from ucl_fast.experiment.sweep_groups import Repeats, group_repeats
+from ucl_fast.experiment.sweep_table import SweepTable
+from ucl_fast.store.safe_files import write_atomically
 from ucl_fast.workspace.reports.pages import Section, to_data_uri, write_page
 from ucl_fast.workspace.reports.spreadsheets import write_csv
 
@@ -37,23 +41,65 @@ class _ReportFiles:
         write_csv(self.folder / f"{name}.csv", rows)
         return rows
 
+    def save_frame(self, name: str, frame: pandas.DataFrame) -> None:
+        """Writes NAME.csv with every digit, and with empty cells for missing values."""
+        cells = frame.astype(object).where(frame.notna(), "").to_numpy()
+        self.save_table(name, [[*frame.columns], *([*map(str, row)] for row in cells)])
+
+    def save_text(self, name: str, text: str) -> None:
+        write_atomically(self.folder / name, text.encode(errors="backslashreplace"), unlocked=True)
+
+
+def find_runs(folders: Sequence[str | os.PathLike[str]]) -> dict[str, RunFolder]:
+    """Returns the runs by distinct names. A folder of runs, as a sweep's is, stands for them."""
+    runs: dict[Path, RunFolder] = {}
+    for given in map(RunFolder, folders):
+        inside = [] if given.results_path.exists() else sorted(given.path.glob("*/results.json"))
+        for run in [RunFolder(path.parent) for path in inside] or [given]:
+            runs.setdefault(run.path.resolve(), run)
+    names = [path.name for path in runs]
+    if len(set(names)) < len(names):
+        names = [str(run.path) for run in runs.values()]
+    return dict(zip(names, runs.values(), strict=True))
+
+
+def read_runs(runs: Mapping[str, RunFolder]) -> dict[str, dict[str, Any]]:
+    """Returns each run's results under its name, which is marked if it had the true labels."""
+    read = ((name, run.read_results()) for name, run in runs.items())
+    return {tables.mark_true_labels(name, results): results for name, results in read}
+
+
+def average_repeats(runs: Mapping[str, dict[str, Any]]) -> tuple[SweepTable | None, Repeats]:
+    """Returns the means over the runs that repeat one another, or None if there are none."""
+    repeats = group_repeats(runs)
+    groups = {key: [runs[name] for name in names] for key, names in repeats.groups.items()}
+    has_repeats = any(len(group) > 1 for group in groups.values())
+    return SweepTable(groups) if has_repeats else None, repeats
+
 
 def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     """Writes out/report.html, with its figures and tables in out/report/, and returns its path."""
-    runs = [RunFolder(folder) for folder in dict.fromkeys(folders)]
-    names = [run.path.resolve().name for run in runs]
-    if len(set(names)) < len(names):
-        names = [str(run.path) for run in runs]
-    run_results = [run.read_results() for run in runs]
-    names = [*map(tables.mark_true_labels, names, run_results)]
-    results = dict(zip(names, run_results, strict=True))
+    found = find_runs(folders)
+    runs, results = [*found.values()], read_runs(found)
+    names = [*results]
     out = out.expanduser()
     files = _ReportFiles(out / "report")
-    overview = files.save_image("by-step", "", figures.plot_by_step(results))
+    table, repeats = average_repeats(results)
     summary = files.save_table("summary", tables.summary_table(results))
     upper_bounds = [name for name, run in results.items() if run["config"].get(TRUE_LABELS)]
     alert = f"{', '.join(upper_bounds)}: {tables.UPPER_BOUND}" if upper_bounds else ""
-    sections = [Section("Overview", images=[overview], rows=summary, alert=alert)]
+    if table is None:
+        overview = files.save_image("by-step", "", figures.plot_by_step(results))
+        sections = [Section("Overview", images=[overview], rows=summary, alert=alert)]
+    else:
+        members = [["Method", "Step", "Runs"]] + [
+            [label, str(step), ", ".join(group)] for (label, step), group in repeats.groups.items()
+        ]
+        sections = [
+            *_mean_sections(table, files, " ".join([alert, *repeats.excluded]).strip()),
+            Section("Runs in each mean", rows=members),
+            Section("Each run", rows=summary),
+        ]
     if len(runs) == 1:
         sections += _single_run_sections(runs[0], results[names[0]], files)
     else:
@@ -63,16 +109,51 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
             Section("Average AUROC", rows=aurocs),
             Section("Settings that differ", rows=differences),
         ]
-    settings = {
+    title = " and ".join(names) if len(names) <= 3 else f"{len(names)} runs"
+    write_page(out / "report.html", title, sections, _describe_settings(results))
+    return out / "report.html"
+
+
+def write_sweep_report(table: SweepTable, runs: dict[str, dict[str, Any]], out: Path) -> None:
+    """Writes a sweep's tables, plot and page beside the folders of its runs."""
+    sections = [
+        *_mean_sections(table, _ReportFiles(out), tables.UPPER_BOUND * table.has_true_labels),
+        Section("Each run", "Its folder has its own report.", rows=tables.summary_table(runs)),
+    ]
+    write_page(out / "report.html", out.resolve().name, sections, _describe_settings(runs))
+
+
+def _mean_sections(table: SweepTable, files: _ReportFiles, alert: str) -> list[Section]:
+    """Saves the tables and the plot of the means over runs, and returns their sections."""
+    files.save_frame("table", table.frame)
+    files.save_frame("runs", table.runs)
+    files.save_text("table.md", table.to_markdown())
+    files.save_text("table.tex", table.to_latex())
+    plot = files.save_image("plot", "After each task, in bands of ± one deviation", table.plot())
+    note = (
+        "The mean ± the sample standard deviation over the runs, which differ in their class order "
+        "or seed. Average accuracy is the mean of the accuracies after each task."
+    )
+    accuracies = table.to_rows(metrics=["final_accuracy", "average_accuracy", "forgetting"])
+    sections = [Section("Means over the runs", note, [plot], accuracies, alert=alert)]
+    for key in ("auroc", "fpr95") if table.detectors else ():
+        title = f"{tables.DETECTOR_METRICS[key]}, averaged over the steps"
+        sections.append(Section(title, rows=table.to_rows(metrics=[key])))
+    if table.left_out:
+        sections.append(Section("Detectors that were left out", " ".join(table.left_out)))
+    return sections
+
+
+def _describe_settings(runs: Mapping[str, dict[str, Any]]) -> dict[str, str]:
+    """Returns each run's config, backends and machine as JSON."""
+    return {
         name: json.dumps(
             {key: run[key] for key in ("config", "backends", "machine")},
             indent=2,
             ensure_ascii=False,
         )
-        for name, run in results.items()
+        for name, run in runs.items()
     }
-    write_page(out / "report.html", " and ".join(names), sections, settings)
-    return out / "report.html"
 
 
 def _interval_section(

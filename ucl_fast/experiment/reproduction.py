@@ -1,66 +1,49 @@
 """Reproduces the paper's table, which has two methods at three step sizes."""
 
-import itertools
-import statistics
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import Sequence
 
-from ucl_fast.data.datasets import DataSource, load_dataset
-from ucl_fast.experiment.class_order import split_classes
 from ucl_fast.experiment.published import PUBLISHED
 from ucl_fast.experiment.recipes import Recipe
-from ucl_fast.experiment.run import run
+from ucl_fast.experiment.sweep_cells import Cell, plan_cells
+from ucl_fast.experiment.sweep_table import SweepTable
 from ucl_fast.experiment.tables import format_number
+from ucl_fast.learner.learner import Learner
 
 
-def reproduce(
-    data: DataSource,
+def plan_reproduction(
     recipe: Recipe,
     methods: Sequence[str],
     step_sizes: Sequence[int],
     seeds: Sequence[int],
-    out: Path,
     device: str | None,
-    watch: Callable[[str], AbstractContextManager[Any]],
-) -> list[list[str]]:
-    """Runs the cells that `out` does not hold finished, and returns the table as rows of text.
+) -> list[Cell]:
+    """Returns a cell for each method, step size and seed, all in the recipe's one class order."""
+    if recipe.tasks == 1:
+        raise ValueError("tasks is 1; the table needs a second task to detect")
 
-    A cell is one run of `recipe` with one method, step size and seed. `watch` is called with each
-    cell's name, and returns a context manager that gives the cell's progress function.
-    """
-    dataset = load_dataset(data)
-    cells = {
-        (method, step, seed): recipe.replace(method=method, step_size=step, seed=seed)
-        for method, step, seed in itertools.product(methods, step_sizes, seeds)
-    }
-    # Every cell is checked first, so that a mistake in the last one shows before hours of training.
-    for cell in cells.values():
-        cell.make_learner(device)
-        split = cell.step_size, cell.first_task, cell.tasks, cell.order_seed
-        if len(split_classes(len(dataset.class_names), *split)) < 2:
-            raise ValueError("tasks is 1; the table needs a second task to detect")
+    def make(method: str, seed: int) -> Learner:
+        return recipe.replace(method=method, seed=seed).make_learner(device)
 
-    by_row: dict[tuple[str, int], list[list[float]]] = {}
-    for (method, step, seed), cell in cells.items():
-        folder = out / f"{method}-step{step}-seed{seed}{'-true-labels' * recipe.true_labels}"
-        with watch(folder.name) as progress:
-            results = run(
-                cell.make_learner(device),
-                dataset,
-                **cell.run_arguments(),
-                out=folder,
-                progress=progress,
-            )
-        metrics = results["average"]["ood"]["task_confidence"]
-        of_this_seed = [metrics[key] for key in ("auroc", "aupr_in", "fpr95")]
-        by_row.setdefault((method, step), []).append(of_this_seed)
+    makers = {method: functools.partial(make, method) for method in methods}
+    cells = plan_cells(makers, dict.fromkeys(step_sizes), [recipe.order_seed], dict.fromkeys(seeds))
+    suffix = "-true-labels" * recipe.true_labels
+    return [
+        dataclasses.replace(c, folder=f"{c.method}-step{c.step_size}-seed{c.seed}{suffix}")
+        for c in sorted(cells, key=lambda cell: methods.index(cell.method))
+    ]
 
-    rows = [["Method", "Step", "Seeds", "Ours" + ", true labels" * recipe.true_labels, "Published"]]
-    for (method, step), runs in by_row.items():
-        means = map(statistics.fmean, zip(*runs, strict=True))
+
+def compare_with_published(table: SweepTable) -> list[list[str]]:
+    """Returns task confidence's mean AUROC, AUPR and FPR95 beside the paper's, as rows of text."""
+    frame = table.frame.query("detector == 'task_confidence' and n > 0")
+    means = frame.set_index(["method", "step_size", "metric"])["mean"].to_dict()
+    heading = "Ours" + ", true labels" * table.has_true_labels
+    rows = [["Method", "Step", "Seeds", heading, "Published"]]
+    for (method, step), runs in table.results.items():
+        ours = [means.get((method, step, key)) for key in ("auroc", "aupr_in", "fpr95")]
         published = PUBLISHED.get((method, step), ())
-        shown = (" / ".join(map(format_number, values)) for values in (means, published))
+        shown = (" / ".join(map(format_number, values)) for values in (ours, published))
         rows.append([method, str(step), str(len(runs)), *shown])
     return rows

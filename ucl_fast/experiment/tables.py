@@ -10,7 +10,12 @@ from ucl_fast.experiment.run_folder import TRUE_LABELS
 UPPER_BOUND = (
     "Every task was learned from its true labels: an upper bound, not unsupervised learning."
 )
-_METRICS = {"auroc": "AUROC", "aupr_in": "AUPR in", "aupr_out": "AUPR out", "fpr95": "FPR95"}
+DETECTOR_METRICS = {
+    "auroc": "AUROC",
+    "aupr_in": "AUPR in",
+    "aupr_out": "AUPR out",
+    "fpr95": "FPR95",
+}
 
 
 def format_number(value: float | None) -> str:
@@ -29,8 +34,8 @@ def step_table(results: dict[str, Any]) -> list[list[str]]:
 
 def detector_table(results: dict[str, Any]) -> list[list[str]]:
     """Returns each detector's metrics, averaged over the steps."""
-    return [["Detector", *_METRICS.values()]] + [
-        [name, *(format_number(metrics[key]) for key in _METRICS)]
+    return [["Detector", *DETECTOR_METRICS.values()]] + [
+        [name, *(format_number(metrics[key]) for key in DETECTOR_METRICS)]
         for name, metrics in (results["average"]["ood"] or {}).items()
     ]
 
