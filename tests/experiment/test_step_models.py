@@ -241,3 +241,34 @@ def test_the_reference_runs_are_whole_and_have_the_papers_settings():
             model = folder.read_model(step)
             assert model["head.blocks.0"].dtype == torch.float16
             assert len(model["stored.images"]) > 0.97 * config["memory"]
+
+
+def test_pytorch_oods_detectors_are_scored_on_the_kept_weights(kept, shapes):
+    theirs = pytest.importorskip("pytorch_ood.detector")
+    folder, results = kept
+    detectors = {
+        "ODIN": uf.detectors.ForModel(lambda model: theirs.ODIN(model, eps=0.001)),
+        "KNN": uf.detectors.ForModel(lambda model: theirs.KNN(model.encoder, k=3)),
+        "Mahalanobis": theirs.Mahalanobis(None),
+        "EnergyBased": theirs.EnergyBased(None),
+        "energy_t1": "energy_t1",
+    }
+    got = uf.evaluate(folder, detectors, data=shapes)
+    assert aurocs(got, "EnergyBased") == pytest.approx(aurocs(got, "energy_t1"), abs=0.01)
+    # A learner that has just trained the first task must score as the kept model does.
+    learner = resnet_learner()
+    first = run(learner, shapes, tasks=1)["config"]["classes"][0]
+    tested = np.isin(shapes["y_test"].astype(str), results["config"]["classes"][:2])
+    is_novel = ~np.isin(shapes["y_test"][tested].astype(str), first)
+    for name in ("ODIN", "KNN", "Mahalanobis"):
+        scores = learner.novelty(shapes["x_test"][tested], detector=detectors[name])
+        assert len(np.unique(scores)) > 10
+        assert aurocs(got, name)[0] == pytest.approx(roc_auc_score(is_novel, scores), abs=0.01)
+
+
+def test_the_example_of_pytorch_oods_detectors(kept, shapes, tmp_path, capsys):
+    np.savez(tmp_path / "shapes.npz", **shapes)
+    file = ROOT / "examples/pytorch_ood_detectors.py"
+    given = [f"--detector={file}:{name}" for name in ("odin", "knn")]
+    assert main(["evaluate", str(kept[0]), "--data", str(tmp_path / "shapes.npz"), *given]) == 0
+    assert len(re.findall(r"(odin|knn) +[01]\.\d{3}", capsys.readouterr().out)) == 2

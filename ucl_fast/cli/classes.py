@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import OwnDetector, open_workspace
 from ucl_fast.cli.options import Column, Device, Folder, Names, open_images, split_pairs
 from ucl_fast.cli.output import show_classes
 
@@ -31,14 +31,15 @@ def classes(
         Option(metavar="CLASS[=PARTS]", help="Into 2 parts by default. Repeat it for more."),
     ] = None,
     device: Device = None,
+    detector: OwnDetector = None,
 ) -> None:
     """List the classes; or drop, merge, split and name them, in that order, by id or by name."""
     if not (name or merge or drop or split):
-        show_classes(uf.Workspace(folder, device="cpu").load())
+        show_classes(open_workspace(folder, "cpu", detector).load())
         return
     asked = {"drop": drop, "merge": merge, "split": split, "name": name}
     what = "; ".join(f"{verb} {', '.join(given)}" for verb, given in asked.items() if given)
-    with uf.Workspace(folder, device=device).editing() as learner, learner.one_change(what):
+    with open_workspace(folder, device, detector).editing() as learner, learner.one_change(what):
         if drop:
             learner.drop(*(_read_class(learner, label) for label in drop))
         for label, kept in split_pairs(merge):
@@ -60,10 +61,11 @@ def move(
     to: Annotated[str, Option(metavar="CLASS", help="A class's id or name, or a new name.")],
     device: Device = None,
     input_column: Column = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Move images to another class."""
     source = _open_all(images, input_column)
-    with uf.Workspace(folder, device=device).editing() as learner:
+    with open_workspace(folder, device, detector).editing() as learner:
         label = _read_class(learner, to)
         if label == to and to.isdecimal() and to not in learner.names.values():
             raise ValueError(f"there is no class {to}; say name:{to} for a new class of that name")
@@ -77,10 +79,11 @@ def remove(
     junk: Annotated[bool, Option("--junk", help="Also keep them from being proposed.")] = False,
     device: Device = None,
     input_column: Column = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Take images out of the learner. Their files stay."""
     source = _open_all(images, input_column)
-    with uf.Workspace(folder, device=device).editing() as learner:
+    with open_workspace(folder, device, detector).editing() as learner:
         learner.remove(source, junk=junk)
     show_classes(learner, f"Images removed: {len(source)}")
 

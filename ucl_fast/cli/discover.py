@@ -1,13 +1,12 @@
 """The commands `discover`, `regroup`, `accept`, `reject` and `observe`."""
 
-import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import NewDetector, OwnDetector, open_workspace, spell_command
 from ucl_fast.cli.new_learner import announcing_new_learner, with_settings
 from ucl_fast.cli.options import (
     Accept,
@@ -50,6 +49,7 @@ def discover(
     input_column: Column = None,
     discard_edits: Discard = False,
     fineness: Fineness = 0.0,
+    detector: NewDetector = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -58,7 +58,7 @@ def discover(
     In a folder that holds no learner, it makes one that knows no class yet.
     """
     source = open_images(images, skip_unreadable, input_column)
-    with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
+    with announcing_new_learner(folder, device, detector) as workspace:
         learner, found = _search(
             workspace.discover,
             images,
@@ -69,20 +69,26 @@ def discover(
             discard_edits=discard_edits,
             settings=settings,
         )
-        _show_for_review(workspace, learner, found)
+        _show_for_review(workspace, learner, found, detector)
 
 
 def regroup(
-    folder: Folder, fineness: Fineness, device: Device = None, discard_edits: Discard = False
+    folder: Folder,
+    fineness: Fineness,
+    device: Device = None,
+    discard_edits: Discard = False,
+    detector: OwnDetector = None,
 ) -> None:
     """Group the last discovery's batch coarser or finer, with no new search."""
-    workspace = uf.Workspace(folder, device=device)
-    _show_for_review(workspace, *workspace.regroup(fineness, discard_edits=discard_edits))
+    workspace = open_workspace(folder, device, detector)
+    _show_for_review(workspace, *workspace.regroup(fineness, discard_edits=discard_edits), detector)
 
 
-def _show_for_review(workspace: "Workspace", learner: "Learner", found: "Discovery") -> None:
+def _show_for_review(
+    workspace: "Workspace", learner: "Learner", found: "Discovery", detector: str | None
+) -> None:
     show_discovery(workspace, learner, found)
-    command = shlex.join(["ucl-fast", "accept", str(workspace.folder)])
+    command = spell_command("accept", workspace.folder, detector)
     if found.new_classes:
         print(f"To learn them: {command}")
     else:
@@ -113,13 +119,14 @@ def accept(
     discard_edits: Annotated[
         bool, Option("--discard-edits", help="Go on though the review page has work that waits.")
     ] = False,
+    detector: OwnDetector = None,
 ) -> None:
     """Learn the last proposals, with any edits to discovery.csv, and remember the batch's rest."""
     if none and classes:
         raise ValueError("--none was given with classes to learn; expected one or the other")
     names: dict[int | str, str] = dict(split_pairs(name))
     with terminal.progress_bar("Learning") as progress:
-        learner, learned, corrections = uf.Workspace(folder, device=device).accept(
+        learner, learned, corrections = open_workspace(folder, device, detector).accept(
             classes=[] if none else classes or None,
             names=names,
             folders=folders,
@@ -138,9 +145,10 @@ def reject(
     classes: Annotated[list[int], Argument(help="The proposed ids to turn down.")],
     junk: Annotated[bool, Option("--junk", help="Mark their images as junk.")] = False,
     device: Device = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Turn down proposals of the last discovery, so that they are not proposed again."""
-    uf.Workspace(folder, device=device).reject(classes, junk=junk)
+    open_workspace(folder, device, detector).reject(classes, junk=junk)
     print(f"Rejected{' as junk' * junk}: {', '.join(map(str, classes))}.")
 
 
@@ -155,6 +163,7 @@ def observe(
     input_column: Column = None,
     discard_edits: Discard = False,
     fineness: Fineness = 0.0,
+    detector: NewDetector = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -163,7 +172,7 @@ def observe(
     In a folder that holds no learner, it makes one.
     """
     source = open_images(images, skip_unreadable, input_column)
-    with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
+    with announcing_new_learner(folder, device, detector) as workspace:
         learner, found = _search(
             workspace.observe,
             images,

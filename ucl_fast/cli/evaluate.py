@@ -1,12 +1,12 @@
 """The command `evaluate`, for a learner on labelled images or for detectors on a run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-import ucl_fast as uf
 from ucl_fast.cli import own_code
+from ucl_fast.cli.learner_folder import open_workspace
 from ucl_fast.cli.options import (
     ClassLevel,
     Column,
@@ -30,7 +30,7 @@ def evaluate(
         list[str] | None,
         Option(
             help="For a run: a detector's name, or FILE.py:NAME for your own, for which the file "
-            "is run. Repeat it for more.",
+            "is run; repeat it for more. For a learner: your own detector again, if it has one.",
             show_default="all that apply",
         ),
     ] = None,
@@ -51,6 +51,13 @@ def evaluate(
         str | None,
         Option(help="For a run: its data, as for run. Detectors then get each step's model."),
     ] = None,
+    method: Annotated[
+        str | None, Option(metavar="FILE.py:NAME", help="With --data: the run's own method again.")
+    ] = None,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="With --data: the run's own backbone again."),
+    ] = None,
 ) -> None:
     """Judge a learner on labelled images, by class. Or score new detectors on a finished run."""
     if images is None:
@@ -59,18 +66,26 @@ def evaluate(
         if is_learner or skip_unreadable or any(option is not None for option in others):
             raise ValueError(
                 "no images were given; expected evaluate MODEL IMAGES, or evaluate RUN with no "
-                "option but --detector, --data and --device"
+                "option but --detector, --data, --method, --backbone and --device"
             )
-        _score_detectors(folder, detector, data, device)
+        own = given_settings(
+            method=method and own_code.load_method(method),
+            backbone=backbone and own_code.load_backbone(backbone),
+        )
+        _score_detectors(folder, detector, data=data, device=device, **own)
         return
-    if detector:
-        raise ValueError("--detector is for a run's folder alone; a learner has its own")
-    if data:
-        raise ValueError("--data is for a run's folder alone; a learner is judged on IMAGES")
+    if detector and (len(detector) > 1 or not own_code.is_reference(detector[0])):
+        raise ValueError(
+            "--detector is for a run's folder alone; a learner has its own, which is given again "
+            "only as one FILE.py:NAME"
+        )
+    if for_run := given_settings(data=data, method=method, backbone=backbone):
+        option = next(iter(for_run))
+        raise ValueError(f"--{option} is for a run's folder alone; a learner is judged on IMAGES")
     from ucl_fast.data.arrays import FileLabels, map_npy
     from ucl_fast.workspace.reports import evaluation_page
 
-    workspace = uf.Workspace(folder, device=device)
+    workspace = open_workspace(folder, device, detector[0] if detector else None)
     page = output_file(out, ".html") if out else workspace.folder / "evaluation.html"
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "test")
     with terminal.progress_bar("Reading") as progress:
@@ -87,15 +102,13 @@ def evaluate(
     print(f"Page: {page}")
 
 
-def _score_detectors(
-    folder: Path, detectors: list[str] | None, data: str | None, device: str | None
-) -> None:
+def _score_detectors(folder: Path, detectors: list[str] | None, **options: Any) -> None:
     """Prints what `evaluate` finds on a run's folder."""
     from ucl_fast.experiment import evaluation
 
     named = own_code.load_detectors(detectors) if detectors else None
     with terminal.progress_bar("Steps") as progress:
-        results = evaluation.evaluate(folder, named, data=data, device=device, progress=progress)
+        results = evaluation.evaluate(folder, named, progress=progress, **options)
     if ood := results["average"]["ood"]:
         results["average"]["ood"] = dict(sorted(ood.items(), key=lambda pair: -pair[1]["auroc"]))
     terminal.show_results(results)

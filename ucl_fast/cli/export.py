@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ucl_fast as uf
+from ucl_fast.cli.learner_folder import OwnDetector, open_workspace
 from ucl_fast.cli.options import Accept, Folder, open_images
 
 
@@ -19,9 +20,10 @@ def export(
     check: Annotated[
         Path | None, Option(metavar="IMAGES", help="Also compare the file's decisions on these.")
     ] = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Write the learner as one file that gives labels, scores and is_novel without ucl-fast."""
-    learner = uf.Workspace(folder, device="cpu").load()
+    learner = open_workspace(folder, "cpu", detector).load()
     inputs = check and open_images(check, False, None)
     done = uf.export(learner, out, inputs=inputs, accept=accept, floats=floats)
     given = done.metadata["input"]

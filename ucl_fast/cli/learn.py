@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import NewDetector, OwnDetector, open_workspace
 from ucl_fast.cli.new_learner import announcing_new_learner, with_settings
 from ucl_fast.cli.options import (
     Accept,
@@ -37,6 +37,7 @@ def learn(
     input_column: Column = None,
     label_column: LabelColumn = None,
     class_level: ClassLevel = None,
+    detector: NewDetector = None,
     *,
     settings: dict[str, Any],
 ) -> None:
@@ -45,7 +46,7 @@ def learn(
 
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
     own_labels = labels and FileLabels(map_npy(labels.expanduser()))
-    with announcing_new_learner(workspace := uf.Workspace(folder, device=device)):
+    with announcing_new_learner(folder, device, detector) as workspace:
         with terminal.progress_bar("Learning") as progress:
             learner, learned = workspace.learn(
                 source, own_labels, n_classes=n_classes, progress=progress, **settings
@@ -63,12 +64,13 @@ def predict(
     skip_unreadable: Skip = False,
     device: Device = None,
     input_column: Column = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Write a CSV of each image's nearest class, novelty score, decision and runner-up."""
     out = output_file(out, ".csv")
     source = open_images(images, skip_unreadable, input_column)
     with terminal.progress_bar("Reading") as progress:
-        decided = uf.Workspace(folder, device=device).predict(
+        decided = open_workspace(folder, device, detector).predict(
             source, out, accept=accept, progress=progress
         )
     if decided.is_novel is not None:

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ucl_fast.cli.options import given_settings
+from ucl_fast.cli.learner_folder import noting_detector, open_workspace
+from ucl_fast.cli.options import BACKBONES, METHODS, given_settings
 
 if TYPE_CHECKING:
     from ucl_fast.workspace.workspace import Workspace
@@ -18,11 +20,11 @@ _OPTIONS = {
     "backbone": Annotated[
         str | None,
         _option(
-            help="dinov2-small, timm:NAME, torchvision:NAME, resnet32 or none.",
+            help=f"{BACKBONES}.",
             show_default="dinov2-small; none for embeddings",
         ),
     ],
-    "method": Annotated[str | None, _option(help="prototypes, distill, lucir or refine.")],
+    "method": Annotated[str | None, _option(help=f"{METHODS}.")],
     "image_size": Annotated[
         int | None, _option(help="The side that images are scaled to. Smaller is faster.")
     ],
@@ -63,11 +65,15 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def announcing_new_learner(workspace: "Workspace") -> Iterator[None]:
-    """Says before and after the work that a learner is new, since the folder may be mistyped."""
+def announcing_new_learner(
+    folder: Path, device: str | None, detector: str | None
+) -> Iterator["Workspace"]:
+    """Yields the workspace, and says if its learner is new, since the folder may be mistyped."""
+    workspace = open_workspace(folder, device, detector)
     if is_new := not workspace.holds_learner():
         print(f"{workspace.folder} holds no learner, so a new one is begun.", flush=True)
-    yield
+    with noting_detector(folder, detector):
+        yield workspace
     if is_new:
         print(
             f"Made a new learner in {workspace.folder.resolve()}. If you meant one that exists, "

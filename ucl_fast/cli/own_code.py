@@ -1,6 +1,7 @@
 """A user's own code, which the command line reaches as FILE.py:NAME."""
 
 import contextlib
+import copy
 import inspect
 import itertools
 import runpy
@@ -12,8 +13,8 @@ from typing import Any
 
 import ucl_fast as uf
 
-# These are the files that have been run, by which an error in a user's code is known.
-_FILES: set[str] = set()
+# These are the folders of the files that have been run, by which a user's code is known.
+_FOLDERS: set[Path] = set()
 
 
 def is_reference(text: str) -> bool:
@@ -42,7 +43,7 @@ def running(reference: str, kind: str, *, seed: int = 0) -> Iterator[Any]:
     file, name = reference.rsplit(":", 1)
     if not (path := Path(file).expanduser().resolve()).is_file():
         raise FileNotFoundError(f"{file} is not a file; expected FILE.py:NAME for the {kind}")
-    _FILES.add(str(path))
+    _FOLDERS.add(path.parent)
     sys.path.insert(0, str(path.parent))
     try:
         with torch.random.fork_rng(devices=[]):
@@ -57,11 +58,19 @@ def running(reference: str, kind: str, *, seed: int = 0) -> Iterator[Any]:
 def format_own_traceback(error: BaseException) -> str:
     """Returns an error's traceback from where it entered a user's file, or "" if it never did."""
     report = traceback.TracebackException.from_exception(error)
-    frames = list(itertools.dropwhile(lambda frame: frame.filename not in _FILES, report.stack))
-    if not frames and not (isinstance(error, SyntaxError) and error.filename in _FILES):
+    frames = list(itertools.dropwhile(lambda frame: not _is_own(frame.filename), report.stack))
+    if not frames and not (isinstance(error, SyntaxError) and _is_own(error.filename or "")):
         return format_own_traceback(error.__context__) if error.__context__ else ""
     report.stack = traceback.StackSummary.from_list(frames)
     return "".join(report.format(chain=False))
+
+
+def _is_own(file: str) -> bool:
+    """Returns whether a source file lies beside or under a user's file, and is no library's."""
+    parents = {*Path(file).parents}
+    libraries = {Path(uf.__file__).parent, Path(inspect.__file__).parent}
+    is_installed = {"site-packages", "dist-packages"} & {*Path(file).parts}
+    return bool(parents & _FOLDERS) and not parents & libraries and not is_installed
 
 
 def load_method(text: str, *, seed: int = 0) -> Any:
@@ -80,25 +89,19 @@ def load_object(reference: str, kind: str, base: type, *, seed: int = 0) -> Any:
     """Runs the file anew, and returns its object of this base class, or what its callable makes."""
     name = short_name(reference)
     with running(reference, kind, seed=seed) as found:
-        is_called = callable(found) and not isinstance(found, base)
-        if is_called:
-            _check_arguments(found, reference, "no arguments")
-        made = found() if is_called else found
+        if isinstance(found, base):
+            return copy.deepcopy(found)  # It may be from a module that is imported only once.
+        if not callable(found):
+            raise TypeError(f"{name} is a {type(found).__name__}; expected a {base.__name__}")
+        if not _takes(found):
+            raise TypeError(
+                f"{reference} needs arguments; expected a {kind}, or a class or function that "
+                "makes one with none"
+            )
+        made = found()
     if not isinstance(made, base):
-        what = f"{name}() returned" if is_called else f"{name} is"
-        raise TypeError(f"{what} a {type(made).__name__}; expected a {base.__name__} as the {kind}")
+        raise TypeError(f"{name}() returned a {type(made).__name__}; expected a {base.__name__}")
     return made
-
-
-def _check_arguments(make: Any, reference: str, expected: str, *arguments: Any) -> None:
-    """Raises a TypeError unless a user's class or function can be called with these arguments."""
-    try:
-        inspect.signature(make).bind(*arguments)
-    except TypeError as error:
-        raise TypeError(
-            f"{reference} cannot be called with {expected} ({error}); name a function that can, "
-            "and that returns the object"
-        ) from None
 
 
 def load_detectors(given: list[str]) -> dict[str, Any]:
@@ -106,22 +109,39 @@ def load_detectors(given: list[str]) -> dict[str, Any]:
     names = [short_name(text) for text in given]
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"two detectors are called {twice[0]}; expected distinct names")
-    return {
-        name: _own_detector(text) if is_reference(text) else text
-        for name, text in zip(names, given, strict=True)
-    }
+    return dict(zip(names, map(load_detector, given), strict=True))
 
 
-def _own_detector(reference: str) -> Any:
-    """Returns the detector that FILE.py:NAME names or makes.
+def load_detector(text: str) -> Any:
+    """Returns one of our names as it is, or the detector that FILE.py:NAME names or makes.
 
-    A class that reads logits or features is made with no model. Any other class or function is
-    later called with each step's model.
+    A class that reads logits or features is made with no model, and a class or function that takes
+    no argument is called now. Any other is later called with the model.
     """
-    with running(reference, "detector") as found:
-        makes_one: bool = inspect.isclass(found) or inspect.isfunction(found)
-        if not makes_one:
-            return found
-        if hasattr(found, "predict_logits") or hasattr(found, "predict_features"):
-            return found(None)
-        return uf.detectors.ForModel(found)
+    if not is_reference(text):
+        return text
+    with running(text, "detector") as found:
+        if not inspect.isclass(found) and not inspect.isfunction(found):
+            made = found
+        elif _takes(found, None):
+            reads_outputs = hasattr(found, "predict_logits") or hasattr(found, "predict_features")
+            made = found(None) if reads_outputs else uf.detectors.ForModel(found)
+        elif _takes(found):
+            made = found()
+        else:
+            raise TypeError(
+                f"{text} needs several arguments; expected a detector, or a class or function that "
+                "makes one from a model"
+            )
+    if not callable(made):
+        raise TypeError(f"{text} gives a {type(made).__name__}; expected a detector")
+    return made
+
+
+def _takes(make: Any, *arguments: Any) -> bool:
+    """Returns whether a user's class or function can be called with these arguments."""
+    try:
+        inspect.signature(make).bind(*arguments)
+    except TypeError:
+        return False
+    return True

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import noting_detector, open_workspace
 from ucl_fast.cli.options import (
+    METHODS,
     Device,
     Folder,
     given_settings,
@@ -21,7 +22,7 @@ def rebuild(
     backbone: Annotated[
         str | None, Option(help="dinov2-small, timm:NAME, torchvision:NAME or resnet32.")
     ] = None,
-    method: Annotated[str | None, Option(help="prototypes, distill, lucir or refine.")] = None,
+    method: Annotated[str | None, Option(help=f"{METHODS}.")] = None,
     image_size: Annotated[int | None, Option(help="The side that images are scaled to.")] = None,
     value_range: Annotated[
         tuple[float, float] | None, Option(help="Black and white in 16-bit or float grey files.")
@@ -35,6 +36,10 @@ def rebuild(
     pool: Annotated[int | None, Option(help="How many unlearned images it keeps.")] = None,
     undo_depth: Annotated[int | None, Option(help="How many changes can be undone.")] = None,
     device: Device = None,
+    detector: Annotated[
+        str | None,
+        Option(help="The new learner's detector: a name, or FILE.py:NAME for your own."),
+    ] = None,
 ) -> None:
     """Learn the same classes, names and corrections anew from their files, with other settings."""
     given = given_settings(
@@ -49,6 +54,8 @@ def rebuild(
         undo_depth=undo_depth,
         value_range=value_range,
     )
-    with terminal.progress_bar("Rebuilding") as progress:
-        learner = uf.Workspace(folder, device=device).rebuild(new, progress=progress, **given)
+    workspace = open_workspace(folder, device, detector)
+    with terminal.progress_bar("Rebuilding") as progress, noting_detector(new, detector):
+        given |= given_settings(detector=workspace.detector)
+        learner = workspace.rebuild(new, progress=progress, **given)
     show_classes(learner, f"Rebuilt in {new}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import OwnDetector, open_workspace
 from ucl_fast.cli.options import Device, Folder
 
 
@@ -16,11 +16,12 @@ def review(
     ] = 0,
     open_browser: Annotated[bool, Option("--open", help="Open it in your browser.")] = False,
     device: Device = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Serve a page to name, correct and accept what the last `discover` found."""
     from ucl_fast.review.server import Server
 
-    server = Server(uf.Workspace(folder, device=device), port)
+    server = Server(open_workspace(folder, device, detector), port)
     print(f"Review page: {server.url}\nEach step is saved. Ctrl-C stops the server.", flush=True)
     if open_browser and not webbrowser.open(server.url):
         print("No browser was found; open that address yourself.", flush=True)

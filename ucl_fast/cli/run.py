@@ -1,5 +1,6 @@
 """The command `run`, for the paper's protocol."""
 
+import csv
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +15,7 @@ from ucl_fast.cli.run_options import (
     Detectors,
     Epochs,
     FirstTask,
+    ImageSize,
     RecipeName,
     Tasks,
     Tensorboard,
@@ -40,6 +42,11 @@ def run(
     epochs: Epochs = None,
     seed: Annotated[int | None, Option(help="Fixes the learner.")] = None,
     order_seed: Annotated[int | None, Option(help="Fixes the order of the classes.")] = None,
+    class_order: Annotated[
+        str | None,
+        Option(help="All the classes' names or labels, with commas, in place of --order-seed."),
+    ] = None,
+    image_size: ImageSize = None,
     device: Device = None,
     out: Annotated[
         Path | None,
@@ -65,10 +72,14 @@ def run(
             epochs=epochs,
             seed=seed,
             order_seed=order_seed,
+            class_order=None
+            if class_order is None
+            else _read_order(class_order, dataset.class_names),
+            image_size=image_size,
             true_labels=true_labels or None,
         )
         detectors = own_code.load_detectors(detector) if detector else None
-        name = f"{Path(data).stem}-{own_code.short_name(method or settings.method)}"
+        name = f"{Path(dataset.name).stem}-{own_code.short_name(method or settings.method)}"
         name += "-true-labels" * settings.true_labels
         for folder in [out] if out else numbered(Path("runs", name)):
             learner = make_learner(
@@ -98,3 +109,10 @@ def run(
     if is_first:
         terminal.show_results(results)
         print(f"Results: {folder / 'results.json'}\nReport:  {folder / 'report.html'}")
+
+
+def _read_order(text: str, names: list[str]) -> list[int | str]:
+    """Returns the classes of --class-order. Whole numbers are labels, unless all are names."""
+    entries = [entry.strip() for entry in next(csv.reader([text], skipinitialspace=True), [])]
+    are_names = {*entries} <= {*names}
+    return [int(e) if e.removeprefix("-").isdecimal() and not are_names else e for e in entries]

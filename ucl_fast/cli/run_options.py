@@ -44,6 +44,10 @@ Detectors = Annotated[
         show_default="the paper's, and the method's own",
     ),
 ]
+ImageSize = Annotated[
+    int | None,
+    Option(help="The side that images are scaled to.", show_default="the backbone's or the data's"),
+]
 FirstTask = Annotated[int | None, Option(help="Classes in the first, labelled task.")]
 Tasks = Annotated[int | None, Option(help="Stop after this many tasks.")]
 Epochs = Annotated[int | None, Option(help="Epochs in every task.")]
@@ -95,8 +99,8 @@ def make_learner(
 @contextlib.contextmanager
 def watching(heading: str = "", *, is_shown: bool = True) -> Iterator[dict[str, Any]]:
     """Yields the arguments of `run` that show one run's progress, if it is to be shown."""
-    with terminal.training_bars(heading if is_shown else "") as progress:
-        yield {"progress": progress} if is_shown else {}
+    with terminal.training_bars(heading if is_shown else "") as bars:
+        yield {"progress": bars, "on_epoch": bars.show_epoch} if is_shown else {}
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import ucl_fast as uf
+from ucl_fast.cli.learner_folder import OwnDetector, open_workspace, spell_command
 from ucl_fast.cli.options import (
     ClassLevel,
     Column,
@@ -40,13 +40,14 @@ def share(
     skip_unreadable: Skip = False,
     device: Device = None,
     input_column: Column = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Write a discovery or predictions as folders by class, or for Label Studio or FiftyOne."""
     if not predict and (accept is not None or skip_unreadable or input_column):
         raise ValueError("--accept, --skip-unreadable and --input-column go with --predict")
     source = predict and open_images(predict, skip_unreadable, input_column)
     with terminal.progress_bar("Reading") as progress:
-        count = uf.Workspace(folder, device=device).share(
+        count = open_workspace(folder, device, detector).share(
             out,
             source,
             format=format,
@@ -56,8 +57,8 @@ def share(
         )
     print(f"Wrote {count} images to {out}")
     option = "--folders" if format == "folders" else "--from"
-    step = ["correct", str(folder)] if predict else ["accept", str(folder), option]
-    print(_next_steps(format, out.expanduser(), shlex.join(["ucl-fast", *step])))
+    command = spell_command("correct" if predict else "accept", folder, detector)
+    print(_next_steps(format, out.expanduser(), command if predict else f"{command} {option}"))
 
 
 def _next_steps(format: str, out: Path, read_back: str) -> str:
@@ -98,10 +99,13 @@ def correct(
         Argument(help="What `share --predict` wrote, once it is sorted, or a tool's export of it."),
     ],
     device: Device = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Learn the shared images that got another class, in folders, Label Studio or FiftyOne."""
     with terminal.progress_bar("Learning") as progress:
-        learner, moved = uf.Workspace(folder, device=device).correct(folders, progress=progress)
+        learner, moved = open_workspace(folder, device, detector).correct(
+            folders, progress=progress
+        )
     if not moved:
         print("No image was moved to another class, so nothing is learned.")
         return
@@ -118,6 +122,7 @@ def embed(
     input_column: Column = None,
     label_column: LabelColumn = None,
     class_level: ClassLevel = None,
+    detector: OwnDetector = None,
 ) -> None:
     """Write the images' embeddings, with their files and any labels."""
     out = output_file(out, ".npz")
@@ -125,5 +130,5 @@ def embed(
         raise ValueError(f"--out is {out}, which is the input; choose another file")
     source = open_images(images, skip_unreadable, input_column, label_column, class_level, "train")
     with terminal.progress_bar("Reading") as progress:
-        features = uf.Workspace(folder, device=device).embed(source, out, progress=progress)
+        features = open_workspace(folder, device, detector).embed(source, out, progress=progress)
     print(f"Wrote {len(features)} embeddings of {features.shape[1]} values to {out}")

@@ -1,9 +1,12 @@
 """Defines `Source`, the interface that every input is read through, and the sources of arrays."""
 
+import copy
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ucl_fast.data.arrays import label_vector
@@ -20,6 +23,12 @@ def shorten_list(names: Sequence[str], limit: int = 5) -> str:
     """Joins the first `limit` names for a message, as in "a, b and 3 more"."""
     more = f" and {len(names) - limit} more" * (len(names) > limit)
     return ", ".join(names[:limit]) + more
+
+
+def digest_rows(values: Tensor, prefix: str = "") -> list[str]:
+    """Returns the SHA-256 of each row's bytes. A prefix says how they are to be read."""
+    rows = values.detach().cpu().contiguous().flatten(1).view(torch.uint8).numpy()
+    return [hashlib.sha256(prefix.encode() + row.tobytes()).hexdigest() for row in rows]
 
 
 class Source:
@@ -69,6 +78,17 @@ class Source:
         """Returns these rows as framed images, or as embeddings if `framing` is None."""
         raise NotImplementedError
 
+    def subset(self, rows: np.ndarray) -> "Source":
+        """Returns the rows with these indices, without their labels or paths, which may name them.
+
+        They are read as this source reads them.
+        """
+        raise NotImplementedError
+
+    def row_digests(self) -> list[str]:
+        """Returns the SHA-256 of each row as it is stored, which no framing changes."""
+        raise NotImplementedError
+
     def batches(self, framing: Framing | None, size: int) -> Iterator[Tensor]:
         """Yields all rows in batches of `size`. An empty input gives one empty batch."""
         return (self.read(slice(i, i + size), framing) for i in range(0, max(1, len(self)), size))
@@ -105,6 +125,14 @@ class ArraySource(Source):
                 "as in the first task"
             )
         return framing(images)
+
+    def subset(self, rows: np.ndarray) -> "ArraySource":
+        subset = ArraySource(self.values[torch.from_numpy(rows)], self.name)
+        subset._has_known_rows = True
+        return subset
+
+    def row_digests(self) -> list[str]:
+        return digest_rows(self.values)
 
     def _images(self, rows: slice, framing: Framing | None) -> Tensor:
         """Returns these rows as (n, c, h, w), and refuses three axes that may be one image."""
@@ -167,6 +195,14 @@ class ImageArray(ArraySource):
                 f"channels={channels!r}, the first for the images"
             )
         self._channels, self._range = channels, check_value_range(value_range)
+
+    def subset(self, rows: np.ndarray) -> "ImageArray":
+        subset = copy.copy(self)
+        subset.values = self.values[torch.from_numpy(rows)]
+        return subset
+
+    def row_digests(self) -> list[str]:
+        return digest_rows(self.values, f"{self._channels} {self._range}")
 
     def _images(self, rows: slice, framing: Framing | None) -> Tensor:
         images = self.values[rows]

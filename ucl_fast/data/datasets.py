@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -16,66 +16,134 @@ import torch
 from filelock import FileLock
 
 from ucl_fast.data.arrays import NpzArchive, label_vector
+from ucl_fast.data.base import ArraySource, Source, shorten_list
 from ucl_fast.data.images.pixels import as_embeddings, as_images
-from ucl_fast.ops.inputs import Array, as_tensor
+from ucl_fast.data.open import Inputs, Split
+from ucl_fast.data.splits import match_classes, name_classes, open_split
+from ucl_fast.ops.inputs import Array
 
-DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Dataset"
+DataSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Array] | Sequence[Inputs] | Dataset"
 _KEYS = ("x_train", "y_train", "x_test", "y_test")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The training and test rows of a data set, with labels that index `class_names`."""
+    """The training and test rows of a data set, with labels that index `class_names`.
+
+    Rows that are not arrays stay in their source, and are read a task at a time.
+    """
 
     name: str
-    x_train: Array
+    x_train: "Array | Source"
     y_train: np.ndarray
-    x_test: Array
+    x_test: "Array | Source"
     y_test: np.ndarray
     class_names: list[str]
+    class_labels: list[int] | list[str]
+    """These are the labels that the classes have in the training data, in the same order."""
 
     def holds_embeddings(self) -> bool:
         """Returns whether each row is a vector, and not an image."""
-        return np.ndim(self.x_train) == 2
+        return self._splits["train"][0].holds_embeddings()
+
+    def select(self, split: Split, classes: np.ndarray) -> tuple[Source, np.ndarray]:
+        """Returns a split's rows of these classes, which hold no labels, and then their labels."""
+        source, labels = self._splits[split]
+        rows = np.flatnonzero(np.isin(labels, classes))
+        return source.subset(rows), labels[rows]
 
     def checksum(self) -> str:
         """Returns a checksum of all rows and labels, which tells data sets of one name apart."""
         crc = 0
-        for part in (self.x_train, self.y_train, self.x_test, self.y_test):
-            values = as_tensor(part, "data").detach().cpu().contiguous().view(torch.uint8)
-            crc = zlib.crc32(values.numpy().data, crc)
+        for split, (source, labels) in self._splits.items():
+            if type(source) is ArraySource:
+                rows = source.values.detach().cpu().contiguous().view(torch.uint8).numpy().data
+            else:
+                rows = memoryview("".join(self._row_digests[split]).encode())
+            crc = zlib.crc32(labels.tobytes(), zlib.crc32(rows, crc))
         return f"{crc:08x}"
 
     @functools.cached_property
     def unordered_checksum(self) -> str:
         """A checksum of the rows and their labels that is the same for every order of the rows."""
         whole = hashlib.sha256()
-        for inputs, labels in ((self.x_train, self.y_train), (self.x_test, self.y_test)):
-            rows = as_tensor(inputs, "data").detach().cpu().contiguous().flatten(1)
-            hashes = (hashlib.sha256(row).hexdigest() for row in rows.view(torch.uint8).numpy())
-            whole.update(repr(sorted(zip(labels.tolist(), hashes, strict=True))).encode())
+        for split, (_, labels) in self._splits.items():
+            pairs = zip(labels.tolist(), self._row_digests[split], strict=True)
+            whole.update(repr(sorted(pairs)).encode())
         return whole.hexdigest()
+
+    @functools.cached_property
+    def _splits(self) -> dict[Split, tuple[Source, np.ndarray]]:
+        train, test = (
+            rows if isinstance(rows, Source) else ArraySource(rows, name)
+            for rows, name in ((self.x_train, "x_train"), (self.x_test, "x_test"))
+        )
+        return {"train": (train, self.y_train), "test": (test, self.y_test)}
+
+    @functools.cached_property
+    def _row_digests(self) -> dict[Split, list[str]]:
+        return {split: source.row_digests() for split, (source, _) in self._splits.items()}
 
 
 def load_dataset(source: DataSource) -> Dataset:
-    """Loads "digits", "cifar100", an .npz file, or a mapping with the keys of such a file.
+    """Loads a data set from its name, a folder, an .npz file, a mapping, or a (train, test) pair.
 
-    The keys are `x_train`, `y_train`, `x_test`, `y_test` and, optionally, `class_names`.
+    The names are "digits" and "cifar100". A folder holds train/ and test/. The keys of a file or a
+    mapping are `x_train`, `y_train`, `x_test`, `y_test` and, optionally, `class_names`. Each side
+    of a pair is an input that has labels, or a pair of an input and its labels.
     """
     if isinstance(source, Dataset):
         return source
     if isinstance(source, Mapping):
         return _from_arrays("arrays", source)
+    if isinstance(source, tuple | list) and len(source) == 2:
+        return _from_splits(None, *source)
     if not isinstance(source, str | os.PathLike):
+        length = f" of {len(source)}" if isinstance(source, tuple | list) else ""
         raise TypeError(
-            f"data is a {type(source).__name__}; expected a name, a path, or a mapping with the "
-            f"keys {', '.join(_KEYS)}"
+            f"data is a {type(source).__name__}{length}; expected a name, a path, a pair (train, "
+            f"test), or a mapping with the keys {', '.join(_KEYS)}"
         )
     if source == "digits":
         return _load_digits()
     if source == "cifar100":
         return _load_cifar100()
-    return _load_npz(Path(source).expanduser())
+    path = Path(source).expanduser()
+    return _load_folder(path) if path.is_dir() else _load_npz(path)
+
+
+def _load_folder(path: Path) -> Dataset:
+    if missing := [f"{split}/" for split in ("train", "test") if not (path / split).is_dir()]:
+        held = shorten_list(sorted(entry.name for entry in path.iterdir())) or "nothing"
+        raise ValueError(
+            f"{path} lacks {' and '.join(missing)}, and holds {held}; expected train/ and test/, "
+            "each with a folder for each class"
+        )
+    return _from_splits(path.resolve().name, path / "train", path / "test")
+
+
+def _from_splits(name: str | None, train_inputs: Inputs, test_inputs: Inputs) -> Dataset:
+    """Opens two inputs, and numbers the classes of both as the training labels are sorted."""
+    train, test = open_split(train_inputs, "train"), open_split(test_inputs, "test")
+    kinds = [
+        f"embeddings of {source.read(slice(1), None).shape[1]} values"
+        if source.holds_embeddings()
+        else "images"
+        for source in (train.source, test.source)
+    ]
+    if kinds[0] != kinds[1]:
+        raise ValueError(f"the test data holds {kinds[1]}; expected {kinds[0]}, as in train")
+    y_test, names = match_classes(train, test)
+    are_arrays = type(train.source) is type(test.source) is ArraySource
+    return Dataset(
+        name=name or ("arrays" if are_arrays else "pair"),
+        x_train=train.source,
+        y_train=train.codes,
+        x_test=test.source,
+        y_test=y_test,
+        class_names=names,
+        class_labels=train.classes.tolist(),
+    )
 
 
 def _load_digits() -> Dataset:
@@ -113,7 +181,9 @@ def _load_cifar100() -> Dataset:
 
 def _load_npz(path: Path) -> Dataset:
     if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist; expected digits, cifar100 or an .npz file")
+        raise FileNotFoundError(
+            f"{path} does not exist; expected digits, cifar100, a folder or an .npz file"
+        )
     with NpzArchive(path) as archive:
         wanted = (*_KEYS, "class_names")
         return _from_arrays(
@@ -138,16 +208,7 @@ def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
     if unpaired := set(classes.tolist()) ^ set(y_test.tolist()):
         listed = ", ".join(sorted(map(repr, unpaired))[:5])
         raise ValueError(f"y_train and y_test must hold the same classes; only one has {listed}")
-    names = [str(label) for label in classes]
-    stated_names = arrays.get("class_names")
-    if stated_names is not None and classes.dtype.kind == "i" and len(classes):
-        if len(stated_names) == len(classes):
-            names = np.asarray(stated_names).astype(str).tolist()
-        elif classes[0] >= 0 and classes[-1] < len(stated_names):
-            # The classes are a subset of a larger data set's, and their ids index its names.
-            names = np.asarray(stated_names).astype(str)[classes].tolist()
-        else:
-            raise ValueError(f"class_names has {len(stated_names)} names; expected {len(classes)}")
+    names = name_classes(classes, arrays.get("class_names")) or [str(label) for label in classes]
     y_train, y_test = classes.searchsorted(y_train), classes.searchsorted(y_test)
     return Dataset(
         name=name,
@@ -156,4 +217,5 @@ def _from_arrays(name: str, arrays: Mapping[str, Array]) -> Dataset:
         x_test=arrays["x_test"],
         y_test=y_test,
         class_names=names,
+        class_labels=classes.tolist(),
     )

@@ -212,9 +212,7 @@ def _diagnose(path: Path, decode: bool) -> str | None:
     try:
         with decoding.open_image(path) as image:
             if decode:
-                image.draft(None, (64, 64))
-                decoding.check_fully_readable(image)
-                decoding.decode_image(image, decoding.Decoding(is_strict=False))
+                decoding.check_decodes(image)
     except decoding.READ_ERRORS as error:
         suffix, kind = path.suffix.lower(), mimetypes.guess_type(path.name)[0] or ""
         has_image_suffix = Image.registered_extensions().get(suffix) in decoding.FORMATS

@@ -1,6 +1,7 @@
 """Reads inputs one item at a time: files, PIL images, and the items of a Dataset."""
 
 import contextlib
+import hashlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from ucl_fast.data.arrays import label_vector
-from ucl_fast.data.base import Source, shorten_list
+from ucl_fast.data.base import Source, digest_rows, shorten_list
 from ucl_fast.data.fields import split_item
 from ucl_fast.data.folders import ImageFolder, unreadable_error
 from ucl_fast.data.images import decoding, deep_grey
@@ -94,6 +95,35 @@ class ItemsSource(Source):
             raise ValueError(f"the items differ in shape or type: {kinds}")
         return torch.cat(items)
 
+    def subset(self, rows: np.ndarray) -> Source:
+        return _ItemsSubset(self, rows.tolist())
+
+    def row_digests(self) -> list[str]:
+        """Returns each row's SHA-256. It also raises now if an image is damaged, and keeps none."""
+        if not self.files:
+            return [*map(self._digest, range(len(self)))]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return list(pool.map(self._digest, range(len(self))))
+
+    def _digest(self, index: int) -> str:
+        """Returns the SHA-256 of a file's bytes, a PIL image's pixels, or an array's values."""
+        item = self._item(index)
+        if not isinstance(item, _IMAGE_TYPES):
+            values = as_tensor(item, self._name(index))[None]
+            if values.ndim == 2:
+                as_embeddings(values, self._name(index))
+            else:
+                self._array_as_image(item, index)
+            return digest_rows(values)[0]
+        with self._open_image(item, index) as image:
+            if image is item:
+                header = image.mode, image.size, image.getpalette()
+                return hashlib.sha256(repr(header).encode() + image.tobytes()).hexdigest()
+            decoding.check_decodes(image)
+            if not isinstance(item, bytes):
+                item = (self._root / Path(item).expanduser()).read_bytes()
+        return hashlib.sha256(item).hexdigest()
+
     def _item(self, index: int) -> Any:
         """Returns one row's input, without any wrapper or label."""
         item = self._items[index]
@@ -158,6 +188,27 @@ class ItemsSource(Source):
             # torchvision's uint8 images have their channels first.
             values = values.permute(0, 2, 3, 1)
         return as_images(values, self._name(index))
+
+
+class _ItemsSubset(ItemsSource):
+    """Some rows of another source of items, which are read only when they are asked for."""
+
+    def __init__(self, whole: ItemsSource, rows: list[int]) -> None:
+        super().__init__(rows, root=whole._root)
+        self._whole = whole
+        self.files = whole.files and [whole.files[row] for row in rows]
+
+    def paths(self) -> None:
+        return None
+
+    def _item(self, index: int) -> Any:
+        return self._whole._item(self._items[index])
+
+    def _name(self, index: int) -> str:
+        return self._whole._name(self._items[index])
+
+    def _unreadable_error(self, listed: str) -> ValueError:
+        return self._whole._unreadable_error(listed)
 
 
 def _check_not_blanked(plain: Image.Image, pixels: Tensor) -> None:

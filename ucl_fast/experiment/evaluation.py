@@ -27,6 +27,8 @@ from ucl_fast.learner.settings import restore_arguments
 from ucl_fast.store.checksums import add_checksum
 from ucl_fast.training.context import check_device, training_context
 
+_OWN_OBJECTS = ("backbone", "method", "augment")
+
 
 class _ScoredStep(NamedTuple):
     """A step that has novel images, ready for detectors to be scored on."""
@@ -56,10 +58,11 @@ def evaluate(
         run_folder: What `run` wrote, finished or not, or one of the shipped reference runs.
         detectors: Names or objects, in a list or a dict. The default is every named detector that
             applies; the results' "left_out" then gives the reason for each of the others.
-        data: The run's data, with its rows in any order. Each step's model is then restored, and
-            any detector can be scored. Without it, detectors get the stored logits or features,
-            which is faster; one that needs the images, as ODIN does, can then be given only by a
-            name that the run had. Runs from release 0.1 kept no models, and take no data.
+        data: The run's data, as `run` took it, with its rows in any order. Each step's model is
+            then restored, and any detector can be scored. Without it, detectors get the stored
+            logits or features, which is faster; one that needs the images, as ODIN does, can then
+            be given only by a name that the run had. Runs from release 0.1 kept no models, and
+            take no data.
         device: Where the restored models run. The default is CUDA where there is a GPU.
         progress: Called with the steps done and the steps in all.
         **own: With `data`, the `backbone`, `method` or `augment` that was an object of your own.
@@ -151,6 +154,24 @@ def _stored_steps(
             yield _ScoredStep(entry, record.is_novel, scorer(record, entry.get("left_out", {})))
 
 
+def _check_own_objects(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns those of the given objects that a run's settings lack, or says which is missing."""
+    needed = dict(given)
+    for name in _OWN_OBJECTS:
+        record, component = stored[name] if isinstance(stored[name], dict) else {}, given.get(name)
+        if component is None and "own" in record:
+            option = f" or --{name} FILE.py:NAME" * (name != "augment")
+            raise ValueError(
+                f"the run was saved with a {name} of your own, {record['own']}, and a folder holds "
+                f"no code; give it to evaluate again, as {name}={option}"
+            )
+        # What is stored by its name or its fields, as a registered method is, is rebuilt from them.
+        is_stored = record.get("class") == type(component).__name__ or component == stored[name]
+        if component is not None and is_stored and name != "augment":
+            del needed[name]
+    return needed
+
+
 def _restored_steps(
     models: StepModels,
     results: dict[str, Any],
@@ -159,10 +180,11 @@ def _restored_steps(
     own: dict[str, Any],
 ) -> Iterator[_ScoredStep]:
     """Updates each step's accuracies from its model, and yields the steps with novel images."""
-    if unknown := own.keys() - {"backbone", "method", "augment"}:
+    if unknown := own.keys() - {*_OWN_OBJECTS}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
     not_needed = {"clusterer": None, "detector": None, "schedule": "step", "cuda_graph": False}
-    learner = Learner(**restore_arguments(models.stored_settings | not_needed, own), device=device)
+    stored = models.stored_settings | not_needed
+    learner = Learner(**restore_arguments(stored, _check_own_objects(stored, own)), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ucl_fast.data.images.augment import CropFlip
+from ucl_fast.experiment.class_order import LUCIR_SEED
 from ucl_fast.learner.learner import Learner
 
 
@@ -20,7 +21,9 @@ class Recipe:
     first_task: int | None = None
     tasks: int | None = None
     seed: int = 0
-    order_seed: int = 1993
+    order_seed: int | None = LUCIR_SEED
+    class_order: list[int | str] | None = None
+    image_size: int | None = None
     memory: int = 2000
     holdout: float = 0.0
     clusterer: str | None = None
@@ -38,20 +41,26 @@ class Recipe:
     true_labels: bool = False
 
     def replace(self, **settings: Any) -> "Recipe":
-        """Returns a copy with the settings that are not None. `epochs` alone sets every task's."""
+        """Returns a copy with the settings that are not None.
+
+        `epochs` alone sets every task's, and `class_order` alone takes the place of the seed.
+        """
         given = {key: value for key, value in settings.items() if value is not None}
         if "epochs" in given:
             given.setdefault("first_epochs", None)
+        if "class_order" in given:
+            given.setdefault("order_seed", None)
         return dataclasses.replace(self, **given)
 
     def run_arguments(self) -> dict[str, Any]:
         """Returns the keyword arguments for `run`."""
         keys = ("step_size", "first_task", "tasks", "order_seed", "true_labels")
-        return {key: getattr(self, key) for key in keys}
+        stated = {} if self.class_order is None else {"class_order": self.class_order}
+        return {key: getattr(self, key) for key in keys} | stated
 
     def make_learner(self, device: str | None = None, **more: Any) -> Learner:
         """Returns a new learner. `more` adds arguments of `Learner`, or replaces the recipe's."""
-        others = {*self.run_arguments(), "pad", "flip"}
+        others = {*self.run_arguments(), "class_order", "pad", "flip"}
         settings = {key: value for key, value in vars(self).items() if key not in others}
         settings["augment"] = CropFlip(self.pad, self.flip)
         return Learner(**settings | more, device=device)
@@ -108,8 +117,9 @@ def _check_setting(path: Path, key: str, value: Any) -> None:
     if key not in types:
         nearest = difflib.get_close_matches(key.lower(), [*types, "base"], n=1, cutoff=0)[0]
         raise ValueError(f"{path}: unknown key {key!r}; the nearest known one is {nearest!r}")
-    allowed = int | float if types[key] is float else types[key]
+    checked: Any = {float: int | float, list[int | str] | None: list}
+    allowed = checked.get(types[key], types[key])
     if not isinstance(value, allowed) or isinstance(value, bool) != (types[key] is bool):
         words: Any = {str: "text", str | None: "text", bool: "true or false", float: "a number"}
-        expected = words.get(types[key], "a whole number")
+        expected = "a list" if allowed is list else words.get(types[key], "a whole number")
         raise ValueError(f"{path}: {key} is {value!r}; expected {expected}")

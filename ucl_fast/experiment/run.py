@@ -1,20 +1,20 @@
 """Runs He and Zhu's protocol: learn task after task, and before each one try to detect it."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.metadata
 import os
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
 from ucl_fast.experiment.checkpoint import Checkpoint
-from ucl_fast.experiment.class_order import split_classes
+from ucl_fast.experiment.class_order import choose_order, plan_tasks
 from ucl_fast.experiment.own_objects import OwnObjects
 from ucl_fast.experiment.results import (
     PAPER_DETECTORS,
@@ -27,6 +27,7 @@ from ucl_fast.experiment.results import (
 from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels, pack_step_model
+from ucl_fast.experiment.tensorboard_log import TensorboardLog, import_writer
 from ucl_fast.learner.access import (
     catalogue_of,
     learn_protocol_task,
@@ -35,7 +36,9 @@ from ucl_fast.learner.access import (
     settings_of,
     snapshot_of,
 )
+from ucl_fast.learner.backbones import choose_framing
 from ucl_fast.learner.learner import Learner
+from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.refit import compute_quota
 from ucl_fast.metrics import matched_accuracy
 from ucl_fast.ops import backends
@@ -43,6 +46,7 @@ from ucl_fast.store.checksums import add_checksum
 from ucl_fast.store.documents import FORMATS
 from ucl_fast.store.fingerprints import name_of
 from ucl_fast.training.context import Clock, training_context
+from ucl_fast.training.epochs import Epoch, OnEpoch
 
 _RESTORED = "restored_from"
 """In a step that was not trained here, this key holds the checksum of the model that it took."""
@@ -55,12 +59,14 @@ def run(
     step_size: int = 10,
     first_task: int | None = None,
     tasks: int | None = None,
-    order_seed: int = 1993,
+    order_seed: int | None = None,
+    class_order: Iterable[int | str] | None = None,
     true_labels: bool = False,
     detectors: Detectors | None = None,
     out: str | os.PathLike[str] | None = None,
     start_from: str | os.PathLike[str] | None = None,
     progress: Callable[[int, int, int], None] | None = None,
+    on_epoch: OnEpoch | None = None,
     tensorboard: bool = False,
 ) -> dict[str, Any]:
     """Takes a new learner through a data set's classes task by task, and tests it after each.
@@ -76,11 +82,15 @@ def run(
 
     Args:
         learner: A learner that has not learned yet. It has learned every task afterwards.
-        data: "digits", "cifar100", an .npz file, or a mapping of x_train, y_train, x_test, y_test.
+        data: "digits" or "cifar100"; a folder with train/ and test/; an .npz file or a mapping of
+            x_train, y_train, x_test, y_test; or a pair (train, test). Each side of a pair is a
+            labelled input that `Learner.learn` takes, or a pair (x, y). Classes are matched by
+            name, and the first task's training images alone decide how images are framed.
         step_size: The number of classes in each task. The last may have fewer.
         first_task: The number of classes in the first task, if not `step_size`.
         tasks: The number of tasks after which to stop. The default is all.
-        order_seed: The seed of the order of the classes.
+        order_seed: The seed of the order of the classes. The default is 1993, as in the paper.
+        class_order: Every class once, by its name or its training label, in place of `order_seed`.
         true_labels: Whether to learn every task from its true labels, as an upper bound on what
             pseudo labels can reach. The results and the report are marked so.
         detectors: Names or objects, in a list or a dict. The default is the paper's, and the
@@ -91,6 +101,7 @@ def run(
             learning. Its models replace training up to the first task that has other classes or
             another kind of labels. Each such step is tested again.
         progress: Called with the task's number, the steps done in it, and its steps in all.
+        on_epoch: Called on every rank with an `Epoch`, after each epoch that is trained here.
         tensorboard: Whether to write the loss, the rate and each step's results for TensorBoard,
             in the folder `tensorboard` under `out`.
 
@@ -99,9 +110,11 @@ def run(
         "steps", and their "average". docs/reference/formats.md lists every key.
 
     Raises:
-        ValueError: If the learner has learned already, the classes cannot be divided so, a detector
-            is unknown, a file is damaged, or `start_from` shares no task with this run.
+        ValueError: If the learner has learned already, the two splits or `class_order` disagree on
+            the classes, the classes cannot be divided so, a detector is unknown, a file is damaged,
+            or `start_from` shares no task with this run.
         TypeError: If an argument has the wrong type.
+        ImportError: If `tensorboard` is on, and that package is not installed.
         FileExistsError: If `out` holds another run or a saved learner.
         BlockingIOError: If another process is writing to `out`.
 
@@ -117,15 +130,25 @@ def run(
     """
     if learner.task_sizes:
         raise ValueError("learner has learned already; the protocol needs a new one")
-    if not isinstance(true_labels, bool):
-        raise TypeError(f"true_labels is {true_labels!r}; expected True or False")
+    for name, flag in (("true_labels", true_labels), ("tensorboard", tensorboard)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} is {flag!r}; expected True or False")
+    if on_epoch is not None and not callable(on_epoch):
+        raise TypeError(f"on_epoch is {on_epoch!r}; expected a function that takes an Epoch")
+    if tensorboard:
+        if out is None:
+            raise ValueError("tensorboard is on, and out is None; expected a folder to write to")
+        import_writer()
     settings, ranks = settings_of(learner), ranks_of(learner)
     named = name_detectors(
         _default_detectors(settings.detector) if detectors is None else detectors, learner.device
     )
     own_objects = OwnObjects.collect(settings, detectors)
     dataset = load_dataset(data)
-    task_classes = split_classes(len(dataset.class_names), step_size, first_task, tasks, order_seed)
+    order = choose_order(dataset, order_seed, class_order)
+    division = {"step_size": step_size, "first_task": first_task, "tasks": tasks}
+    task_classes = plan_tasks(dataset, division | order)
+    _check_test_rows_fit(settings, dataset, task_classes[0])
     # This raises now, and not at the last task, if the memory is too small for all the classes.
     compute_quota(settings, len(catalogue_of(learner).learned) + sum(map(len, task_classes)))
     config = {
@@ -134,7 +157,7 @@ def run(
         "step_size": int(step_size),
         "first_task": len(task_classes[0]),
         "tasks": len(task_classes),
-        "order_seed": int(order_seed),
+        **order,
         **({TRUE_LABELS: True} if true_labels else {}),
         "classes": [[dataset.class_names[c] for c in task] for task in task_classes],
         **learner.config,
@@ -165,6 +188,7 @@ def run(
         true_labels=true_labels,
         detectors=named,
         progress=progress,
+        on_epoch=[on_epoch] if on_epoch else [],
         start=start,
         shared=shared,
     )
@@ -173,15 +197,33 @@ def run(
         for _ in task_classes:
             steps.append(runner.run_next(steps, None)[0])
         return make_results(steps)
-    with Checkpoint(RunFolder(out), learner, header, own_objects).open() as checkpoint:
-        if checkpoint.finished_results:
-            return checkpoint.finished_results
+    folder = RunFolder(out)
+    with contextlib.ExitStack() as stack:
+        checkpoint = stack.enter_context(Checkpoint(folder, learner, header, own_objects).open())
+        finished, log = checkpoint.finished_results, None
+        if tensorboard and ranks.rank == 0:
+            earlier = finished["steps"] if finished else checkpoint.steps
+            log = TensorboardLog(folder.path / "tensorboard", earlier)
+            stack.callback(log.close)
+            runner.on_epoch.insert(0, log.add_epoch)
+        if finished:
+            return finished
         while len(checkpoint.steps) < len(task_classes):
             step, record = runner.run_next(checkpoint.steps, checkpoint)
             checkpoint.add_step(step, record, pack_step_model(learner, dataset))
             checkpoint.write_results(make_results(checkpoint.steps))
+            if log:
+                log.add_steps(checkpoint.steps)
         checkpoint.finish(make_results(checkpoint.steps))
         return make_results(checkpoint.steps)
+
+
+def _check_test_rows_fit(settings: Settings, dataset: Dataset, classes: np.ndarray) -> None:
+    """Raises now, and not after training, if the first task's framing would refuse the test set."""
+    if not settings.is_pretrained:  # Such a backbone scales images of any size.
+        framing = choose_framing(settings, dataset.select("train", classes)[0])
+        lenient = framing and dataclasses.replace(framing, is_strict=False)
+        dataset.select("test", classes)[0].read(slice(1), lenient)
 
 
 def _default_detectors(learners_detector: Any) -> dict[str, Any]:
@@ -203,6 +245,7 @@ class _StepRunner:
     true_labels: bool
     detectors: dict[str, Any]
     progress: Callable[[int, int, int], None] | None
+    on_epoch: list[OnEpoch]
     start: StepModels | None
     """These are the models of the run that `start_from` names."""
     shared: list[str]
@@ -246,8 +289,7 @@ class _StepRunner:
 
     def _learn(self, index: int, checkpoint: Checkpoint | None) -> dict[str, Any]:
         """Trains the learner on a task, and returns the figures of that training."""
-        rows = np.isin(self.dataset.y_train, self.task_classes[index])
-        source, truth = ArraySource(self.dataset.x_train[rows]), self.dataset.y_train[rows]
+        source, truth = self.dataset.select("train", self.task_classes[index])
         report = functools.partial(self.progress, index + 1) if self.progress else None
         is_labelled = self.true_labels or index == 0
         labels, n_classes = (truth, None) if is_labelled else (None, len(self.task_classes[index]))
@@ -258,12 +300,17 @@ class _StepRunner:
             n_classes=n_classes,
             progress=report,
             checkpoints=checkpoint,
+            on_epoch=self._report_epoch,
         )
         seconds = dict(learned.seconds)
         if checkpoint and checkpoint.earlier_seconds:
             seconds["training"] += checkpoint.earlier_seconds
         accuracy = None if is_labelled else matched_accuracy(learned.labels, truth)
         return {"pseudo_label_accuracy": accuracy, "loss": learned.losses, "seconds": seconds}
+
+    def _report_epoch(self, epoch: Epoch) -> None:
+        for listener in self.on_epoch:
+            listener(epoch)
 
 
 def _describe_backends(device: torch.device) -> dict[str, str]:

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.rows import Rows
@@ -33,9 +32,8 @@ class StepTest:
         ranks: Ranks = ALONE,
     ) -> None:
         self.state, self.ranks, self.learned_tasks = state, ranks, task_classes[: step + 1]
-        rows = np.isin(dataset.y_test, np.concatenate(task_classes[: step + 2]))
-        labels = dataset.y_test[rows]
-        batches = [*read_rows(ArraySource(dataset.x_test[rows]), state.framing, None)]
+        source, labels = dataset.select("test", np.concatenate(task_classes[: step + 2]))
+        batches = [*read_rows(source, state.framing, None)]
         self.images = Rows(torch.cat([batch.values for batch in batches]), batches[0].are_features)
         self.labels = torch.from_numpy(labels)
         self.is_novel = torch.from_numpy(~np.isin(labels, np.concatenate(self.learned_tasks)))

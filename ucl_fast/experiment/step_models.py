@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ucl_fast.data.base import ArraySource
 from ucl_fast.data.datasets import Dataset
-from ucl_fast.experiment.class_order import split_classes
+from ucl_fast.experiment.class_order import CLASS_ORDER, plan_tasks
 from ucl_fast.experiment.migrations import upgrade_config
 from ucl_fast.experiment.own_objects import OWN_OBJECTS, OwnObjects, component_key
 from ucl_fast.experiment.run_folder import MODEL_CHECKSUM, TRUE_LABELS, RunFolder
@@ -25,7 +24,7 @@ from ucl_fast.store.tensors import add_prefix, json_to_tensor, select_prefix, te
 # do not change how a given task is learned.
 _NOT_ABOUT_LEARNING = {
     *("data", "data_checksum", "device", "ranks"),
-    *("step_size", "first_task", "tasks", "order_seed", "classes", TRUE_LABELS),
+    *("step_size", "first_task", "tasks", "order_seed", CLASS_ORDER, "classes", TRUE_LABELS),
     *("detector", component_key("detector"), "detectors"),
 }
 _LEARNING_COMPONENTS = {"backbone", "method", "clusterer", "augment", "schedule"}
@@ -66,14 +65,12 @@ class StepModels:
                 f"{folder.path} ran on {self.config['data']}, and {dataset.name} holds other "
                 "images or labels; expected the same ones, of the same type, in any order"
             )
-        division = (self.config[key] for key in ("step_size", "first_task", "tasks", "order_seed"))
-        self.task_classes = split_classes(len(dataset.class_names), *division)
+        self.task_classes = plan_tasks(dataset, self.config)
 
     def read_state(self, step: int, settings: Settings, device: torch.device) -> State:
         """Returns the learner's state after this step."""
         tensors = self._first_encoder | self._read_model(step)
-        rows = np.isin(self.dataset.y_train, np.concatenate(self.task_classes[: step + 1]))
-        images = ArraySource(self.dataset.x_train[rows])
+        images, _ = self.dataset.select("train", np.concatenate(self.task_classes[: step + 1]))
         return restore_with_images(tensors, images, settings, device)
 
     def read_method_state(self, step: int) -> dict[str, Tensor]:
@@ -116,9 +113,10 @@ class StepModels:
                 break
             shared.append(step[MODEL_CHECKSUM])
         if not shared:
+            seed = self.config["order_seed"]
             raise ValueError(
                 f"start_from, {self.folder.path}, holds a run whose first task has other classes; "
-                f"it has first_task {self.config['first_task']} and order_seed "
-                f"{self.config['order_seed']}"
+                f"it has first_task {self.config['first_task']} and "
+                + ("a class_order" if seed is None else f"order_seed {seed}")
             )
         return shared

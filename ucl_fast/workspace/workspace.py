@@ -20,7 +20,8 @@ from ucl_fast.learner.novelty.scoring import Decisions
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.state.history import Change
 from ucl_fast.ops.inputs import Array
-from ucl_fast.store.documents import describe_differences
+from ucl_fast.store.documents import describe_differences, report_as_damaged
+from ucl_fast.store.fingerprints import name_of
 from ucl_fast.store.lock import lock_folder
 from ucl_fast.store.store import Store
 from ucl_fast.workspace import draft
@@ -48,6 +49,8 @@ class Workspace:
     Args:
         folder: The learner's folder. It need not exist yet.
         device: The device that the learner is loaded on, as for `Learner`.
+        detector: The learner's detector. A new learner gets it. A folder holds no code, so one of
+            your own must be given again. To change a saved learner's detector, use `rebuild`.
 
     Examples:
         >>> import tempfile
@@ -64,8 +67,10 @@ class Workspace:
         {3: 'owl'}
     """
 
-    def __init__(self, folder: PathLike, *, device: str | None = None) -> None:
-        self.folder, self.device = Path(folder).expanduser(), device
+    def __init__(
+        self, folder: PathLike, *, device: str | None = None, detector: Any = None
+    ) -> None:
+        self.folder, self.device, self.detector = Path(folder).expanduser(), device, detector
         self._files = DiscoveryFiles(self.folder)
 
     def holds_learner(self) -> bool:
@@ -76,13 +81,39 @@ class Workspace:
         """
         return Store(self.folder, "learner").exists()
 
+    def own_detector_name(self) -> str | None:
+        """Checks whether the saved learner has a detector of your own, without loading it.
+
+        Returns:
+            The name of that detector's class or function, or None.
+        """
+        stored = self._stored_detector() if self.holds_learner() else None
+        return stored.get("own") if isinstance(stored, dict) else None
+
     def load(self) -> Learner:
         """Loads the saved learner. To have changes to it saved, use `editing`.
 
         Returns:
             The learner, on the workspace's device.
+
+        Raises:
+            ValueError: If its detector is one of your own that was not given, or is another than
+                the one that was.
         """
-        return Learner.load(self.folder, device=self.device)
+        if self.detector is not None:
+            stored = self._stored_detector()
+            given = (
+                self.detector if isinstance(self.detector, str) else {"own": name_of(self.detector)}
+            )
+            if given != stored:
+                had, got = (
+                    d if isinstance(d, str) else f"your own {d['own']}" for d in (stored, given)
+                )
+                raise ValueError(
+                    f"detector is {got}; expected {had}, which the learner in {self.folder} has. "
+                    "To change its detector, rebuild it"
+                )
+        return Learner.load(self.folder, detector=self.detector, device=self.device)
 
     @contextlib.contextmanager
     def editing(self) -> Iterator[Learner]:
@@ -484,7 +515,10 @@ class Workspace:
             FileExistsError: If `out` holds a learner.
             ValueError: If the learner knows no class.
         """
-        learner, target = self._load_with_classes("rebuild"), Workspace(out)
+        learner = None
+        if settings.get("detector") is not None:  # The old one is then not needed.
+            learner = Learner.load(self.folder, detector=settings["detector"], device=self.device)
+        learner, target = self._load_with_classes("rebuild", learner), Workspace(out)
         with lock_folder(target.folder):
             if target.holds_learner():
                 raise FileExistsError(f"{target.folder} holds a learner; choose another folder")
@@ -496,7 +530,11 @@ class Workspace:
         """Returns the saved learner, which must have these settings, or else a new one."""
         if not self.holds_learner():
             backbone = None if source.holds_embeddings() else "dinov2-small"
-            arguments: dict[str, Any] = {"backbone": backbone, **settings}
+            arguments: dict[str, Any] = {
+                "backbone": backbone,
+                "detector": self.detector,
+                **settings,
+            }
             return Learner(**arguments, device=self.device)
         learner = self.load()
         if differing := describe_differences(
@@ -505,14 +543,21 @@ class Workspace:
             raise FileExistsError(f"{self.folder} holds a learner with another {differing}")
         return learner
 
-    def _load_with_classes(self, verb: str) -> Learner:
-        """Loads a learner that must know a class. `verb` names the call in the error."""
-        if not (learner := self.load()).classes:
+    def _load_with_classes(self, verb: str, loaded: Learner | None = None) -> Learner:
+        """Returns the saved learner, which must know a class. `verb` names the call in errors."""
+        if not (learner := loaded or self.load()).classes:
             raise ValueError(
                 f"the learner in {self.folder} knows no class yet, so there is none to {verb}; "
                 "accept a discovery's proposals, or learn labelled images"
             )
         return learner
+
+    def _stored_detector(self) -> Any:
+        """Returns the saved learner's detector as its settings record it."""
+        store = storage.find_learner_store(self.folder)
+        values = store.read_values()
+        with report_as_damaged(store.path):
+            return values["settings"]["detector"]
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         """Locks the folder, or raises if it holds no learner, so that no empty folder is made."""

@@ -133,6 +133,13 @@ def contrast(image: Image.Image) -> int:
     return int(np.ptp(values, axis=(0, 1)).max())
 
 
+def check_decodes(image: Image.Image) -> None:
+    """Decodes an opened file, as small as its format allows, so that any damage raises now."""
+    image.draft(None, (64, 64))
+    check_fully_readable(image)
+    decode_image(image, Decoding(is_strict=False))
+
+
 def check_fully_readable(image: Image.Image) -> None:
     """Raises a ValueError if Pillow would give only one page of many, or few colour levels."""
     is_narrowed = not is_deep_grey(image) and any(
