@@ -157,7 +157,20 @@ def test_the_band_is_one_deviation_about_the_mean():
 
 
 def test_names_make_safe_and_distinct_folders():
-    names = ["wa", "WA", "w a", "w-a", "w/a", "../wa", ".", "é", "è", "\ud800", "x" * 300, "x" * 301]
+    names = [
+        "wa",
+        "WA",
+        "w a",
+        "w-a",
+        "w/a",
+        "../wa",
+        ".",
+        "é",
+        "è",
+        "\ud800",
+        "x" * 300,
+        "x" * 301,
+    ]
     folders = [to_folder_name(name) for name in [*names, to_folder_name("WA")]]
     assert len({folder.lower() for folder in folders}) == len(folders) and folders[0] == "wa"
     assert all(f[0].isalnum() and f.isascii() and "/" not in f and len(f) < 50 for f in folders)
@@ -217,3 +230,9 @@ def test_a_table_refuses_unknown_columns():
         table.to_markdown(detectors="energy")
     with pytest.raises(ValueError, match="detector has 'knn'"):
         table.plot(detector="knn")
+
+
+def test_a_stated_order_is_repeated_with_each_seed(tmp_path):
+    table = sweep(class_order=reversed(range(6)), seeds=[3, 4], out=tmp_path)
+    assert [run["config"]["classes"][0] for run in table.results["a", 2]] == [["5", "4"]] * 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a-step2-seed3", "a-step2-seed4"]

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +19,7 @@ from ucl_fast.cli.run_options import (
     Detectors,
     Epochs,
     FirstTask,
+    ImageSize,
     RecipeName,
     Tasks,
     Tensorboard,
@@ -69,6 +71,7 @@ def sweep(
             help=f"Fixes the learner, in every order. {_REPEAT}", show_default="each order's seed"
         ),
     ] = None,
+    image_size: ImageSize = None,
     device: Device = None,
     out: Annotated[
         Path | None,
@@ -90,13 +93,19 @@ def sweep(
     with torchrun_ranks(device) as (group, device, is_first), resumable():
         dataset, settings = load_inputs(data, recipe, backbone)
         settings = settings.replace(
-            first_task=first_task, tasks=tasks, epochs=epochs, true_labels=true_labels or None
+            first_task=first_task,
+            tasks=tasks,
+            epochs=epochs,
+            image_size=image_size,
+            true_labels=true_labels or None,
         )
         # A recipe's own method and seeds hold, unless an option replaces them.
         if settings.method == "prototypes" or (recipe and load_recipe(recipe, "").method):
             method = method or [settings.method]
-        if settings.order_seed != Recipe.order_seed:
-            order_seed = order_seed or [settings.order_seed]
+        orders: Sequence[int] | None = order_seed or None
+        if orders is None and settings.order_seed is not None:
+            is_default = settings.order_seed == Recipe.order_seed
+            orders = ORDER_SEEDS if is_default else [settings.order_seed]
         if settings.seed != Recipe.seed:
             seed = seed or [settings.seed]
 
@@ -105,14 +114,12 @@ def sweep(
             return make_learner(seeded, dataset, method=given, backbone=backbone, device=device)
 
         makers = {name: functools.partial(make, m) for name, m in _name_methods(method).items()}
-        cells = plan_cells(
-            makers, step_size or [settings.step_size], order_seed or ORDER_SEEDS, seed or None
-        )
+        cells = plan_cells(makers, step_size or [settings.step_size], orders, seed or None)
         options = settings.run_arguments() | {
             "detectors": own_code.load_detectors(detector) if detector else None,
             "tensorboard": tensorboard,
         }
-        name = f"{Path(data).stem}-sweep{'-true-labels' * settings.true_labels}"
+        name = f"{Path(dataset.name).stem}-sweep{'-true-labels' * settings.true_labels}"
         for folder in [out] if out else numbered(Path("runs", name)):
             try:
                 table = run_cells(

@@ -27,7 +27,8 @@ def plan_reproduction(
         return recipe.replace(method=method, seed=seed).make_learner(device)
 
     makers = {method: functools.partial(make, method) for method in methods}
-    cells = plan_cells(makers, dict.fromkeys(step_sizes), [recipe.order_seed], dict.fromkeys(seeds))
+    orders = None if recipe.order_seed is None else [recipe.order_seed]
+    cells = plan_cells(makers, dict.fromkeys(step_sizes), orders, dict.fromkeys(seeds))
     suffix = "-true-labels" * recipe.true_labels
     return [
         dataclasses.replace(c, folder=f"{c.method}-step{c.step_size}-seed{c.seed}{suffix}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ucl_fast.data.datasets import Dataset, DataSource, load_dataset
-from ucl_fast.experiment.class_order import split_classes
+from ucl_fast.experiment.class_order import choose_order, plan_tasks
 from ucl_fast.experiment.report import write_sweep_report
 from ucl_fast.experiment.run import run
 from ucl_fast.experiment.run_folder import RunFolder
@@ -103,6 +103,8 @@ def sweep(
             "order_seeds and class_order were both given; expected one, and seeds to repeat a "
             "stated order"
         )
+    elif isinstance(run_options["class_order"], Iterator):  # Every run reads it.
+        run_options["class_order"] = list(run_options["class_order"])
     cells = plan_cells(methods, [10] if step_sizes is None else step_sizes, order_seeds, seeds)
 
     @contextlib.contextmanager
@@ -194,10 +196,10 @@ class _CellRunner:
         return self.dataset.checksum(), [cell.folder for cell in self.cells]
 
     def _check_cell(self, cell: Cell, learner: Learner) -> None:
-        """Raises if this cell's step size or memory does not suit the data."""
-        first_task, tasks = self.options.get("first_task"), self.options.get("tasks")
-        n_classes = len(self.dataset.class_names)
-        split = split_classes(n_classes, cell.step_size, first_task, tasks, cell.order_seed or 0)
+        """Raises if this cell's class order, step size or memory does not suit the data."""
+        order = choose_order(self.dataset, cell.order_seed, self.options.get("class_order"))
+        division = {key: self.options.get(key) for key in ("first_task", "tasks")}
+        split = plan_tasks(self.dataset, {"step_size": cell.step_size, **division, **order})
         learned = len(catalogue_of(learner).learned)
         compute_quota(settings_of(learner), learned + sum(map(len, split)))
 

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ucl_fast.experiment.class_order import LUCIR_SEED
 from ucl_fast.learner.access import ranks_of, settings_of
 from ucl_fast.learner.learner import Learner
 from ucl_fast.ops.inputs import check_count
@@ -16,7 +17,7 @@ from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.training.context import training_context
 
 Methods: TypeAlias = Mapping[str, Callable[[int], Learner]]
-ORDER_SEEDS = (1993, 1, 2)
+ORDER_SEEDS = (LUCIR_SEED, 1, 2)
 """These are the default class orders. The first is the paper's."""
 _MAX_NAME = 40
 
@@ -34,10 +35,9 @@ class Cell:
     folder: str
     """This is the name of the run's folder inside the sweep's."""
 
-    def run_arguments(self) -> dict[str, int]:
+    def run_arguments(self) -> dict[str, Any]:
         """Returns the arguments of `run` in which cells differ."""
-        order = {} if self.order_seed is None else {"order_seed": self.order_seed}
-        return {"step_size": self.step_size, **order}
+        return {"step_size": self.step_size, "order_seed": self.order_seed}
 
     def make_learner(self) -> Learner:
         """Returns a new learner. The seed also fixes what `make` draws, such as first weights."""

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ucl_fast.experiment.class_order import CLASS_ORDER
 from ucl_fast.experiment.run_folder import TRUE_LABELS
 from ucl_fast.experiment.tables import mark_true_labels
 
-_OF_ONE_REPEAT = ("order_seed", "class_order", "classes", "seed")
+_OF_ONE_REPEAT = ("order_seed", CLASS_ORDER, "classes", "seed")
 
 
 class Repeats(NamedTuple):
