@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+import ucl_fast as uf
 from ucl_fast.cli import main
+from ucl_fast.experiment.recipes import RECIPES
 
 
 def test_reproduce_skips_finished_cells(shapes, tmp_path, capsys, monkeypatch):
@@ -36,3 +38,16 @@ def test_reproduce_skips_finished_cells(shapes, tmp_path, capsys, monkeypatch):
 
     np.savez("shapes.npz", **{**shapes, "x_train": shapes["x_train"] // 2})
     assert main(command) == 1 and "another data_checksum" in capsys.readouterr().err
+
+
+def test_reproduce_reuses_a_folder_as_releases_wrote_it(shapes, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ucl_fast.experiment.checkpoint.write_report", lambda *_: None)
+    np.savez(data := tmp_path / "shapes.npz", **shapes)
+    recipe = RECIPES["paper"].replace(method="distill", step_size=5, seed=3, epochs=1)
+    folder = tmp_path / "out/distill-step5-seed3"
+    uf.run(recipe.make_learner(), data, **recipe.run_arguments(), out=folder)
+    options = "--epochs 1 --method distill --step-size 5 --seed 3 --seed 3"
+    assert (
+        main(["reproduce", *options.split(), "--data", str(data), "--out", str(folder.parent)]) == 0
+    )
+    assert "Task 1" not in capsys.readouterr().err and (folder.parent / "table.tex").exists()

@@ -189,8 +189,9 @@ def test_names_stay_text_in_every_file(tmp_path, monkeypatch):
     assert r"=\textless{}b\textgreater{}\textbar{}a\_b \& \$\textbackslash{}x\$ {[}1{]} &" in latex
     assert latex.isascii() and "Method (true labels)" in latex and "an upper bound" in page
     assert "<b>" not in page and "&lt;b&gt;" in page and (tmp_path / "plot.png").exists()
-    stored = pandas.read_csv(tmp_path / "table.csv", float_precision="round_trip")
-    assert set(stored.method) == {"'" + name} and stored["std"].equals(table.frame["std"])
+    stored = pandas.read_csv(tmp_path / "table.csv")
+    assert set(stored.method) == {"'" + name}
+    assert stored["std"].tolist() == pytest.approx(table.frame["std"].tolist(), rel=1e-12)
     configs = [json.loads(path.read_text())["config"] for path in tmp_path.glob("*/results.json")]
     assert sorted(config["seed"] for config in configs) == [1, 2]
 

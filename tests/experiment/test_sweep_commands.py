@@ -71,6 +71,14 @@ def test_a_recipe_names_the_method_and_the_order():
     ]
 
 
+def test_a_stated_order_is_run_with_three_seeds(capsys):
+    options = "--data data.npz --class-order 5,4,3,2,1,0 --step-size 3 --tasks 1 --out out"
+    assert main(["sweep", *options.split()]) == 0 and "over 3 runs" in capsys.readouterr().out
+    assert set(pandas.read_csv("out/runs.csv").seed) == {1993, 1, 2}
+    assert main(["sweep", *options.split(), "--order-seed", "1"]) == 1
+    assert "expected only one of them" in capsys.readouterr().err
+
+
 def test_report_averages_only_finished_repeats_of_one_experiment(capsys):
     def run(out, order_seed, seed=0, make=None, **options):
         options = {"step_size": 2, "detectors": ["energy"], "order_seed": order_seed} | options

@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from ucl_fast.cli import own_code
 from ucl_fast.cli.options import Device
+from ucl_fast.cli.run import _read_order
 from ucl_fast.cli.run_options import (
     METHOD_HELP,
     RECIPE_HELP,
@@ -71,6 +72,10 @@ def sweep(
             help=f"Fixes the learner, in every order. {_REPEAT}", show_default="each order's seed"
         ),
     ] = None,
+    class_order: Annotated[
+        str | None,
+        Option(help="All the classes, with commas. The runs then differ only in --seed."),
+    ] = None,
     image_size: ImageSize = None,
     device: Device = None,
     out: Annotated[
@@ -96,6 +101,9 @@ def sweep(
             first_task=first_task,
             tasks=tasks,
             epochs=epochs,
+            class_order=None
+            if class_order is None
+            else _read_order(class_order, dataset.class_names),
             image_size=image_size,
             true_labels=true_labels or None,
         )

@@ -21,6 +21,8 @@ from ucl_fast.store.safe_files import write_atomically
 from ucl_fast.workspace.reports.pages import Section, to_data_uri, write_page
 from ucl_fast.workspace.reports.spreadsheets import write_csv
 
+_MOST_LINES = 10  # With more runs than there are colours, only their means are plotted.
+
 
 class _ReportFiles:
     """Saves each figure as PNG and each table as CSV, and returns what the page shows of them."""
@@ -88,9 +90,11 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
     summary = files.save_table("summary", tables.summary_table(results))
     upper_bounds = [name for name, run in results.items() if run["config"].get(TRUE_LABELS)]
     alert = f"{', '.join(upper_bounds)}: {tables.UPPER_BOUND}" if upper_bounds else ""
+    overview = []
+    if table is None or len(runs) <= _MOST_LINES:
+        overview = [files.save_image("by-step", "", figures.plot_by_step(results))]
     if table is None:
-        overview = files.save_image("by-step", "", figures.plot_by_step(results))
-        sections = [Section("Overview", images=[overview], rows=summary, alert=alert)]
+        sections = [Section("Overview", images=overview, rows=summary, alert=alert)]
     else:
         members = [["Method", "Step", "Runs"]] + [
             [label, str(step), ", ".join(group)] for (label, step), group in repeats.groups.items()
@@ -98,7 +102,7 @@ def write_report(folders: Sequence[str | os.PathLike[str]], out: Path) -> Path:
         sections = [
             *_mean_sections(table, files, " ".join([alert, *repeats.excluded]).strip()),
             Section("Runs in each mean", rows=members),
-            Section("Each run", rows=summary),
+            Section("Each run", images=overview, rows=summary),
         ]
     if len(runs) == 1:
         sections += _single_run_sections(runs[0], results[names[0]], files)
@@ -134,11 +138,16 @@ def _mean_sections(table: SweepTable, files: _ReportFiles, alert: str) -> list[S
         "The mean ± the sample standard deviation over the runs, which differ in their class order "
         "or seed. Average accuracy is the mean of the accuracies after each task."
     )
-    accuracies = table.to_rows(metrics=["final_accuracy", "average_accuracy", "forgetting"])
+
+    def tabulate(*metrics: str) -> list[list[str]]:
+        rows = table.to_rows(metrics=metrics)
+        return [[cell.replace(" ± ", "\xa0±\xa0") for cell in row] for row in rows]
+
+    accuracies = tabulate("final_accuracy", "average_accuracy", "forgetting")
     sections = [Section("Means over the runs", note, [plot], accuracies, alert=alert)]
     for key in ("auroc", "fpr95") if table.detectors else ():
         title = f"{tables.DETECTOR_METRICS[key]}, averaged over the steps"
-        sections.append(Section(title, rows=table.to_rows(metrics=[key])))
+        sections.append(Section(title, rows=tabulate(key)))
     if table.left_out:
         sections.append(Section("Detectors that were left out", " ".join(table.left_out)))
     return sections

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ucl_fast.experiment.class_order import CLASS_ORDER
+from ucl_fast.experiment.own_objects import OWN_OBJECTS
 from ucl_fast.experiment.run_folder import TRUE_LABELS
 from ucl_fast.experiment.tables import mark_true_labels
 
@@ -51,9 +52,9 @@ def _make_label(results: dict[str, Any], others: list[dict[str, Any]]) -> str:
     """Returns the method's name, with the settings that tell this experiment from its rivals."""
     config, configs = results["config"], [other["config"] for other in others]
     same_step = [other for other in configs if other["step_size"] == config["step_size"]]
-    same_method = [other for other in same_step if other["method"] == config["method"]]
+    same_method = [other for other in configs if other["method"] == config["method"]]
     rivals = {"data": configs, "first_task": same_step, "tasks": same_step}
-    hidden = (*_OF_ONE_REPEAT, TRUE_LABELS, "own_objects")
+    hidden = (*_OF_ONE_REPEAT, "step_size", TRUE_LABELS, OWN_OBJECTS)
     settings = [
         f"{key}={value}"
         for key, value in config.items()
