@@ -69,6 +69,7 @@ nav:
       - guide/migrating.md
   - Research:
       - guide/running.md
+      - guide/sweeps.md
       - guide/methods.md
       - guide/extending.md
       - internals/method.md

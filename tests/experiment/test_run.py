@@ -52,6 +52,14 @@ def test_the_upper_bound_learns_from_true_labels_and_says_so(shapes, tmp_path):
         uf.run(small_learner(), shapes, true_labels="no")
 
 
+def test_with_true_labels_a_forgotten_class_is_not_matched_to_the_class_that_took_it(shapes):
+    learner = small_learner(method="finetune", epochs=8)
+    results = uf.run(learner, shapes, step_size=2, true_labels=True, detectors=["energy"])
+    predicted, labels = learner.predict(shapes["x_test"]), shapes["y_test"]
+    assert results["steps"][-1]["accuracy"] == (predicted == labels).mean()
+    assert results["steps"][-1]["task_accuracies"][0] == 0
+
+
 def test_results_follow_the_protocol(shapes, tmp_path):
     results = uf.run(small_learner(device="cpu"), shapes, first_task=3, step_size=2, out=tmp_path)
     assert json.loads((tmp_path / "results.json").read_text()) == results

@@ -6,6 +6,7 @@ import sys
 import pytest
 from helpers import blobs
 from rich.console import Console
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import ucl_fast as uf
 from ucl_fast.experiment import checkpoint
@@ -28,8 +29,7 @@ def run(out, **options):
 
 
 def read_curve(folder, tag):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    points = events.EventAccumulator(str(folder)).Reload().Scalars(tag)
+    points = EventAccumulator(str(folder)).Reload().Scalars(tag)
     return [point.step for point in points], [point.value for point in points]
 
 
@@ -45,7 +45,6 @@ def assert_has_each_point_once(folder, results):
 
 @pytest.mark.parametrize("interval", [0, 60])
 def test_a_resumed_run_has_each_point_once(tmp_path, monkeypatch, interval):
-    pytest.importorskip("tensorboard")
     monkeypatch.setattr(checkpoint, "INTERVAL", interval)
     rates = {}
 
@@ -67,7 +66,6 @@ def test_a_resumed_run_has_each_point_once(tmp_path, monkeypatch, interval):
 
 
 def test_steps_that_were_trained_without_it_are_written_too(tmp_path):
-    pytest.importorskip("tensorboard")
     run(tmp_path / "a", tasks=2, tensorboard=False)
     assert not (tmp_path / "a/tensorboard").exists()
     results = run(tmp_path / "b", start_from=tmp_path / "a")
@@ -77,7 +75,6 @@ def test_steps_that_were_trained_without_it_are_written_too(tmp_path):
 
 
 def test_only_the_first_rank_writes(tmp_path, monkeypatch):
-    pytest.importorskip("tensorboard")
     second = type("Second", (Ranks,), {"rank": 1})()
     monkeypatch.setattr(run_module, "ranks_of", lambda _: second)
     run(tmp_path)

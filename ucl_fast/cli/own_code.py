@@ -121,7 +121,8 @@ def load_detector(text: str) -> Any:
     if not is_reference(text):
         return text
     with running(text, "detector") as found:
-        if not inspect.isclass(found) and not inspect.isfunction(found):
+        is_maker = inspect.isclass(found) or inspect.isfunction(found)
+        if not is_maker:
             made = found
         elif _takes(found, None):
             reads_outputs = hasattr(found, "predict_logits") or hasattr(found, "predict_features")

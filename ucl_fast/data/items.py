@@ -116,7 +116,7 @@ class ItemsSource(Source):
                 self._array_as_image(item, index)
             return digest_rows(values)[0]
         with self._open_image(item, index) as image:
-            if image is item:
+            if isinstance(item, Image.Image):
                 header = image.mode, image.size, image.getpalette()
                 return hashlib.sha256(repr(header).encode() + image.tobytes()).hexdigest()
             decoding.check_decodes(image)

@@ -51,7 +51,7 @@ def open_split(given: Inputs, split: Split) -> LabelledSplit:
         _check_values(source)
     if isinstance(inputs, DataLoader) and not isinstance(inputs.sampler, SequentialSampler):
         # Its order is new in each process, and a resumed run and all ranks need the same one.
-        order = np.lexsort((labels, source.row_digests()))
+        order = np.lexsort((labels, np.array(source.row_digests())))
         source, labels = source.subset(order), labels[order]
     classes, codes = np.unique(labels, return_inverse=True)
     return LabelledSplit(source, classes, codes, name_classes(classes, listed))

@@ -78,7 +78,7 @@ def _find_classes(dataset: Dataset, class_order: Any) -> list[int]:
     if isinstance(given, str | bytes | AbstractSet | Mapping) or not isinstance(given, Iterable):
         raise TypeError(f"class_order is {class_order!r}; expected a list of names or labels")
     names = dataset.class_names
-    places: dict[int | str, int] = {label: i for i, label in enumerate(dataset.class_labels)}
+    places: dict[object, int] = {label: i for i, label in enumerate(dataset.class_labels)}
     places |= {name: i for i, name in enumerate(names)}
     counts, order = Counter(names), []
     for entry in given:

@@ -17,7 +17,7 @@ from ucl_fast.experiment.results import (
     describe_detectors,
     name_detectors,
 )
-from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.experiment.run_folder import TRUE_LABELS, RunFolder, StepRecord
 from ucl_fast.experiment.step_evaluation import StepTest
 from ucl_fast.experiment.step_models import StepModels
 from ucl_fast.learner.access import settings_of
@@ -197,6 +197,6 @@ def _restored_steps(
         with training_context(0, learner.device):
             state = models.read_state(index, settings_of(learner), learner.device)
             test = StepTest(state, models.dataset, models.task_classes, index)
-        entry |= test.accuracies(results["steps"][:index])
+        entry |= test.accuracies(results["steps"][:index], TRUE_LABELS in models.config)
         if test.is_novel.any():
             yield _ScoredStep(entry, test.is_novel, scorer(test))

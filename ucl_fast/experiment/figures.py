@@ -176,37 +176,3 @@ def plot_exemplars(record: StepRecord) -> Figure:
     axes.set(yticks=[], xticks=range(1, classes + 1, 1 + classes // 25), frame_on=False)
     axes.set_xlabel("Cluster")
     return figure
-
-
-def plot_ranking(rows: Sequence[Any]) -> Figure:
-    """Plots a row for each ranked detector. A small dot is one turn of holding classes out."""
-    figure = Figure(figsize=(9, 1.1 + 0.22 * len(rows)), layout="constrained")
-    auroc, fpr95, seconds = panels = figure.subplots(1, 3, sharey=True, width_ratios=[4, 3, 3])
-    places = np.arange(len(rows))
-    if (n_turns := len(rows[0].aurocs)) > 1:
-        turns = np.concatenate([row.aurocs for row in rows])
-        auroc.plot(turns, places.repeat(n_turns), ".", color="C0", alpha=0.3, label="one turn")
-    auroc.plot([row.auroc for row in rows], places, "o", color="C0")
-    fpr95.plot([row.fpr95 for row in rows], places, "o", color="C0")
-    times = np.array([row.seconds_per_row * 1e6 for row in rows])
-    runs_model = np.array([row.runs_model for row in rows])
-    seconds.plot(times[~runs_model], places[~runs_model], "o", color="C0")
-    if runs_model.any():
-        label = "with the model's own time"
-        seconds.plot(times[runs_model], places[runs_model], "s", color="C1", label=label)
-    auroc.set_yticks(places, [_escape(row.name) for row in rows], fontsize=9)
-    auroc.set(title="AUROC: higher is better", ylim=(len(rows) - 0.4, -0.6))
-    fpr95.set(title="FPR95: lower is better")
-    seconds.set(title="ms for 1,000 rows", xscale="log")
-    seconds.set_xlim(
-        10 ** np.floor(np.log10(times.min() / 1.2)), 10 ** np.ceil(np.log10(times.max() * 1.2))
-    )
-    seconds.xaxis.set_major_formatter("{x:,g}")
-    seconds.xaxis.set_minor_formatter("")
-    for axes in panels:
-        axes.spines[["top", "right", "left"]].set_visible(False)
-        axes.tick_params(axis="y", length=0)
-        axes.grid(color="0.9")
-    if n_turns > 1 or runs_model.any():
-        figure.legend(loc="outside lower center", ncols=2, fontsize=9, frameon=False)
-    return figure

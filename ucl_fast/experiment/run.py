@@ -271,7 +271,7 @@ class _StepRunner:
             )
             record = test.record(self.detectors)
         return {
-            **test.accuracies(earlier),
+            **test.accuracies(earlier, self.true_labels),
             "ood": compute_ood_metrics(record.scores, record.is_novel),
             **learning,
             "seconds": learning["seconds"] | clock.seconds,

@@ -46,14 +46,24 @@ class StepTest:
         scorer = Scorer(self.state, detector, refit=True, ranks=self.ranks)
         return scorer(self.images, self.outputs).cpu()
 
-    def accuracies(self, earlier: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Returns the figures on the known images. Forgetting needs the `earlier` steps' too.
+    def accuracies(self, earlier: Sequence[dict[str, Any]], true_labels: bool) -> dict[str, Any]:
+        """Returns the figures on the known images.
 
         After `record`, "left_out" has the reason for each detector that did not suit this step.
+
+        Args:
+            earlier: The figures of the steps before, for the forgetting.
+            true_labels: Whether every task had its true labels. If so, a prediction must be the
+                label itself, since a matching would forgive a forgotten class that is always
+                taken for the same other one.
         """
         known = ~self.is_novel
         labels = self.labels[known].numpy()
-        hits = matched_hits(self.state.class_scores(self.outputs).argmax(1).cpu()[known], labels)
+        if true_labels:
+            hits = self.state.predict_ids(self.outputs).cpu()[known].numpy() == labels
+        else:
+            winners = self.state.class_scores(self.outputs).argmax(1)
+            hits = matched_hits(winners.cpu()[known], labels)
         by_task = [float(hits[np.isin(labels, classes)].mean()) for classes in self.learned_tasks]
         return {
             "classes": sum(map(len, self.learned_tasks)),

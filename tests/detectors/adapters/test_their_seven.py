@@ -68,7 +68,7 @@ def test_on_our_resnet(shapes):
 
 
 def test_what_for_model_refuses(shapes):
-    with pytest.raises(NoModelError, match="for a learner or a run"):
+    with pytest.raises(NoModelError, match="for a learner, a run or a ranking"):
         ForModel(theirs.GradNorm)(torch.ones(1, 1))
     with pytest.raises(TypeError, match="make returned None"):
         blob_learner().novelty(np.ones((1, 32)), detector=ForModel(lambda model: None))

@@ -11,7 +11,7 @@ from ucl_fast.detectors.adapters.pytorch_ood import NoModelError
 
 
 class ForModel:
-    """Lets a learner or a run use a detector that must be made from the model or its layers.
+    """Lets a learner, a run or a ranking use a detector that is made from the model or its layers.
 
     An example is `ForModel(lambda model: AdaSCALE(model.encoder, model.head))`. Calling the object
     itself raises a `NoModelError`.
@@ -32,7 +32,7 @@ class ForModel:
 
     def __call__(self, x: Any) -> NoReturn:
         raise NoModelError(
-            "ForModel is for a learner or a run; elsewhere, make the detector itself"
+            "ForModel is for a learner, a run or a ranking; elsewhere, make the detector itself"
         )
 
     def made(self, model: nn.Module, batches: Callable[[], Iterable[Any]]) -> Any:
