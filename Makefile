@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := pyproject.toml CMakeLists.txt $(wildcard csrc/*)
 
-.PHONY: run test lint docs bench tables gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-sanitized test-floors test-tools
+.PHONY: run test lint docs bench tables gpu-check gpu-rehearsal kernel-counts test-sm90 test-avx512-emulated test-arm test-sanitized test-floors test-tools
 
 run: $(VENV)/.built
 	$(BIN)/ucl-fast run $(ARGS)
@@ -51,6 +51,35 @@ test-avx512-emulated: $(VENV)/.built
 	rm $(VENV)/.built
 	$(BIN)/pip install --quiet --no-deps -e . -Ccmake.define.UCL_EMULATE_AVX512=ON
 	$(BIN)/pytest -k avx512
+
+# The kernels' tests on an emulated Arm processor, with the threads that macOS uses. It needs Debian
+# 12's g++-aarch64-linux-gnu, qemu-user, mmdebstrap and cmake. ARM_CPU=cortex-a72 has no dot product.
+ARM := $(abspath build/arm)
+ARM_CPU ?= neoverse-n1
+ARM_PACKAGES := scikit-learn lazy-loader nanobind pytest pytest-benchmark
+test-arm: $(ARM)/.ready
+	cmake -S . -B $(ARM)/cmake -DCMAKE_BUILD_TYPE=Release -DUCL_OWN_THREADS=ON \
+	-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+	-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ "-DCMAKE_CXX_FLAGS=-idirafter $(ARM)/root/usr/include" \
+	-DPython_EXECUTABLE=$(ARM)/python -DPython_INCLUDE_DIR=$(ARM)/root/usr/include/python3.11 \
+	-Dnanobind_DIR=$(ARM)/site/nanobind/cmake
+	cmake --build $(ARM)/cmake --parallel 2
+	cmake --install $(ARM)/cmake --prefix $(ARM)/site
+	QEMU_CPU=$(ARM_CPU) OMP_NUM_THREADS=1 PYTHONPATH=$(ARM)/site $(ARM)/python -m pytest \
+	--benchmark-disable tests/ops -k "neon" $(ARGS)
+
+# torch 2.10 is the last whose Arm wheel on PyPI needs no CUDA libraries. It is only the reference here.
+$(ARM)/.ready: | $(BIN)/pip
+	rm -rf $(ARM)
+	mkdir -p $(ARM)
+	mmdebstrap --variant=extract --architectures=arm64 --include=python3,libpython3-dev,libstdc++6 \
+	bookworm $(ARM)/root
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(ARM)/site --python-version 3.11 \
+	--python-platform aarch64-manylinux_2_28 torch==2.10.0 $(ARM_PACKAGES)
+	printf '#!/bin/sh\nexec qemu-aarch64 -L %s %s/usr/bin/python3.11 "$$@"\n' $(ARM)/root $(ARM)/root > $(ARM)/python
+	chmod +x $(ARM)/python
+	touch $@
 
 # The extension's tests under AddressSanitizer and UBSan; needs GCC. The first finding ends the run.
 # libstdc++ is loaded early so that the sanitizer can see exceptions, and Python itself leaks.

@@ -20,6 +20,8 @@ LIBRARIES = {
     "sklearn": "scikit-learn",
     "sklearnex": "scikit-learn-intelex",
     "faiss": "faiss-cpu",
+    "superkmeans": "superkmeans",
+    "sparsekmeans": "sparsekmeans",
     "pytorch_ood": "pytorch-ood",
     "pynndescent": "pynndescent",
     "evoc": "evoc",

@@ -1,15 +1,19 @@
 """Times K-means on the TF-IDF of real text: SciPy's source files, in passages of 30 lines."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy
 import sklearn.cluster
+import torch
+from peers import optional
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
 
 import ucl_fast as uf
 
+sparsekmeans, graphblas = optional("sparsekmeans"), optional("graphblas")
 GROUP = "K-means on sparse rows"
 WORDS = "[a-z]{2,}"
 
@@ -31,8 +35,26 @@ def initial_centroids(x, k):
     return np.vstack([np.asarray(x[i::k][:50].mean(0)) for i in range(k)])
 
 
+def fit_sparsekmeans(cls, x, k, init=None, n_init=1, random_state=None, **options):
+    """Returns the least inertia of `n_init` fits. It has no option for a start, or for restarts."""
+
+    class FromStart(cls):
+        def _initialize_centroids(self, _):
+            return graphblas.Matrix.from_dense(init.astype(np.float64), missing_value=0)
+
+    inertias = []
+    for seed in range(n_init):
+        model = (cls if init is None else FromStart)(
+            n_clusters=k, n_threads=torch.get_num_threads(), random_state=seed, **options
+        )
+        labels, centroids = model.fit(x), model.centroids
+        squares = centroids.ewise_mult(centroids).reduce_rowwise().new().to_dense(fill_value=0)
+        inertias.append(x.data @ x.data - np.bincount(labels, minlength=k) @ squares)
+    return min(inertias)
+
+
 def compare_fits(compare, x, case, share, k, **options):
-    """Times a fit beside both of scikit-learn's algorithms. Inertias may differ by `share`."""
+    """Times a fit beside each peer's Lloyd and Elkan. Inertias may differ by `share`."""
 
     def fit(cls, **more):
         return lambda: cls(k, **options, **more).fit(x).inertia_
@@ -44,6 +66,10 @@ def compare_fits(compare, x, case, share, k, **options):
         "scikit-learn": fit(sklearn.cluster.KMeans),
         "scikit-learn, Elkan": fit(sklearn.cluster.KMeans, algorithm="elkan"),
     }
+    for name, cls in (("sparsekmeans", "LloydKmeans"), ("sparsekmeans, Elkan", "ElkanKmeans")):
+        peers[name] = sparsekmeans and partial(
+            fit_sparsekmeans, getattr(sparsekmeans, cls), x, k, **options
+        )
     compare(GROUP, f"k = {k}, {case}", fit(uf.KMeans), peers, agree)
 
 

@@ -83,6 +83,11 @@ struct AssignJob {
   void* distances;
 };
 
+struct AssignReport {
+  bool is_finite;  // whether all centroids are
+  bool is_pruned;  // whether a problem took the search of pruning.h
+};
+
 // Describes a bank: the `count` rows of `rows` that `ids` names. `prepared` holds their codes, in
 // bank_bytes() bytes that are aligned to 64.
 struct BankJob {
@@ -134,6 +139,37 @@ struct KMeansJob {
 struct KMeansReport {
   int64_t bad_row;  // the first row that is not finite, counted through the batch, or -1
   int64_t fewest_clusters;
+  int64_t pruned_passes;
+};
+
+// Views a matrix in CSR form. Row i has the entries [starts[i], starts[i + 1]).
+struct SparseMatrix {
+  const double* values;
+  const int32_t* columns;
+  const int64_t* starts;
+  int64_t rows, cols;
+};
+
+// `table` holds the centroids as (columns, n_clusters). Each row gets its nearest centroid, the
+// squared distance to it, and a bound on that distance's rounding.
+struct SparseDistancesJob {
+  SparseMatrix points;
+  const double *row_squares, *table, *centroid_squares;
+  int64_t n_clusters;
+  int64_t* labels;
+  double *least, *errors;
+  double* all;  // (rows, n_clusters) squared distances, or null
+};
+
+// Moves the centroids in `table` to their clusters' means, or to those means' directions.
+struct SparseMeansJob {
+  SparseMatrix points;
+  const int64_t* labels;
+  const double* weights;
+  int64_t n_clusters;
+  bool spherical;
+  bool in_float;  // whether to round the centroids to float32
+  double *table, *centroid_squares, *shifts;
 };
 
 // Class c is rows[row_ends[c - 1] : row_ends[c]], and fills picks[pick_ends[c - 1] : pick_ends[c]].
@@ -187,7 +223,7 @@ struct Kernels {
   void (*generalised_entropy)(const GeneralisedEntropyJob&, int threads);
   void (*shape)(const ShapingJob&, int threads);
   void (*ranked)(const RanksJob&, int threads);
-  bool (*assign)(const AssignJob&, int threads);  // false if a centroid is not finite
+  AssignReport (*assign)(const AssignJob&, int threads);
   int64_t (*bank_bytes)(int64_t count, int64_t features, bool coarse);
   bool (*prepare_bank)(const BankJob&, int threads);  // false if a row is not finite
   int64_t (*neighbours)(const NeighboursJob&, int threads);  // returns the number of exact distances
@@ -198,6 +234,9 @@ struct Kernels {
   void (*measure_links)(const DescentJob&, const int64_t* at, int64_t count, int64_t k, int64_t* indices,
                         double* distances, int threads);
   KMeansReport (*kmeans)(const KMeansJob&, int threads);
+  bool (*sparse_squares)(const SparseMatrix&, double* squares, int threads);  // true if a row repeats a column
+  void (*sparse_distances)(const SparseDistancesJob&, int threads);
+  void (*sparse_means)(const SparseMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
   void (*convolve)(const ConvolutionJob&, int threads);
   void (*filter_gradient)(const FilterGradientJob&, int threads);

@@ -130,5 +130,6 @@ inline const int64_t* row_numbers(const ArrayOf<const int64_t>& numbers, const M
 constexpr auto array(const char* name) { return nb::arg(name).noconvert(); }
 
 void bind_neighbours(nb::module_& m);
+void bind_sparse(nb::module_& m);
 
 }  // namespace ucl

@@ -5,62 +5,15 @@
 // residual * length + length * residual, and so bound the distance from both sides.
 #pragma once
 
+#include "codes.h"
 #include "rows.h"
-#include "screen.h"
 
 namespace ucl {
 namespace {
 
-// Selects the codes of screen.h: int16 on x86, and floats in the portable build.
-struct FineCodes {
-  using Word = Code;
-  static constexpr int kPerWord = kPerCode, kBias = 0;
-  static float scale(float norm, float) { return kCodeNorm / norm; }
-  UCL_INLINE static Vec<Word> add(Vec<Word> sum, Vec<Word> bank, Vec<Word> query) {
-    return add_products(sum, bank, query);
-  }
-};
-
-#if defined(UCL_VNNI) && !defined(UCL_EMULATE_AVX512)
-// Selects int8 codes, which multiply twice as fast and have about a hundred times the error. The
-// instruction needs one side unsigned, so the bank's codes have kBias added.
-struct CoarseCodes {
-  using Word = int32_t;
-  static constexpr int kPerWord = 4, kBias = 128;
-  static float scale(float, float largest) { return 127 / largest; }
-  UCL_INLINE static Vec<Word> add(Vec<Word> sum, Vec<Word> bank, Vec<Word> query) {
-    return add_quad_products(sum, bank, query);
-  }
-};
-#else
-using CoarseCodes = FineCodes;
-#endif
-
-// Multiplies kCount codes, `width` apart, with those of a panel. Each sum begins at its entry of
-// `starts`, which cancels the panel's bias. This is the inner loop, and it is never inlined, so
-// that it has all registers to itself.
-template <class Codes, int kCount, int kVectors, class Word>
-__attribute__((noinline)) void multiply_codes(const Vec<Word>* panel, const Word* codes, int64_t width,
-                                              const Word* starts, Vec<Word>* products) {
-  Vec<Word> sums[kCount][kVectors];
-  UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-    UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = splat(starts[q]);
-  }
-  _Pragma("GCC unroll 2") for (int64_t j = 0; j < width; ++j, panel += kVectors) {
-    Vec<Word> held[kVectors];
-    UCL_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = panel[v];
-    UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-      const Vec<Word> word = splat(codes[q * width + j]);
-      UCL_UNROLL for (int v = 0; v < kVectors; ++v) sums[q][v] = Codes::add(sums[q][v], held[v], word);
-    }
-  }
-  UCL_UNROLL for (int q = 0; q < kCount; ++q) {
-    UCL_UNROLL for (int v = 0; v < kVectors; ++v) *products++ = sums[q][v];
-  }
-}
-
 // A panel is kPanelRows rows of the bank, across the lanes of as many vectors as the registers take.
-constexpr int kPanelVectors = kBytes == 64 ? 4 : 2;
+constexpr int kPanelVectors = kRegisters == 32 ? 4 : 2;
+constexpr int kQueriesAtOnce = kRegisters == 32 ? 6 : 5;
 constexpr int kPanelRows = kPanelVectors * kLanes;
 
 // Reads rows of any type in double. For the cosine, a row counts as itself times 1 / its length.
@@ -135,6 +88,13 @@ struct Sizes {
   V step, length, residual;
 };
 
+// Returns lower bounds on a row's scaled, squared distances to a vector of rows, less its own square.
+template <class Products>
+UCL_INLINE Floats lower_bounds(const Sizes<float>& own, const Sizes<Floats>& theirs, Products products) {
+  return theirs.square - __builtin_convertvector(products, Floats) * theirs.step * (2 * own.step) -
+         theirs.length * (2 * own.residual) - theirs.residual * (2 * own.length);
+}
+
 // Locates the parts of a prepared bank in its memory.
 template <class Codes>
 struct Bank {
@@ -145,6 +105,7 @@ struct Bank {
         features(features),
         padded(round_up(features, Codes::kPerWord * kLanes)),
         width(padded / Codes::kPerWord),
+        segments(count_segments<Codes>(width)),
         panels(ceil_div(count, kPanelRows)),
         slack(sum_error(features) + 0x1p-19f),
         memory_((char*)memory) {}
@@ -156,7 +117,7 @@ struct Bank {
   Sizes<Floats>* sizes(int64_t panel) const { return (Sizes<Floats>*)(memory_ + panel_offset(panel)); }
   Vec<Word>* codes(int64_t panel) const { return (Vec<Word>*)(sizes(panel) + kPanelVectors); }
 
-  const int64_t count, features, padded, width, panels;
+  const int64_t count, features, padded, width, segments, panels;
   const float slack;  // covers float rounding, as a share of the squared lengths
 
  private:
@@ -175,8 +136,8 @@ class RowCoder {
  public:
   explicit RowCoder(const Bank<Codes>& bank) : bank_(bank), values_(bank.padded) { fill<float>(values_, bank.padded, 0); }
 
-  // Fills bank.width words, with `bias` added to each integer. `total` becomes the integers' sum.
-  Sizes<float> operator()(const double* x, bool cosine, int bias, Word* code, float& total) {
+  // Fills bank.width words, with `bias` added to each integer.
+  Sizes<float> operator()(const double* x, bool cosine, int bias, Word* code) {
     const double *centre = bank_.centre(), gain = bank_.gain();
     float* values = values_;
     for (int64_t j = 0; j < bank_.features; ++j) values[j] = float((x[j] - centre[j]) * gain);
@@ -186,13 +147,12 @@ class RowCoder {
       squares += v * v, largest = max(largest, max(v, -v));
     }
     const float square = sum_lanes(squares), norm = max(kTiny, __builtin_sqrtf(square));
-    total = 0;
     if (!(square < 1e36f)) {
       fill<Word>(code, bank_.width, 0);
       return {float(-kInf), 0, 0, 0};
     }
-    const float scale = Codes::scale(norm, max(kTiny, max_lanes(largest)));
-    const float lost = quantise(scale, bias, code, total) / scale;
+    const float scale = Codes::scale(values, bank_.padded, norm, max(kTiny, max_lanes(largest)));
+    const float lost = quantise(scale, bias, code) / scale;
     const float residual = (lost + norm * 0x1p-21f + float(cosine ? gain * 0x1p-48 : 0)) * (1 + bank_.slack);
     return {square * (1 - bank_.slack), 1 / scale, norm + residual, residual};
   }
@@ -202,24 +162,23 @@ class RowCoder {
 
   // Rounds the row to integers, and returns the length of the rounding error. Feature j shares its
   // word with j + kLanes, and so on.
-  UCL_INLINE float quantise(float scale, int bias, Word* code, float& total) const {
+  UCL_INLINE float quantise(float scale, int bias, Word* code) const {
     if constexpr (Codes::kPerWord == 1) {  // floats, whose sum of products rounds instead
       for (int64_t j = 0; j < bank_.width; j += kLanes) store(code + j, load(values_ + j) * scale);
       return kCodeNorm * bank_.features * 0x1p-24f;
     } else {
       constexpr int kBits = 32 / Codes::kPerWord;
-      Floats lost{}, sum{};
+      Floats lost{};
       for (int64_t j = 0; j < bank_.width; j += kLanes) {
         Vec<uint32_t> word{};
         UCL_UNROLL for (int part = 0; part < Codes::kPerWord; ++part) {
           const Floats v = load(values_ + j * Codes::kPerWord + part * kLanes) * scale;
           const Floats shifted = v + 0x1.8p23f, whole = shifted - 0x1.8p23f;
-          lost += (v - whole) * (v - whole), sum += whole;
+          lost += (v - whole) * (v - whole);
           word |= (((Vec<uint32_t>)shifted + bias) & ((1u << kBits) - 1)) << part * kBits;
         }
         store(code + j, (Vec<Word>)word);
       }
-      total = sum_lanes(sum);
       return __builtin_sqrtf(sum_lanes(lost));
     }
   }
@@ -266,8 +225,7 @@ bool prepare(const BankJob& job, int threads) {
           rows.will_read(job.ids[min(first + r + 2, bank.count - 1)]);
           const double factor = bank.factors()[first + r] = rows.read(job.ids[first + r], job.cosine, x);
           if (factor != factor) __atomic_store_n(&finite, false, __ATOMIC_RELAXED);
-          float total;
-          const Sizes<float> own = encode(x, job.cosine, Codes::kBias, words + r * bank.width, total);
+          const Sizes<float> own = encode(x, job.cosine, Codes::kBias, words + r * bank.width);
           sizes.square[r] = own.square, sizes.step[r] = own.step;
           sizes.length[r] = own.length, sizes.residual[r] = own.residual;
         }

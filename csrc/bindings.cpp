@@ -42,15 +42,16 @@ void task_confidence(const Input& logits, const ArrayOf<const double>& weight_no
   run(&Kernels::task_confidence, job, threads);
 }
 
-bool assign(const Input& points, const Packed& centroids, const ArrayOf<int64_t>& labels, const Output& distances,
-            int threads) {
+std::pair<bool, bool> assign(const Input& points, const Packed& centroids, const ArrayOf<int64_t>& labels,
+                             const Output& distances, int threads) {
   const Batch x = batch_of(points);
   require(centroids.ndim() == points.ndim(), "points and centroids differ in dimensions");
   const int64_t k = cluster_count(centroids.shape(centroids.ndim() - 2)), n = x.size * x.first.rows;
   const bool in_double = dtype_of(centroids) == Dtype::f64;
   const AssignJob job = {x, reals(centroids, x.size * k * x.first.cols, in_double), k, in_double, sized(labels, n),
                          reals(distances, n, in_double)};
-  return run(&Kernels::assign, job, threads);
+  const AssignReport report = run(&Kernels::assign, job, threads);
+  return {report.is_finite, report.is_pruned};
 }
 
 void generalised_entropy(const Input& logits, const Input& largest, double gamma, const Output& out, int threads) {
@@ -80,12 +81,12 @@ void ranked(const Input& rows, const ArrayOf<const int64_t>& ranks, const Output
   run(&Kernels::ranked, RanksJob{x, ranks_in(ranks, x), count, reals_of(out, x.rows * count)}, threads);
 }
 
-std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<ArrayOf<const double>>& weights,
-                                   const std::optional<Packed>& starts,
-                                   const std::optional<ArrayOf<const double>>& draws, int64_t n_clusters,
+std::array<int64_t, 3> kmeans(const Input& points, const std::optional<ArrayOf<const double>>& weights,
+                              const std::optional<Packed>& starts,
+                              const std::optional<ArrayOf<const double>>& draws, int64_t n_clusters,
                                    int64_t n_runs, int64_t max_iter, double tol, bool spherical,
-                                   const Output& centroids, const ArrayOf<int64_t>& labels,
-                                   const ArrayOf<double>& inertia, const ArrayOf<int64_t>& n_iter, int threads) {
+                              const Output& centroids, const ArrayOf<int64_t>& labels,
+                              const ArrayOf<double>& inertia, const ArrayOf<int64_t>& n_iter, int threads) {
   KMeansJob job = {};
   const Batch& x = job.points = batch_of(points);
   const int64_t k = job.n_clusters = cluster_count(n_clusters), size = x.size * k * x.first.cols;
@@ -105,7 +106,7 @@ std::pair<int64_t, int64_t> kmeans(const Input& points, const std::optional<Arra
   job.inertia = sized(inertia, x.size);
   job.n_iter = sized(n_iter, x.size);
   const KMeansReport report = run(&Kernels::kmeans, job, threads);
-  return {report.bad_row, report.fewest_clusters};
+  return {report.bad_row, report.fewest_clusters, report.pruned_passes};
 }
 
 int64_t herd(const Input& features, const ArrayOf<const int64_t>& rows, const ArrayOf<const int64_t>& row_ends,
@@ -183,6 +184,7 @@ NB_MODULE(_native, m) {
   m.def("shape", &shape, array("rows"), array("kept"), "rule"_a, array("out"), "threads"_a);
   m.def("ranked", &ranked, array("rows"), array("ranks"), array("out"), "threads"_a);
   bind_neighbours(m);
+  bind_sparse(m);
   m.def("kmeans", &kmeans, array("points"), array("weights").none(), array("starts").none(), array("draws").none(),
         "n_clusters"_a, "n_runs"_a, "max_iter"_a, "tol"_a, "spherical"_a, array("centroids"), array("labels"),
         array("inertia"), array("n_iter"), "threads"_a);

@@ -3,6 +3,10 @@
 
 #include <pthread.h>
 
+#if defined(UCL_ARM) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include <atomic>
 #include <new>
 #include <stdexcept>
@@ -12,6 +16,8 @@ namespace ucl {
 namespace avx512vnni { extern const Kernels kernels; }
 namespace avx512 { extern const Kernels kernels; }
 namespace avx2 { extern const Kernels kernels; }
+namespace neondot { extern const Kernels kernels; }
+namespace neon { extern const Kernels kernels; }
 namespace portable { extern const Kernels kernels; }
 
 namespace {
@@ -37,6 +43,16 @@ std::vector<Isa> detect() {
   if (has_vnni) found.push_back({"avx512vnni", &avx512vnni::kernels});
   if (has_avx512) found.push_back({"avx512", &avx512::kernels});
   if (has_avx2) found.push_back({"avx2", &avx2::kernels});
+#elif defined(UCL_ARM)
+#if defined(__linux__)
+  const bool has_dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  const bool has_dot = true;  // since the M1
+#else
+  const bool has_dot = false;
+#endif
+  if (has_dot) found.push_back({"neondot", &neondot::kernels});
+  found.push_back({"neon", &neon::kernels});
 #endif
   found.push_back({"portable", &portable::kernels});
   return found;
@@ -45,7 +61,7 @@ std::vector<Isa> detect() {
 const std::vector<Isa> isas = detect();
 std::atomic<const Isa*> active{&isas.front()};
 
-// OpenMP's threads do not survive a fork, and a child that asks for them waits for ever.
+// Threads do not survive a fork, and a child that asks for them waits for ever.
 std::atomic<bool> forked{false};
 [[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 

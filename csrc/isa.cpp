@@ -5,6 +5,7 @@ namespace ucl::UCL_ISA {
 
 const Kernels kernels = {scores, task_confidence, generalised_entropy, shape, ranked, assign, bank_bytes, prepare_bank,
                          neighbours, graph_bytes, encode_graph, plant, descend, measure_links,
-                         kmeans, herd, convolve, filter_gradient, batch_norm, batch_norm_gradients};
+                         kmeans, sparse_squares, sparse_distances, sparse_means,
+                         herd, convolve, filter_gradient, batch_norm, batch_norm_gradients};
 
 }

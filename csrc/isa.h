@@ -12,7 +12,7 @@ void task_confidence(const TaskConfidenceJob&, int threads);
 void generalised_entropy(const GeneralisedEntropyJob&, int threads);
 void shape(const ShapingJob&, int threads);
 void ranked(const RanksJob&, int threads);
-bool assign(const AssignJob&, int threads);
+AssignReport assign(const AssignJob&, int threads);
 int64_t bank_bytes(int64_t count, int64_t features, bool coarse);
 bool prepare_bank(const BankJob&, int threads);
 int64_t neighbours(const NeighboursJob&, int threads);
@@ -23,6 +23,9 @@ void descend(const DescentJob&, int threads);
 void measure_links(const DescentJob&, const int64_t* at, int64_t count, int64_t k, int64_t* indices,
                    double* distances, int threads);
 KMeansReport kmeans(const KMeansJob&, int threads);
+bool sparse_squares(const SparseMatrix&, double* squares, int threads);
+void sparse_distances(const SparseDistancesJob&, int threads);
+void sparse_means(const SparseMeansJob&, int threads);
 int64_t herd(const HerdJob&, int threads);
 void convolve(const ConvolutionJob&, int threads);
 void filter_gradient(const FilterGradientJob&, int threads);

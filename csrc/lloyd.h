@@ -2,12 +2,14 @@
 //
 // - A row keeps the margin by which its centroid was nearest, less what the centroids have moved
 //   since. While that is positive the row is skipped (Hamerly's bounds, as one number).
+// - With many centroids, a pass goes through pruned_passes.h instead, for as long as that looks
+//   cheaper. Both give the same labels.
 // - Only rows that changed cluster touch the sums. A cluster's sum takes them in row order on one
 //   thread, so its bits do not depend on the number of threads.
 #pragma once
 
 #include "cluster_sums.h"
-#include "nearest.h"
+#include "pruned_passes.h"
 
 namespace ucl {
 namespace {
@@ -76,6 +78,7 @@ class Lloyd {
         erosion_(k_ + 1),
         shifts_(k_),
         changed_(k_),
+        has_moved_(k_),
         moves_(n_),
         move_counts_(chunks_) {}
 
@@ -87,15 +90,17 @@ class Lloyd {
     fill<float>(erosion_, k_ + 1, 0);
     for (int64_t c = 0; c < k_; ++c) sums_.clear(c);
     panels_.refresh_all(threads_);
+    is_pruning_ = false, pruned_passes = 0;
     int64_t iteration = 0;
     while (iteration < max_iter) {
-      ++iteration;
+      choose_search(iteration++, max_iter);
       const int64_t moved = assign();
       apply_moves(moved);
       const bool repaired = fill_empty_clusters();
       if (moved == 0 && !repaired) return iteration;
       if (move_centroids() <= tolerance && !repaired) break;
     }
+    choose_search(iteration, iteration);
     assign();
     return iteration;
   }
@@ -118,6 +123,7 @@ class Lloyd {
 
   Buffer<T> centroids;
   Buffer<int32_t> labels;
+  int64_t pruned_passes = 0;
 
  private:
   static constexpr int64_t kMaxChunk = 2048;
@@ -136,13 +142,55 @@ class Lloyd {
     return squared_distance(read(row), centroids + labels[row] * d_, d_);
   }
 
+  // Estimates the share of rows whose margins run out in this pass. Pruned passes leave the margins
+  // as they were, and so still have a sample of their sizes.
+  double open_share() const {
+    const int64_t count = min<int64_t>(n_, 256);
+    double share = 0;
+    for (int64_t at = 0; at < count; ++at) {
+      const int64_t i = at * n_ / count;
+      const float erosion = erosion_[labels[i] + 1];
+      share += margins_[i] > erosion ? erosion / margins_[i] : 1;
+    }
+    return share / count;
+  }
+
+  // Decides whether to prune, after `done` of at most `last` + 1 passes. The first never does: seeds
+  // are rows, which reach too far outside any few axes.
+  void choose_search(int64_t done, int64_t last) {
+    const double passes = double(min<int64_t>(last + 1 - done, 8));
+    if (done == 0 || !is_worth_a_trial(n_ * passes, k_, d_)) return;
+    const double plain = open_share();
+    if (!pruned_ && (done & (done - 1)) == 0 && is_worth_a_trial(n_ * passes * plain / done, k_, d_)) {
+      axes_.make(problem_.frame, centroids.get(), k_, threads_);
+      const PruningPlan plan = plan_pruning(problem_.points, panels_, *axes_, passes);
+      if (plan.cost < 0.8 * plain) pruned_.make(problem_.points, panels_, *axes_, plan, threads_);
+    }
+    if (!pruned_) return;
+    const bool was_pruning = is_pruning_;
+    // Going back costs a whole plain pass, since the margins are out of date.
+    is_pruning_ = pruned_->cost(double(n_changed_) / k_) < (was_pruning ? 2 : 1) * plain;
+    if (is_pruning_ && !was_pruning) fill<bool>(has_moved_, k_, true);
+    if (was_pruning && !is_pruning_) fill<float>(margins_, n_, 0);
+  }
+
   // Labels all rows, lists those that moved chunk by chunk, and returns their number.
   int64_t assign() {
-    parallel(threads_for(search_work(k_, d_) * n_, threads_), chunks_, [&](Items items) {
-      RowReader<T> read(problem_.points, kTile);
-      Nearest<T> nearest(panels_);
-      for (int64_t i; items.next(i);) move_counts_[i] = assign_chunk(i * chunk_, read, nearest);
-    });
+    const int threads = threads_for(search_work(k_, d_) * n_, threads_);
+    if (is_pruning_) {
+      pruned_->begin(has_moved_, threads);
+      parallel(threads, chunks_, [&](Items items) {
+        typename PrunedPasses<T>::Worker worker(*pruned_);
+        for (int64_t i; items.next(i);) move_counts_[i] = assign_pruned_chunk(i * chunk_, worker);
+      });
+      pruned_->end(), ++pruned_passes;
+    } else {
+      parallel(threads, chunks_, [&](Items items) {
+        RowReader<T> read(problem_.points, kTile);
+        Nearest<T> nearest(panels_);
+        for (int64_t i; items.next(i);) move_counts_[i] = assign_chunk(i * chunk_, read, nearest);
+      });
+    }
     int64_t moved = 0;
     for (int64_t i = 0; i < chunks_; ++i) moved += move_counts_[i];
     return moved;
@@ -210,6 +258,16 @@ class Lloyd {
         label[i] = nearest.labels[r];
       }
     }
+    return moved;
+  }
+
+  int32_t assign_pruned_chunk(int64_t begin, typename PrunedPasses<T>::Worker& worker) {
+    const int32_t count = int32_t(min(chunk_, n_ - begin));
+    int32_t before[kMaxChunk], moved = 0;
+    memcpy(before, labels + begin, count * sizeof(int32_t));
+    worker.assign(begin, begin + count, labels);
+    for (int32_t at = 0; at < count; ++at)
+      if (labels[begin + at] != before[at]) moves_[begin + moved++] = {at, before[at]};
     return moved;
   }
 
@@ -294,8 +352,9 @@ class Lloyd {
     int64_t count = 0;
     for (int64_t c = 0; c < k_; ++c) {
       shifts_[c] = 0;
-      if (sums_.take_change(c)) changed_[count++] = c;
+      if ((has_moved_[c] = sums_.take_change(c))) changed_[count++] = c;
     }
+    n_changed_ = count;
     parallel(threads_for(double(count) * d_ * 2, threads_), count, [&](Items items) {
       for (int64_t i; items.next(i);)
         shifts_[changed_[i]] = sums_.move_centroid(changed_[i], centroids + changed_[i] * d_, spherical_);
@@ -325,8 +384,13 @@ class Lloyd {
   Buffer<float> margins_, erosion_;
   Buffer<double> shifts_;
   Buffer<int64_t> changed_;
+  Buffer<bool> has_moved_;
+  int64_t n_changed_ = 0;
   Buffer<Move> moves_;
   Buffer<int32_t> move_counts_;
+  Lazy<Axes> axes_;
+  Lazy<PrunedPasses<T>> pruned_;
+  bool is_pruning_ = false;
 };
 
 }  // namespace

@@ -16,6 +16,7 @@ namespace {
 template <class T>
 struct Frame {
   Frame(const Moments<T>& moments, int64_t features) : shape(features), centre(moments.mean), gain(moments.gain()) {}
+  Frame(int64_t features, const T* centre, T gain) : shape(features), centre(centre), gain(gain) {}
   Encoder<T> encoder() const { return Encoder<T>(shape, centre, gain); }
 
   CodeShape shape;

@@ -11,8 +11,6 @@
 namespace ucl::UCL_ISA {
 namespace {
 
-constexpr int kQueriesAtOnce = kBytes == 64 ? 6 : 5;
-
 // Searches some panels of the bank for a block of queries, on one thread.
 template <class Codes>
 class Search {
@@ -29,7 +27,7 @@ class Search {
         x_(bank.features),
         block_(block),
         codes_(block * bank.width),
-        starts_(block),
+        starts_(block * bank.segments),
         candidates_(block * capacity_),
         ends_(block * job.k),
         found_(block * job.k) {}
@@ -75,10 +73,9 @@ class Search {
 
   void begin(int64_t q, int64_t row) {
     Query& query = block_[q];
-    float total;
     query.factor = queries_.read(query.row = row, job_.bank.cosine, x_);
-    query.sizes = encode_(x_, job_.bank.cosine, 0, codes_ + q * bank_.width, total);
-    starts_[q] = Word(int32_t(total) * -Codes::kBias);
+    query.sizes = encode_(x_, job_.bank.cosine, 0, codes_ + q * bank_.width);
+    find_starts<Codes>(codes_ + q * bank_.width, bank_.width, starts_ + q * bank_.segments);
     query.count = 0, query.candidates = candidates_ + q * capacity_;
     query.ends = {ends_ + q * job_.k, job_.k, 0}, query.found = {found_ + q * job_.k, job_.k, 0};
     query.limit = scaled(query.farthest);
@@ -91,16 +88,14 @@ class Search {
   UCL_INLINE void compare(int64_t first, int64_t panel) {
     Vec<Word> products[kCount * kPanelVectors];
     multiply_codes<Codes, kCount, kPanelVectors, Word>(bank_.codes(panel), codes_ + first * bank_.width, bank_.width,
-                                                       starts_ + first, products);
+                                                       starts_ + first * bank_.segments, products);
     const Sizes<Floats>* theirs = bank_.sizes(panel);
     for (int q = 0; q < kCount; ++q) {
       Query& query = block_[first + q];
       const Sizes<float> own = query.sizes;
       Floats low[kPanelVectors], least = splat(float(kInf));
       UCL_UNROLL for (int v = 0; v < kPanelVectors; ++v) {
-        const Floats product = __builtin_convertvector(products[q * kPanelVectors + v], Floats) * theirs[v].step;
-        low[v] = theirs[v].square - product * (2 * own.step) - theirs[v].length * (2 * own.residual) -
-                 theirs[v].residual * (2 * own.length);
+        low[v] = lower_bounds(own, theirs[v], products[q * kPanelVectors + v]);
         least = min(low[v], least);
       }
       if (true_lanes(least + own.square <= query.limit)) keep(query, panel, low);

@@ -26,7 +26,6 @@ constexpr uint64_t mixed(uint64_t x) {
 // Holds what belongs to a row's code, and the lock on its list of links.
 struct Coded {
   float square, step;
-  Word start;
   bool lock;
 };
 
@@ -54,20 +53,21 @@ UCL_INLINE bool holds(const int32_t* links, int64_t width, int32_t row) {
 // Compares the rows within groups of up to `most`, for one thread.
 class Joiner {
  public:
-  static constexpr int kVectors = 2, kColumns = kVectors * kLanes, kCount = kBytes == 64 ? 8 : 4;
+  static constexpr int kVectors = 2, kColumns = kVectors * kLanes, kCount = kRegisters == 32 ? 8 : 4;
 
   Joiner(const DescentJob& job, int64_t most)
       : job_(job),
         graph_(job.bank.count, job.bank.rows.cols, job.bank.prepared),
         words_(graph_.frame.width),
+        segments_(graph_.frame.segments),
         most_(round_up(most, kColumns)),
         codes_(most_ * words_),
         panels_(most_ / kLanes * words_),
         squares_(most_),
         steps_(most_),
-        starts_(most_),
+        starts_(most_ * segments_),
         found_(kCount * most_) {
-    fill<Word>(codes_, most_ * words_, 0);
+    fill<Word>(codes_, most_ * words_, 0), fill<Word>(starts_, most_ * segments_, 0);
   }
 
   // Compares the first `fresh` members with all, and updates their lists. The other members have
@@ -116,7 +116,7 @@ class Joiner {
  private:
   UCL_INLINE void multiply(int64_t column, int64_t first, Vec<Word>* products) const {
     multiply_codes<Codes, kCount, kVectors, Word>(panels_ + column / kLanes * words_, codes_ + first * words_, words_,
-                                                  starts_ + first, products);
+                                                  starts_ + first * segments_, products);
   }
 
   void gather(const int32_t* members, int64_t count, bool with_lists) {
@@ -133,9 +133,10 @@ class Joiner {
       const Word* code = graph_.code(members[i]);
       for (int64_t j = 0; j < words_; j += kLanes) store(codes_ + i * words_ + j, load(code + j));
       const Coded& coded = graph_.coded()[members[i]];
-      squares_[i] = coded.square, steps_[i] = coded.step, starts_[i] = coded.start;
+      squares_[i] = coded.square, steps_[i] = coded.step;
+      find_starts<Codes>(code, words_, starts_ + i * segments_);
     }
-    for (int64_t i = count; i < round_up(count, kColumns); ++i) squares_[i] = float(kNaN), steps_[i] = starts_[i] = 0;
+    for (int64_t i = count; i < round_up(count, kColumns); ++i) squares_[i] = float(kNaN), steps_[i] = 0;
   }
 
   void make_panels(int64_t count) {
@@ -171,7 +172,7 @@ class Joiner {
 
   const DescentJob& job_;
   const Graph graph_;
-  const int64_t words_, most_;
+  const int64_t words_, segments_, most_;
   Buffer<Word> codes_;
   Buffer<Vec<Word>> panels_;
   Buffer<float> squares_, steps_;
@@ -233,11 +234,10 @@ void encode_graph(const BankJob& job, int threads) {
     Buffer<double> x(job.rows.cols);
     for (int64_t block; items.next(block);)
       for (int64_t i = block * 256; i < min(job.count, block * 256 + 256); ++i) {
-        float total;
         rows.read(i, job.cosine, x);
-        const Sizes<float> sizes = encode(x, job.cosine, 0, graph.code(i), total);
+        const Sizes<float> sizes = encode(x, job.cosine, 0, graph.code(i));
         const float square = sizes.square < 0 ? float(kNaN) : sizes.square;  // NaN keeps it out of all lists
-        graph.coded()[i] = {square, sizes.step, Word(int32_t(total) * -Codes::kBias), false};
+        graph.coded()[i] = {square, sizes.step, false};
       }
   });
 }

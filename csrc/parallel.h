@@ -3,13 +3,10 @@
 
 #include <stdlib.h>
 
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "api.h"
 #include "interruption.h"
 #include "simd.h"
+#include "threads.h"
 
 namespace ucl {
 namespace {
@@ -28,6 +25,26 @@ class Buffer {
 
  private:
   T* data_;
+};
+
+// Owns an object that is made later, or never.
+template <class T>
+class Lazy {
+ public:
+  Lazy() = default;
+  Lazy(const Lazy&) = delete;
+  ~Lazy() { delete object_; }
+  template <class... Arguments>
+  void make(Arguments&&... arguments) {
+    delete object_, object_ = nullptr;
+    object_ = new T(arguments...);
+  }
+  explicit operator bool() const { return object_; }
+  T& operator*() const { return *object_; }
+  T* operator->() const { return object_; }
+
+ private:
+  T* object_ = nullptr;
 };
 
 template <class T>
@@ -75,29 +92,24 @@ void parallel(int threads, int64_t count, Work work) {
   Items::Share shares[Items::kShares];
   const int n_shares = min(threads, Items::kShares);
   for (int s = 0; s < n_shares; ++s) shares[s] = {count * s / n_shares, count * (s + 1) / n_shares};
-#ifdef _OPENMP
-  if (threads > 1) {
-    Interruption* const interruption = current_interruption();
-    bool failed = false;
-    int busy = 0;
-#pragma omp parallel num_threads(threads)
-    {
-      const InterruptibleScope scope(interruption);
-      __atomic_fetch_add(&busy, 1, __ATOMIC_RELAXED);
-      try {
-        work(Items(shares, n_shares, omp_get_thread_num()));
-      } catch (...) {  // no exception may leave the region
-        __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
-      }
-      __atomic_fetch_sub(&busy, 1, __ATOMIC_RELAXED);
-      if (omp_get_thread_num() == 0) watch_until_zero(busy);
+  if (threads == 1) return work(Items(shares, n_shares, 0));
+  Interruption* const interruption = current_interruption();
+  bool failed = false;
+  int busy = 0;
+  auto on_each = [&](int thread) {
+    const InterruptibleScope scope(interruption);
+    __atomic_fetch_add(&busy, 1, __ATOMIC_RELAXED);
+    try {
+      work(Items(shares, n_shares, thread));
+    } catch (...) {  // no exception may leave a thread
+      __atomic_store_n(&failed, true, __ATOMIC_RELAXED);
     }
-    stop_if_interrupted();
-    if (failed) throw_out_of_memory();  // nothing else throws
-    return;
-  }
-#endif
-  work(Items(shares, n_shares, 0));
+    __atomic_fetch_sub(&busy, 1, __ATOMIC_RELAXED);
+    if (thread == 0) watch_until_zero(busy);
+  };
+  run_on_threads(threads, [](void* call, int thread) { (*(decltype(on_each)*)call)(thread); }, &on_each);
+  stop_if_interrupted();
+  if (failed) throw_out_of_memory();  // nothing else throws
 }
 
 // Holds a lock for as long as it lives. It spins, so it suits only short, rare sections.

@@ -56,7 +56,7 @@ void convert_row(const Matrix& m, int64_t row, T* to) {
     case Dtype::f16:
       const uint16_t* from = (const uint16_t*)m.data + start;
       int64_t done = 0;
-#if UCL_VECTOR_BYTES >= 32
+#if UCL_VECTOR_BYTES >= 32 || defined(UCL_NEON)
       if constexpr (sizeof(T) == 4)
         if (m.col_stride == 1)
           for (; done + 8 <= m.cols; done += 8) eight_halves_to_floats(from + done, to + done);

@@ -4,7 +4,8 @@
 // int16 pairs at twice its float rate, and Cauchy-Schwarz keeps a sum of products inside int32.
 // Rounding moves a code by at most sqrt(d) / 2, so the product of two codes gives the cosine of
 // their rows within about sqrt(d) / kCodeNorm. Whatever that leaves open, the callers decide exactly.
-// The portable build has no such instruction, and its codes stay floats.
+// On Arm an int16 product is no faster than a float one, so there and in the portable build the
+// codes stay floats.
 #pragma once
 
 #include "distance.h"
@@ -38,7 +39,7 @@ UCL_INLINE Vec<Code> add_products(Vec<Code> sum, Vec<Code> a, Vec<Code> b) { ret
 // across lanes. A panel is as many centroids as the remaining registers can hold sums for.
 constexpr int kTileVectors = 2;
 constexpr int kTile = kTileVectors * kLanes;
-constexpr int kPanel = kBytes == 64 ? 10 : 5;
+constexpr int kPanel = kRegisters == 32 ? 10 : 5;
 
 // Holds the sizes of a row's code, and the bound on the error of a cosine from two codes.
 struct CodeShape {

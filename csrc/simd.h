@@ -11,6 +11,8 @@
 #include "../tests/avx512_emulation.h"
 #elif UCL_VECTOR_BYTES >= 32
 #include <immintrin.h>
+#elif defined(UCL_NEON)
+#include <arm_neon.h>
 #endif
 
 #define UCL_INLINE inline __attribute__((always_inline))
@@ -20,6 +22,11 @@ namespace ucl {
 namespace {
 
 constexpr int kBytes = UCL_VECTOR_BYTES;
+#if UCL_VECTOR_BYTES == 64 || defined(UCL_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 constexpr double kInf = __builtin_inf();
 constexpr double kNaN = __builtin_nan("");
 
@@ -111,6 +118,8 @@ UCL_INLINE Doubles load_doubles(const double* from) { return load(from); }
 UCL_INLINE Doubles load_doubles(const float* from) {
 #if UCL_VECTOR_BYTES == 32
   return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#elif defined(UCL_NEON)
+  return (Doubles)vcvt_f64_f32(vld1_f32(from));
 #else
   typedef float Half __attribute__((vector_size(kBytes / 2)));
   Half half;
@@ -125,6 +134,8 @@ UCL_INLINE unsigned true_lanes(Ints mask) {
   return _mm512_movepi32_mask((__m512i)mask);
 #elif UCL_VECTOR_BYTES == 32
   return _mm256_movemask_ps((Floats)mask);
+#elif defined(UCL_NEON)
+  return vaddvq_s32((int32x4_t)(mask & Ints{1, 2, 4, 8}));
 #else
   unsigned bits = 0;
   UCL_UNROLL for (int i = 0; i < kLanes; ++i) bits |= unsigned(mask[i]) & (1u << i);
@@ -151,31 +162,75 @@ UCL_INLINE Floats sqrt(Floats v) {
 }
 
 #if UCL_VECTOR_BYTES >= 32
-// Returns sum plus the two products of the int16 pairs in each lane. The addition is in assembly
-// because GCC otherwise copies each sum to another register at each step.
-UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+// Returns the sum of the two products of the int16 pairs in each lane.
+UCL_INLINE Ints pair_products(Ints a, Ints b) {
 #if UCL_VECTOR_BYTES == 32
-  asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
-#elif defined(UCL_EMULATE_AVX512)
-  sum += emulated_madd_epi16(a, b);
+  return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#else
+  return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#endif
+}
+
+// Returns sum plus pair_products. The additions here are in assembly because GCC otherwise copies
+// each sum to another register at each step.
+UCL_INLINE Ints add_pair_products(Ints sum, Ints a, Ints b) {
+#if defined(UCL_EMULATE_AVX512)
+  sum += pair_products(a, b);
 #elif defined(UCL_VNNI)
   asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
-  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
+  asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(pair_products(a, b)));
 #endif
   return sum;
 }
 
+// Adds to each int16 of `sum`, with wrapping, two products of a's unsigned and b's signed bytes.
+UCL_INLINE Ints add_byte_pair_products(Ints sum, Ints a, Ints b) {
+#if UCL_VECTOR_BYTES == 32
+  const Ints products = (Ints)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#else
+  const Ints products = (Ints)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#endif
+#ifdef UCL_EMULATE_AVX512
+  sum = (Ints)((Vec<uint16_t>)sum + (Vec<uint16_t>)products);
+#else
+  asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(products));
+#endif
+  return sum;
+}
+
+UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {
+  _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)));
+}
+#elif defined(UCL_NEON)
+UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {
+  const float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(from));
+  vst1q_f32(to, vcvt_f32_f16(vget_low_f16(halves))), vst1q_f32(to + 4, vcvt_high_f32_f16(halves));
+}
+#endif
+
+// add_quad_products returns sum plus the four products of a's and b's bytes in each lane. They are
+// signed, but for a's on x86.
 #if defined(UCL_VNNI) && !defined(UCL_EMULATE_AVX512)
-// Returns sum plus the four products of a's unsigned and b's signed bytes in each lane.
+#define UCL_QUAD_PRODUCTS
+constexpr bool kIsFirstByteUnsigned = true;
+
 UCL_INLINE Ints add_quad_products(Ints sum, Ints a, Ints b) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
-#endif
+#elif defined(UCL_NEON)
+#define UCL_QUAD_PRODUCTS
+constexpr bool kIsFirstByteUnsigned = false;
 
-UCL_INLINE void eight_halves_to_floats(const uint16_t* from, float* to) {
-  _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)));
+UCL_INLINE Ints add_quad_products(Ints sum, Ints a, Ints b) {
+  const int8x16_t left = (int8x16_t)a, right = (int8x16_t)b;
+#ifdef UCL_NEON_DOT
+  return (Ints)vdotq_s32((int32x4_t)sum, left, right);
+#else  // Two products of bytes from -127 to 127 fit an int16.
+  const int16x8_t pairs = vpaddq_s16(vmull_s8(vget_low_s8(left), vget_low_s8(right)), vmull_high_s8(left, right));
+  return (Ints)vpadalq_s16((int32x4_t)sum, pairs);
+#endif
 }
 #endif
 

@@ -25,10 +25,22 @@ inline __mmask16 emulated_movepi32_mask(__m512i v) {
   return __mmask16(mask);
 }
 
-inline EmulatedInts emulated_madd_epi16(EmulatedInts left, EmulatedInts right) {
+inline EmulatedInts emulated_madd_epi16(__m512i left, __m512i right) {
   const EmulatedShorts a = (EmulatedShorts)left, b = (EmulatedShorts)right;
   EmulatedInts sums = {};
   for (int i = 0; i < 16; ++i) sums[i] = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+  return sums;
+}
+
+inline EmulatedShorts emulated_maddubs_epi16(__m512i left, __m512i right) {
+  uint8_t a[64];
+  int8_t b[64];
+  memcpy(a, &left, 64), memcpy(b, &right, 64);
+  EmulatedShorts sums = {};
+  for (int i = 0; i < 32; ++i) {
+    const int sum = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+    sums[i] = int16_t(sum > 32767 ? 32767 : sum < -32768 ? -32768 : sum);
+  }
   return sums;
 }
 
@@ -36,5 +48,7 @@ inline EmulatedInts emulated_madd_epi16(EmulatedInts left, EmulatedInts right) {
 
 #define _mm512_max_ps(a, b) ((a) > (b) ? (a) : (b))
 #define _mm512_min_ps(a, b) ((a) < (b) ? (a) : (b))
+#define _mm512_madd_epi16 emulated_madd_epi16
+#define _mm512_maddubs_epi16 emulated_maddubs_epi16
 #define _mm512_mask_loadu_ps emulated_mask_loadu_ps
 #define _mm512_movepi32_mask emulated_movepi32_mask

@@ -37,9 +37,9 @@ from .ops.assign import assign as assign
 from .ops.herd import herd as herd
 from .ops.herd import herd_by_class as herd_by_class
 from .ops.inputs import InputWarning as InputWarning
-from .ops.kmeans.dense import EmptyClustersWarning as EmptyClustersWarning
-from .ops.kmeans.dense import KMeansResult as KMeansResult
-from .ops.kmeans.dense import kmeans as kmeans
+from .ops.kmeans.arguments import KMeansResult as KMeansResult
+from .ops.kmeans.fit import EmptyClustersWarning as EmptyClustersWarning
+from .ops.kmeans.fit import kmeans as kmeans
 from .ops.neighbours.search import NeighbourBank as NeighbourBank
 from .ops.neighbours.search import neighbours as neighbours
 from .ops.scores import energy as energy

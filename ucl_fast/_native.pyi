@@ -34,8 +34,8 @@ def task_confidence(
 ) -> None: ...
 def assign(
     points: _Array, centroids: _Array, labels: _Array, distances: _Array, threads: int
-) -> bool:
-    """Fills `labels` and `distances`, or returns False if a centroid is not finite."""
+) -> tuple[bool, bool]:
+    """Fills the outputs. Returns whether all centroids are finite, and whether it pruned."""
 
 def generalised_entropy(
     logits: _Array, largest: _Array, gamma: float, out: _Array, threads: int
@@ -66,6 +66,36 @@ def neighbours(
     threads: int,
 ) -> int:
     """Merges the bank into the lists of the queries `at`, and counts the exact distances."""
+
+class Csr:
+    """Holds a sparse matrix of float64 values, int32 columns and int64 starts of rows."""
+
+    def __init__(self, values: _Array, columns: _Array, starts: _Array, width: int) -> None: ...
+    def squares(self, squares: _Array, threads: int) -> bool:
+        """Fills each row's sum of squared values, and returns whether a row repeats a column."""
+
+    def distances(
+        self,
+        row_squares: _Array,
+        table: _Array,
+        centroid_squares: _Array,
+        labels: _Array,
+        least: _Array,
+        errors: _Array,
+        all: _Array | None,
+        threads: int,
+    ) -> None: ...
+    def means(
+        self,
+        labels: _Array,
+        weights: _Array,
+        spherical: bool,
+        in_float: bool,
+        table: _Array,
+        centroid_squares: _Array,
+        shifts: _Array,
+        threads: int,
+    ) -> None: ...
 
 class Descent:
     """Holds an approximate neighbour graph while NN-descent builds it."""
@@ -98,8 +128,8 @@ def kmeans(
     inertia: _Array,
     n_iter: _Array,
     threads: int,
-) -> tuple[int, int]:
-    """Returns the first row that is not finite or -1, and the fewest clusters a problem filled."""
+) -> list[int]:
+    """Returns the first row not finite or -1, the fewest filled clusters, and the pruned passes."""
 
 def herd(
     features: _Array, rows: _Array, row_ends: _Array, pick_ends: _Array, picks: _Array, threads: int

@@ -35,11 +35,12 @@ def classes(
 ) -> None:
     """List the classes; or drop, merge, split and name them, in that order, by id or by name."""
     if not (name or merge or drop or split):
-        show_classes(open_workspace(folder, "cpu", detector).load())
+        show_classes(open_workspace(folder, "cpu", detector).load(needs_backbone=False))
         return
     asked = {"drop": drop, "merge": merge, "split": split, "name": name}
     what = "; ".join(f"{verb} {', '.join(given)}" for verb, given in asked.items() if given)
-    with open_workspace(folder, device, detector).editing() as learner, learner.one_change(what):
+    editing = open_workspace(folder, device, detector).editing(needs_backbone=bool(split))
+    with editing as learner, learner.one_change(what):
         if drop:
             learner.drop(*(_read_class(learner, label) for label in drop))
         for label, kept in split_pairs(merge):

@@ -10,7 +10,7 @@ from ucl_fast.cli.options import Device, Folder
 
 def history(folder: Folder, detector: OwnDetector = None) -> None:
     """List the changes that can be undone, the latest last."""
-    changes = open_workspace(folder, "cpu", detector).load().history
+    changes = open_workspace(folder, "cpu", detector).load(needs_backbone=False).history
     for change in changes:
         print(f"{change.time}  {change.what}")
     if not changes:

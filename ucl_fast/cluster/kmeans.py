@@ -43,7 +43,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
     """K-means with scikit-learn's parameters, defaults, attributes and methods.
 
     It also takes tensors, and what it fits on a tensor is a tensor on the same device. A SciPy
-    sparse matrix stays sparse, and runs on SciPy's products. There a row that shares no column with
+    sparse matrix stays sparse, and always runs in C++. There a row that shares no column with
     any starting centroid is a tie, so its first cluster may differ from a dense fit's.
 
     From the same start it finds scikit-learn's clusters, with two exceptions: near ties are decided
@@ -122,7 +122,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
 
         Raises:
             ValueError: If a parameter is out of range, `X` holds NaN or infinity or has fewer rows
-                than clusters, or `X` is sparse and the backend is "native" or "triton".
+                than clusters, or `X` is sparse and the backend is "triton".
             TypeError: If a parameter has the wrong type.
         """
         if self.algorithm not in ("lloyd", "elkan"):
@@ -245,7 +245,8 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         """
         x, centres = self._rows_and_centres(X)
         if isinstance(x, SparseRows):
-            return x.distances(centres, x.dtype)
+            squares = x.squared_distances(centres)
+            return np.sqrt(squares, out=squares).astype(x.dtype, copy=False)
         check_finite(x, "X")
         wide = widest_float(x)
         distances = x.new_empty(len(x), len(centres), dtype=result_dtype(x.dtype))
@@ -277,7 +278,7 @@ class KMeans(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, Ba
         )
         if not sparse.issparse(x):
             return as_rows(x, "X")
-        if self.backend in ("native", "triton"):
+        if self.backend == "triton":
             raise ValueError(
                 f"backend {self.backend!r} cannot run: it reads dense rows, and X is sparse; "
                 "expected backend=None"

@@ -15,7 +15,7 @@ from ucl_fast.ops.assign import assign
 from ucl_fast.ops.backends import choose_backend
 from ucl_fast.ops.generalised_entropy import PROBABILITY_FLOOR, generalised_entropy
 from ucl_fast.ops.herd import herd, herd_torch
-from ucl_fast.ops.kmeans.dense import kmeans
+from ucl_fast.ops.kmeans.fit import kmeans
 from ucl_fast.ops.layers.batch_norm import batch_norm
 from ucl_fast.ops.layers.convolution import Conv3x3
 from ucl_fast.ops.neighbours.nn_descent import RECALL, search_by_descent

@@ -840,6 +840,7 @@ class Learner:
         schedule: Schedule | None = None,
         device: str | torch.device | None = None,
         process_group: Any = None,
+        needs_backbone: bool = True,
     ) -> "Learner":
         """Opens a saved learner. It runs no code from the folder, and needs no network.
 
@@ -857,6 +858,8 @@ class Learner:
             schedule: Your schedule, or another in place of the saved one.
             device: The device to load onto, as for `Learner`.
             process_group: The ranks that share the work, as for `Learner`.
+            needs_backbone: False saves the seconds that a pretrained backbone takes to build. The
+                learner can then edit its classes, undo and save, but cannot read images.
 
         Returns:
             The learner, with its history.
@@ -881,7 +884,7 @@ class Learner:
             arguments = restore_arguments(saved.values["settings"], given)
             arguments["cuda_graph"] &= check_device(device).type == "cuda" and not process_group
             learner = cls(**arguments, device=device, process_group=process_group)
-        saved.restore(learner._engine)
+        saved.restore(learner._engine, needs_backbone)
         return learner
 
 

@@ -55,6 +55,20 @@ class ContiguousInput(nn.Module):
         return self.module(x.contiguous())
 
 
+class StoredBackbone(nn.Module):
+    """Holds a backbone's saved weights in its place. It can be saved again, and cannot run."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.weights = weights
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self.weights.items()})
+
+    def forward(self, x: Tensor) -> Tensor:
+        raise ValueError("the learner was loaded with needs_backbone=False, and cannot read images")
+
+
 class Encoder(nn.Module):
     """Maps float images (n, c, h, w) in [0, 1] to features (n, d), or embeddings to themselves."""
 

@@ -80,7 +80,9 @@ def _run(points: Tensor, centroids: Tensor, backend: str | None) -> tuple[Tensor
     if backend == "native":
         packed = centroids.to(distances.dtype).contiguous()
         x, c, out_labels, out_distances = map(to_dlpack, (points, packed, labels, distances))
-        if not backends.native.assign(x, c, out_labels, out_distances, torch.get_num_threads()):
+        threads = torch.get_num_threads()
+        is_finite, _ = backends.native.assign(x, c, out_labels, out_distances, threads)
+        if not is_finite:
             check_finite(centroids, "centroids")
         return labels, distances
 

@@ -90,8 +90,11 @@ class Workspace:
         stored = self._stored_detector() if self.holds_learner() else None
         return stored.get("own") if isinstance(stored, dict) else None
 
-    def load(self) -> Learner:
+    def load(self, *, needs_backbone: bool = True) -> Learner:
         """Loads the saved learner. To have changes to it saved, use `editing`.
+
+        Args:
+            needs_backbone: False is quicker, if no image is to be read. See `Learner.load`.
 
         Returns:
             The learner, on the workspace's device.
@@ -113,17 +116,20 @@ class Workspace:
                     f"detector is {got}; expected {had}, which the learner in {self.folder} has. "
                     "To change its detector, rebuild it"
                 )
-        return Learner.load(self.folder, detector=self.detector, device=self.device)
+        return Learner.load(self.folder, detector=self.detector, device=self.device, needs_backbone=needs_backbone)
 
     @contextlib.contextmanager
-    def editing(self) -> Iterator[Learner]:
+    def editing(self, *, needs_backbone: bool = True) -> Iterator[Learner]:
         """Locks the folder for a `with` block, and saves the learner unless the block raises.
+
+        Args:
+            needs_backbone: False is quicker, if no image is to be read. See `Learner.load`.
 
         Yields:
             The saved learner, for the block to change.
         """
         with self._locked():
-            learner = self.load()
+            learner = self.load(needs_backbone=needs_backbone)
             yield learner
             learner.save(self.folder)
 
@@ -342,7 +348,7 @@ class Workspace:
         Raises:
             FileExistsError: If a review would be lost without `discard_edits`.
         """
-        with self.editing() as learner:
+        with self.editing(needs_backbone=False) as learner:
             change = learner.undo()
             if not discard_edits:
                 draft.check_can_be_restored(self.folder, change)
@@ -354,7 +360,7 @@ class Workspace:
         Returns:
             The number of changes that can no longer be undone.
         """
-        with self.editing() as learner:
+        with self.editing(needs_backbone=False) as learner:
             count = len(learner.history)
             learner.clear_history()
         return count

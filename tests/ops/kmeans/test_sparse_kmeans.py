@@ -169,7 +169,7 @@ def test_bad_input():
             with pytest.raises(ValueError, match=f"X has {message}.* in row 2"):
                 call(bad)
     for options, message in (
-        ({"backend": "native"}, "cannot run"),
+        ({"backend": "triton"}, "cannot run"),
         ({"backend": "quick"}, "expected one of"),
         ({"init": "first"}, "init is 'first'"),
         ({"init": np.ones((2, 3))}, "init has shape"),

@@ -177,7 +177,7 @@ def test_tight_classes_change_to_the_finer_codes(prepared):
     bank = uf.NeighbourBank(rows)
     first, second = (uf.neighbours(rows[:50], 5, bank) for _ in range(2))
     np.testing.assert_array_equal(first, second)
-    assert prepared == [True, False][: 1 + (native.active_isa() == "avx512vnni")]
+    assert prepared == [True, False][: 1 + (native.active_isa() != "portable")]
 
 
 def recall(found, exact):
@@ -265,3 +265,19 @@ def test_bad_input(backend):
         uf.neighbours(backend.column([0, 1]), 2)
     with pytest.raises(ValueError, match="metric is 'l1'"):
         uf.neighbours(backend.column([0, 1]), 1, metric="l1")
+
+
+@pytest.mark.parametrize("isa", native.supported_isas())
+@pytest.mark.parametrize("d", [64, 200, 1000])
+def test_byte_codes_at_their_largest_neither_saturate_nor_wrap(isa, d):
+    """Rows of signs fill every code, and copies and opposites have the largest products."""
+    rng = np.random.default_rng(0)
+    signs = rng.choice([-1.0, 1.0], (150, d))
+    signs[0], signs[1:40] = 1, signs[1:40] * (np.arange(d) // 8 % 4 < 2)
+    rows = np.concatenate([signs, -signs]) + rng.normal(size=(300, d)) / 100
+    native.set_isa(isa)
+    try:
+        found = uf.neighbours(rows, 3, rows)[0]
+    finally:
+        native.set_isa(native.supported_isas()[0])
+    np.testing.assert_array_equal(found, uf.neighbours(rows, 3, rows, backend="torch")[0])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ucl_fast.cluster.neighbours import reduce_and_smooth
 from ucl_fast.ops.inputs import as_labels
-from ucl_fast.ops.kmeans.dense import kmeans
+from ucl_fast.ops.kmeans.fit import kmeans
 
 _NAMES = ("kmeans", "cosine", "neighbours")
 _RESTARTS = 10

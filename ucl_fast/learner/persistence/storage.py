@@ -17,6 +17,7 @@ from ucl_fast.learner.persistence.versions import (
     Version,
     capture_version,
     describe_state,
+    hold_encoder,
     list_part_names,
     restore_version,
     serialise_blocks,
@@ -62,8 +63,11 @@ class SavedLearner:
     def values(self) -> dict[str, Any]:
         return self.stored.values
 
-    def restore(self, engine: Engine) -> None:
-        """Replaces the engine's state, history and method state with the saved ones."""
+    def restore(self, engine: Engine, needs_backbone: bool = True) -> None:
+        """Replaces the engine's state, history and method state with the saved ones.
+
+        Without `needs_backbone`, a pretrained backbone is not built, which takes seconds.
+        """
         values, parts, folder = self.values, self.stored.parts, self.path.parent.resolve()
         paths_start = folder if self.stored.has_relative_paths else None
         with report_as_damaged(self.path):
@@ -77,7 +81,9 @@ class SavedLearner:
                 for entry in values["history"]
             )
             version = Version.from_json(values, parts, blocks)
-            state = restore_version(engine.settings, version, engine.device)
+            is_held = engine.settings.is_pretrained and not needs_backbone
+            encoder = hold_encoder(version, engine.device) if is_held else None
+            state = restore_version(engine.settings, version, engine.device, encoder)
             remembered = tuple(values["remembered"])
             snapshot = Snapshot(state, history, remembered, n_changes=values["changes"])
             engine.start_from(snapshot, version.method)

@@ -19,8 +19,9 @@ from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.exemplar_fields import ExemplarFields
 from ucl_fast.learner.state.ledger import GONE, NO_PLACES, Ledger, unpack_roles
 from ucl_fast.learner.state.state import Reference, State
-from ucl_fast.models.network import Encoder, Network, load_weights
+from ucl_fast.models.network import Encoder, Network, StoredBackbone, load_weights
 from ucl_fast.store.parts import Part
+from ucl_fast.store.tensors import select_prefix
 
 _METRIC_TENSORS = ("scatter", "whitening")  # A prototype head measures distances with these.
 
@@ -197,13 +198,21 @@ def build_network(
     return model.eval()
 
 
+def hold_encoder(version: Version, device: torch.device) -> Encoder:
+    """Returns an encoder that only holds the version's weights, and so builds no backbone."""
+    tensors = version.parts["encoder"].tensors
+    backbone = StoredBackbone(select_prefix(tensors, "backbone"))
+    mean, std = (tensors[name].to(device, copy=True) for name in ("mean", "std"))
+    return Encoder(backbone, mean, std, version.values.get("revision"))
+
+
 @torch.inference_mode(False)
 def restore_version(
     settings: Settings, version: Version, device: torch.device, encoder: Encoder | None = None
 ) -> State:
-    """Returns the state that a version holds. `encoder` is used if the version has no backbone."""
+    """Returns the state that a version holds. An `encoder` stands for its backbone."""
     values, parts = version.values, {role: part.tensors for role, part in version.parts.items()}
-    head, backbone = parts["head"] | parts.get("metric", {}), parts.get("encoder") or encoder
+    head, backbone = parts["head"] | parts.get("metric", {}), encoder or parts.get("encoder")
     assert backbone is not None
     model, catalogue = (
         build_network(settings, values, backbone, head, device),

@@ -82,8 +82,8 @@ def _kmeans_plusplus(x: SparseRows, weights: np.ndarray, draws: np.ndarray) -> n
         # The first centre has one trial. Once every row sits on a centre, row 0 is drawn.
         targets = np.minimum(uniform * running[-1], np.nextafter(running[-1], -1))
         rows = running.searchsorted(targets if chosen else targets[:1], side="right")
-        costs = x.distances(x.as_centroids(rows))
-        np.minimum(np.square(costs, out=costs), closest[:, None], out=costs)
+        costs = x.squared_distances(x.as_centroids(rows))
+        np.minimum(costs, closest[:, None], out=costs)
         best = np.einsum("n,nt->t", weights, costs).argmin()
         closest = costs[:, best].copy()
         chosen.append(rows[best])
@@ -98,69 +98,18 @@ def _lloyd(
     tolerance: float,
     spherical: bool,
 ) -> tuple[Centroids, np.ndarray, float, int]:
-    """Does what `lloyd_torch` does, on sparse rows."""
-    k, n_iter = len(centroids.squares), 0
-    sums = _ClusterSums(x, weights, k)
+    """Does what `lloyd_torch` does, on sparse rows. It moves `centroids` in place."""
+    k, n_iter, before = len(centroids.squares), 0, None
     labels, distances = x.nearest(centroids)
     while n_iter < max_iter:
         n_iter += 1
         repaired = not np.bincount(labels, weights, k).all() and fill_empty_clusters(
             *map(torch.from_numpy, (labels, distances, weights, centroids.squares))
         )
-        if not sums.relabel(labels) and not repaired:
+        if before is not None and np.array_equal(labels, before) and not repaired:
             break
-        table = sums.means(centroids.table, spherical)
-        gaps = np.subtract(table, centroids.table, out=centroids.table)
-        shift, centroids = np.einsum("dk,dk->", gaps, gaps), Centroids(table)
+        shift, before = x.move_to_means(centroids, labels, weights, spherical), labels
         labels, distances = x.nearest(centroids)
         if shift <= tolerance and not repaired:
             break
     return centroids, labels, float((weights * distances).sum()), n_iter
-
-
-class _ClusterSums:
-    """Computes the clusters' means, by tracking where each stored value adds in `Centroids.table`.
-
-    The sums are computed afresh each time, so no rounding error builds up.
-    """
-
-    def __init__(self, x: SparseRows, weights: np.ndarray, k: int) -> None:
-        self.x, self.weights, self.k = x, weights, k
-        self.values = x.matrix.data
-        if (weights != 1).any():
-            self.values = self.values * weights.repeat(x.lengths)
-        self.labels = np.full(len(weights), -1)
-        self.places = x.matrix.indices * np.int64(k) - 1
-
-    def relabel(self, labels: np.ndarray) -> bool:
-        """Takes the rows' new labels, and returns whether any changed."""
-        steps, self.labels = labels - self.labels, labels
-        moved = np.flatnonzero(steps)
-        if len(moved) > len(labels) // 5:  # then one pass over all values is quicker
-            self.places += steps.repeat(self.x.lengths)
-        else:
-            lengths = self.x.lengths[moved]
-            offsets = self.x.matrix.indptr[moved + 1] - lengths.cumsum()
-            at = np.arange(lengths.sum()) + offsets.repeat(lengths)
-            self.places[at] += steps[moved].repeat(lengths)
-        return len(moved) > 0
-
-    def means(self, before: np.ndarray, spherical: bool) -> np.ndarray:
-        """Returns the new table of centroids. One with no weight or direction does not move."""
-        # The number of parts depends on the size alone, so the thread count changes no bit.
-        count = min(8, max(1, len(self.values) // max(2 * before.size, 1 << 17)))
-        parts = zip(*(np.array_split(a, count) for a in (self.places, self.values)), strict=True)
-        first, *others = self.x.map(lambda part: np.bincount(part[0], part[1], before.size), parts)
-        table = first.astype(np.float64, copy=False)  # With no values, bincount gives integers.
-        for other in others:
-            table += other
-        table = table.reshape(before.shape)
-        if spherical:
-            divisors = np.sqrt(Centroids(table).squares)
-        else:
-            divisors = np.bincount(self.labels, self.weights, self.k)
-        table /= np.where(divisors > 0, divisors, 1)
-        if self.x.dtype is np.float32:  # rows are labelled by the centroids that the caller gets
-            table[:] = table.astype(np.float32)
-        table[:, divisors == 0] = before[:, divisors == 0]
-        return table
