@@ -68,7 +68,7 @@ STAGES: Stages = {
     "The learner and the detectors": (
         70,
         [
-            [*TESTS, *find_tests("learner", "protocol", "discovery")],
+            [*TESTS, *find_tests("learner", "run", "discovery")],
             [*TESTS, *KERNELS, *find_tests("odin", "detectors", "kmeans_estimator")],
         ],
     ),

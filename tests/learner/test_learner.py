@@ -258,7 +258,7 @@ def test_one_cycle_is_torchs(steps):
         (lambda learner, x: learner.novelty(x, detector="msp"), "max_softmax"),
         (lambda _, x: small_learner().learn(x, n_classes=2), "first task needs labels"),
         (lambda _, x: small_learner().predict(x), "learned nothing yet"),
-        (lambda _, x: small_learner(method="icarl"), "distill, lucir"),
+        (lambda _, x: small_learner(method="ewc"), "distill, finetune"),
         (lambda _, x: small_learner(device="cuda:99"), "device is 'cuda:99'"),
         (lambda _, x: small_learner(epochs=0), "epochs is 0"),
     ],

@@ -13,18 +13,18 @@ from ucl_fast.store.lock import lock_folder
 FORKS = """
 import os, signal
 from pathlib import Path
-from ucl_fast.store.lock import locked
+from ucl_fast.store.lock import lock_folder
 
 def is_free():
     try:
-        with locked(Path("model")):
+        with lock_folder(Path("model")):
             return True
     except BlockingIOError:
         return False
 
 Path("model").mkdir()
 read, write = os.pipe()
-with locked(Path("model")):
+with lock_folder(Path("model")):
     if (child := os.fork()) == 0:
         os.write(write, b"%d" % is_free())
         signal.pause()
@@ -32,7 +32,7 @@ with locked(Path("model")):
 print(is_free())  # The child is still alive.
 os.kill(child, signal.SIGKILL)
 if os.fork() == 0:
-    with locked(Path("model")):
+    with lock_folder(Path("model")):
         os.kill(os.getpid(), signal.SIGKILL)
 os.wait(), os.wait()
 print(is_free())

@@ -197,11 +197,24 @@ class ImageArray(ArraySource):
         self._channels, self._range = channels, check_value_range(value_range)
 
     def subset(self, rows: np.ndarray) -> "ImageArray":
+        """Selects some of the images.
+
+        Args:
+            rows: Their indices.
+
+        Returns:
+            Those images, with the same channel order and value range.
+        """
         subset = copy.copy(self)
         subset.values = self.values[torch.from_numpy(rows)]
         return subset
 
     def row_digests(self) -> list[str]:
+        """Identifies each image by its values, channel order and value range.
+
+        Returns:
+            A SHA-256 for each image.
+        """
         return digest_rows(self.values, f"{self._channels} {self._range}")
 
     def _images(self, rows: slice, framing: Framing | None) -> Tensor:
