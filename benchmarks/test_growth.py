@@ -98,6 +98,39 @@ def test_start_up(benchmark, record):
     record("Start-up", "`import ucl_fast`", seconds={"Time": statistics.median(seconds)})
 
 
+@pytest.mark.parametrize("command", ["history", "classes", "undo"])
+def test_a_command_that_reads_no_image(benchmark, record, tmp_path, monkeypatch, command):
+    name, timm = "vit_small_patch14_dinov2.lvd142m", pytest.importorskip("timm")
+    weights = timm.create_model(name).state_dict()
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: weights)
+    learner = uf.Learner(backbone=f"timm:{name}", image_size=28, device="cpu")
+    learner.learn(
+        np.random.default_rng(0).integers(256, size=(80, 28, 28, 3), dtype="u1"), [0, 1] * 40
+    )
+    for number in range(8):
+        learner.rename(0, f"name {number}")
+    learner.save(tmp_path)
+    ours, torch_alone = ["-m", "ucl_fast", command, tmp_path], ["-c", "import torch"]
+
+    def median_seconds():
+        turns = [
+            [
+                time_once(subprocess.check_output, [sys.executable, *words])[1]
+                for words in (ours, torch_alone)
+            ]
+            for _ in range(5)
+        ]
+        return np.median(turns, 0)
+
+    seconds, least = benchmark.pedantic(median_seconds)
+    record(
+        "Commands that read no image",
+        f"`ucl-fast {command}`",
+        seconds={"Time": seconds, "`import torch`": least},
+        values={"Ratio": round(seconds / least, 2)},
+    )
+
+
 @on_linux
 @pytest.mark.large
 @pytest.mark.parametrize("classes", [50, 500])

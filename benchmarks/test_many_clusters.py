@@ -80,9 +80,8 @@ def test_ten_iterations_on_embeddings(benchmark, record, embeddings):
     race_flat(benchmark, record, x, 1000)
 
 
-@pytest.mark.parametrize("quantizer", ["sq8", "rabitq"])
-def test_beside_a_quantised_peer(benchmark, record, rows, quantizer):
-    race_flat(benchmark, record, rows, 4096, quantizer=quantizer)
+def test_beside_a_quantised_peer(benchmark, record, rows):
+    race_flat(benchmark, record, rows, 4096, quantizer="rabitq")
 
 
 def test_hierarchical(benchmark, record, rows):

@@ -121,6 +121,18 @@ def test_fitting_and_scoring(race, record, name):
     record(FULL_SIZE, name, seconds=race_detector(race, name, problem()))
 
 
+@pytest.mark.parametrize("name", ["MCM", "NCI", "SHE", "NNGuide", "PNML"])
+def test_beside_the_largest_product(benchmark, record, name):
+    case = problem()
+    right = {"NNGuide": case.x, "PNML": case.x[:2048]}.get(name, case.head.weight)
+    left = torch.cat([case.x, case.queries]) if name == "SHE" else case.queries
+    calls = {"Time": job(uf.detectors, name, case), "The product": lambda: (left @ right.T).shape}
+    seconds = benchmark.pedantic(take_turns, [calls])[1]
+    values = {"Time / the product's": round(seconds["Time"] / seconds["The product"], 2)}
+    title = f"{name}, {len(left):,} x 2,048 x {len(right):,}"
+    record("Detectors beside their matrix products", title, seconds=seconds, values=values)
+
+
 @pytest.mark.parametrize(
     "name",
     [

@@ -1,5 +1,6 @@
 """Times K-means on the TF-IDF of real text: SciPy's source files, in passages of 30 lines."""
 
+import gc
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +17,14 @@ import ucl_fast as uf
 sparsekmeans, graphblas = optional("sparsekmeans"), optional("graphblas")
 GROUP = "K-means on sparse rows"
 WORDS = "[a-z]{2,}"
+
+
+@pytest.fixture(autouse=True)
+def cheap_collections():
+    """sparsekmeans calls `gc.collect` often, which must not cost it a walk over torch's objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")

@@ -177,3 +177,42 @@ def test_an_image_reaches_a_timm_model_as_by_its_own_transform(tmp_path, monkeyp
     assert torch.equal(open_source(tmp_path / "photo.jpg").read(slice(1), built.framing)[0], theirs)
     floats = built.framing(torch.rand(2, 3, 50, 70))
     assert floats.shape == (2, 3, 224, 224) and floats.dtype == torch.float32
+
+
+@pytest.mark.parametrize("method", ["prototypes", "lucir"])
+def test_edits_without_the_backbone_save_what_edits_with_it_do(
+    shapes, tmp_path, monkeypatch, method
+):
+    name = "test_vit.r160_in1k"
+    state = timm.create_model(name).state_dict()
+    monkeypatch.setattr("timm.models._builder.load_state_dict_from_hf", lambda *_, **__: state)
+    learner = uf.Learner(backbone=f"timm:{name}", method=method, image_size=32, epochs=1, lr=0.01)
+    learner.learn(*task(shapes, [0, 1, 2, 3]))
+    images = task(shapes, range(6))[0]
+    at_first = learner.novelty(images)
+    learner.learn(*task(shapes, [4, 5]))
+
+    def edit(learner):
+        learner.drop(3)
+        learner.undo()
+        learner.merge(0, 1)
+        learner.drop(2)
+        learner.rename(4, "four")
+
+    learner.save(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(pretrained, "build", lambda *_, **__: pytest.fail("a backbone was built"))
+        quick = uf.Learner.load(tmp_path, needs_backbone=False)
+        edit(quick)
+        quick.save(tmp_path)
+        with pytest.raises(ValueError, match="needs_backbone=False"):
+            quick.predict(images)
+    edit(learner)
+    loaded = uf.Learner.load(tmp_path)
+    np.testing.assert_array_equal(loaded.novelty(images), learner.novelty(images))
+    np.testing.assert_array_equal(loaded.predict(images), learner.predict(images))
+
+    while len(quick.history) > 1:
+        quick.undo()
+    quick.save(tmp_path)
+    np.testing.assert_array_equal(uf.Learner.load(tmp_path).novelty(images), at_first)

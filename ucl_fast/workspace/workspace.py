@@ -116,7 +116,9 @@ class Workspace:
                     f"detector is {got}; expected {had}, which the learner in {self.folder} has. "
                     "To change its detector, rebuild it"
                 )
-        return Learner.load(self.folder, detector=self.detector, device=self.device, needs_backbone=needs_backbone)
+        return Learner.load(
+            self.folder, detector=self.detector, device=self.device, needs_backbone=needs_backbone
+        )
 
     @contextlib.contextmanager
     def editing(self, *, needs_backbone: bool = True) -> Iterator[Learner]:

@@ -7,9 +7,9 @@ import ucl_fast as uf
 
 def blobs(n=3000, d=8):
     rng = np.random.default_rng(0)
-    return (rng.normal(size=(60, d))[rng.integers(60, size=n)] + rng.normal(size=(n, d)) / 3).astype(
-        np.float32
-    )
+    return (
+        rng.normal(size=(60, d))[rng.integers(60, size=n)] + rng.normal(size=(n, d)) / 3
+    ).astype(np.float32)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

@@ -17,9 +17,9 @@ from ucl_fast.learner.persistence.versions import (
     Version,
     capture_version,
     describe_state,
-    hold_encoder,
     list_part_names,
     restore_version,
+    restore_without_backbone,
     serialise_blocks,
 )
 from ucl_fast.learner.state.blocks import Block
@@ -82,8 +82,8 @@ class SavedLearner:
             )
             version = Version.from_json(values, parts, blocks)
             is_held = engine.settings.is_pretrained and not needs_backbone
-            encoder = hold_encoder(version, engine.device) if is_held else None
-            state = restore_version(engine.settings, version, engine.device, encoder)
+            restore = restore_without_backbone if is_held else restore_version
+            state = restore(engine.settings, version, engine.device)
             remembered = tuple(values["remembered"])
             snapshot = Snapshot(state, history, remembered, n_changes=values["changes"])
             engine.start_from(snapshot, version.method)

@@ -198,21 +198,23 @@ def build_network(
     return model.eval()
 
 
-def hold_encoder(version: Version, device: torch.device) -> Encoder:
-    """Returns an encoder that only holds the version's weights, and so builds no backbone."""
-    tensors = version.parts["encoder"].tensors
+def restore_without_backbone(settings: Settings, version: Version, device: torch.device) -> State:
+    """Returns the state that a version holds, with an encoder that only holds its weights."""
+    parts = dict(version.parts)
+    tensors = parts.pop("encoder").tensors
     backbone = StoredBackbone(select_prefix(tensors, "backbone"))
     mean, std = (tensors[name].to(device, copy=True) for name in ("mean", "std"))
-    return Encoder(backbone, mean, std, version.values.get("revision"))
+    encoder = Encoder(backbone, mean, std, version.values.get("revision"))
+    return restore_version(settings, replace(version, parts=parts), device, encoder)
 
 
 @torch.inference_mode(False)
 def restore_version(
     settings: Settings, version: Version, device: torch.device, encoder: Encoder | None = None
 ) -> State:
-    """Returns the state that a version holds. An `encoder` stands for its backbone."""
+    """Returns the state that a version holds. `encoder` is used if the version has no backbone."""
     values, parts = version.values, {role: part.tensors for role, part in version.parts.items()}
-    head, backbone = parts["head"] | parts.get("metric", {}), encoder or parts.get("encoder")
+    head, backbone = parts["head"] | parts.get("metric", {}), parts.get("encoder") or encoder
     assert backbone is not None
     model, catalogue = (
         build_network(settings, values, backbone, head, device),
