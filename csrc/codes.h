@@ -83,10 +83,10 @@ UCL_INLINE void find_starts(const Word* code, int64_t width, Word* starts) {
 
 // Multiplies kCount codes, `width` apart, with those of a panel. `starts` holds what find_starts
 // gives for each. This is the inner loop, and it is never inlined, so that it has all registers to
-// itself.
-template <class Codes, int kCount, int kVectors, class Word>
+// itself. With kFetches, it also fetches half a panel's bytes at `ahead`, spread over its work.
+template <class Codes, int kCount, int kVectors, class Word, bool kFetches = false>
 __attribute__((noinline)) void multiply_codes(const Vec<Word>* panel, const Word* codes, int64_t width,
-                                              const Word* starts, Vec<Word>* products) {
+                                              const Word* starts, Vec<Word>* products, const char* ahead = nullptr) {
   const int64_t segments = count_segments<Codes>(width);
   for (int64_t segment = 0, j = 0; segment < segments; ++segment) {
     Vec<Word> sums[kCount][kVectors];
@@ -95,6 +95,8 @@ __attribute__((noinline)) void multiply_codes(const Vec<Word>* panel, const Word
     }
     const int64_t end = min<int64_t>(width, j + Codes::kSegment);
     _Pragma("GCC unroll 2") for (; j < end; ++j, panel += kVectors) {
+      if constexpr (kFetches)
+        for (int at = 0; at < kVectors * kBytes / 2; at += 64) __builtin_prefetch(ahead + j * (kVectors * kBytes / 2) + at);
       Vec<Word> held[kVectors];
       UCL_UNROLL for (int v = 0; v < kVectors; ++v) held[v] = panel[v];
       UCL_UNROLL for (int q = 0; q < kCount; ++q) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "api.h"
 #include "interruption.h"
@@ -17,6 +18,11 @@ class Buffer {
  public:
   explicit Buffer(int64_t count) : data_((T*)aligned_alloc(64, round_up(count * sizeof(T) + 1, 64))) {
     if (!data_) throw_out_of_memory();
+#ifdef MADV_HUGEPAGE
+    // Large pages spare a large buffer most of its page faults.
+    if (const size_t size = count * sizeof(T); size >= 1 << 22)
+      madvise((void*)round_up((intptr_t)data_, 4096), size - 4096, MADV_HUGEPAGE);
+#endif
   }
   Buffer(const Buffer&) = delete;
   ~Buffer() { free(data_); }

@@ -54,9 +54,12 @@ class CandidateScreen {
     for (int64_t first = 0, count; first < trials; first += count) {
       count = (trials - first) % (kQueriesAtOnce - 1) && trials - first >= kQueriesAtOnce ? kQueriesAtOnce : kQueriesAtOnce - 1;
       Vec<Word> products[kQueriesAtOnce * kPanelVectors];
-      (count == kQueriesAtOnce ? multiply_codes<Codes, kQueriesAtOnce, kPanelVectors, Word>
-                               : multiply_codes<Codes, kQueriesAtOnce - 1, kPanelVectors, Word>)(
-          bank_.codes(panel), codes_ + first * bank_.width, bank_.width, starts_ + first * bank_.segments, products);
+      // Reading the bank takes as long as the products, so the first two fetch the next panel.
+      const Vec<Word>* next = bank_.codes(min(panel + 1, bank_.panels - 1)) + (first ? bank_.width * kPanelVectors / 2 : 0);
+      (count == kQueriesAtOnce ? multiply_codes<Codes, kQueriesAtOnce, kPanelVectors, Word, true>
+                               : multiply_codes<Codes, kQueriesAtOnce - 1, kPanelVectors, Word, true>)(
+          bank_.codes(panel), codes_ + first * bank_.width, bank_.width, starts_ + first * bank_.segments, products,
+          (const char*)next);
       for (int64_t t = first; t < min(trials, first + count); ++t)
         for (int v = 0; v < kPanelVectors; ++v) {
           const Floats low = lower_bounds(sizes_[t], bank_.sizes(panel)[v], products[(t - first) * kPanelVectors + v]);

@@ -8,9 +8,8 @@ In few dimensions distinct rows often lie close, and the law then leaves almost 
 import statistics
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse, stats
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from ucl_fast.ops.inputs import row_blocks
@@ -44,9 +43,8 @@ def copy_radius(rows: Tensor, n_rows: int) -> float:
     if (mean := float(squares.mean())) == 0:
         return 0.0
     freedom = min(rows.shape[1], 2 / max(float((squares / mean).var()), 1e-6))
-    return mean * min(
-        _MAX_RADIUS, float(stats.chi2.ppf(_FALSE_COPY_RATE / n_rows, freedom)) / freedom
-    )
+    quantile = 2 * float(scipy.special.gammaincinv(freedom / 2, _FALSE_COPY_RATE / n_rows))
+    return mean * min(_MAX_RADIUS, quantile / freedom)
 
 
 def find_originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -> Tensor:
@@ -77,8 +75,8 @@ def find_originals(rows: Tensor, radius: float, nearest: Tensor | None = None) -
         return original
     # Older versions of SciPy need int32 indices.
     ends = row.int().numpy(), nearest[row, place].int().numpy()
-    links = sparse.coo_array((np.ones(len(row)), ends), (len(rows),) * 2)
-    chains = torch.from_numpy(connected_components(links, directed=False)[1])
+    links = scipy.sparse.coo_array((np.ones(len(row)), ends), (len(rows),) * 2)
+    chains = torch.from_numpy(scipy.sparse.csgraph.connected_components(links, directed=False)[1])
     # A chain of copies may be long, as the frames of a slowly changing video are. So only rows
     # within the radius of its first row are copies of that row, and the rest start anew.
     sizes = chains.bincount()

@@ -5,9 +5,11 @@ the number that they would have if their rows were shuffled. The *tightness* of 
 cosine between two of its rows.
 """
 
+from __future__ import annotations
+
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -57,13 +59,13 @@ _STRAY_COSINE = 0.6
 _VOTE_WEIGHT = 0.2
 
 
-def _one_hot(labels: np.ndarray) -> sparse.csr_array:
+def _one_hot(labels: np.ndarray) -> scipy.sparse.csr_array:
     """Returns the sparse matrix (rows, groups) that has a 1 at each row's label."""
     n = len(labels)
-    return sparse.csr_array((np.ones(n, np.float32), labels, np.arange(n + 1)))
+    return scipy.sparse.csr_array((np.ones(n, np.float32), labels, np.arange(n + 1)))
 
 
-def _argmax_by_row(table: sparse.csr_array, scores: np.ndarray) -> np.ndarray:
+def _argmax_by_row(table: scipy.sparse.csr_array, scores: np.ndarray) -> np.ndarray:
     """Returns, for each row of a sparse table, the index in `scores` of its highest score.
 
     `scores` has a value for each stored entry. Ties go to the first, and an empty row gets -1.
@@ -124,10 +126,10 @@ class Grouping:
         self.labels = np.concatenate([pieces + self.n_known, classes])
         n, count = self.close.shape
         starts = np.arange(0, n * count + 1, count)
-        links = sparse.csr_array(
+        links = scipy.sparse.csr_array(
             (np.ones(n * count, np.float32), self.close.ravel(), starts), (n, n)
         )
-        self.links = sparse.csr_array(links + links.T)
+        self.links = scipy.sparse.csr_array(links + links.T)
 
     def fit(self, fineness: float, is_trained: bool, progress: Progress) -> None:
         """Merges groups and reassigns rows in turns, and leaves the result in `labels`.
@@ -208,7 +210,7 @@ class Grouping:
                 votes count.
         """
         members = _one_hot(self.labels)
-        votes = sparse.csr_array(self.links[: self.n_rows] @ members)
+        votes = scipy.sparse.csr_array(self.links[: self.n_rows] @ members)
         votes.sort_indices()
         row = np.arange(self.n_rows).repeat(np.diff(votes.indptr))
         scores = _VOTE_WEIGHT * votes.data / votes.sum(1)[row]
@@ -233,10 +235,10 @@ class Grouping:
         # The shift makes each class's exemplars a group apart from its rows in the batch.
         labels[: self.n_rows] += n_known
         members = _one_hot(labels)
-        table = sparse.csr_array(members.T @ self.links @ members)
+        table = scipy.sparse.csr_array(members.T @ self.links @ members)
         totals, to_known = np.maximum(1, table.sum(1)), table[:, :n_known]
         expected = (to_known[:n_known].sum(1) + 1) / (totals[:n_known] + 1)
-        shares = sparse.csr_array(to_known[n_known:].multiply(1 / expected))
+        shares = scipy.sparse.csr_array(to_known[n_known:].multiply(1 / expected))
         is_known = shares.sum(1) / totals[n_known:] > _KNOWN_SHARE
         is_known[:n_known] = False
         merged = np.arange(len(is_known))
@@ -284,11 +286,11 @@ class Grouping:
             kept = np.where(is_pair, np.minimum(itself, partner), itself)
             new_label = np.unique(kept, return_inverse=True)[1]
             members, merged = _one_hot(new_label), new_label[merged]
-            table, sums = sparse.csr_array(members.T @ table @ members), members.T @ sums
+            table, sums = scipy.sparse.csr_array(members.T @ table @ members), members.T @ sums
             sizes = np.bincount(new_label, sizes).astype(np.int64)
         self.labels = merged[self.labels]
 
-    def _count_links(self, sizes: np.ndarray, fineness: float) -> sparse.csr_array:
+    def _count_links(self, sizes: np.ndarray, fineness: float) -> scipy.sparse.csr_array:
         """Returns the symmetric table of the number of links between each two groups."""
         n, width = len(self.labels), self.graph.shape[1]
         # A coarser class reaches past its tight parts, so further neighbours count too.
@@ -296,12 +298,12 @@ class Grouping:
         reach = np.clip((share * sizes).astype(int), min(3, width), width)[self.labels]
         ends = self.graph[np.arange(width) < reach[:, None]]
         starts = np.concatenate([[0], reach.cumsum()])
-        links = sparse.csr_array((np.ones(len(ends), np.float32), ends, starts), (n, n))
+        links = scipy.sparse.csr_array((np.ones(len(ends), np.float32), ends, starts), (n, n))
         members = _one_hot(self.labels)
         table = members.T @ links @ members
-        return sparse.csr_array(table + table.T)
+        return scipy.sparse.csr_array(table + table.T)
 
-    def _known_mixing(self, table: sparse.csr_array) -> float:
+    def _known_mixing(self, table: scipy.sparse.csr_array) -> float:
         """Returns the mixing that three in four known classes have with their nearest class.
 
         Distinct classes mix this much, so a new pair needs more. With the median, classes that were

@@ -3,9 +3,8 @@
 import math
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse import csgraph
 from torch import Tensor
 
 from ucl_fast.data.progress import Progress
@@ -56,9 +55,9 @@ def split_disconnected(pieces: Tensor, close: Tensor) -> Tensor:
     ends = close.numpy()
     is_inside = (ends < n) & (labels[ends.clip(max=n - 1)] == labels[:, None])
     starts = np.concatenate([[0], is_inside.sum(1).cumsum()])
-    links = sparse.csr_array((np.ones(starts[-1], bool), ends[is_inside], starts), (n, n))
+    links = scipy.sparse.csr_array((np.ones(starts[-1], bool), ends[is_inside], starts), (n, n))
     # Components must be strongly connected, since a stray link goes only one way.
-    parts = csgraph.connected_components(links, connection="strong")[1]
+    parts = scipy.sparse.csgraph.connected_components(links, connection="strong")[1]
     sizes = np.bincount(parts)
     is_large = sizes > count
     piece_of = np.empty(len(sizes), labels.dtype)

@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 # Fewer distinct rows than this are neither searched nor watched.
@@ -49,9 +48,11 @@ def mutual_neighbour_groups(
     nearest = graph[:n_rows, :_MUTUAL_NEIGHBOURS].numpy()
     row, place = (is_unusual[:n_rows, None] & is_unusual[nearest]).nonzero()
     ends = row.astype(np.int32), nearest[row, place].astype(np.int32)
-    links = sparse.csr_array((np.ones(len(row)), ends), (n_rows, n_rows))
+    links = scipy.sparse.csr_array((np.ones(len(row)), ends), (n_rows, n_rows))
     mutual_links = links.multiply(links.T)
-    labels = torch.from_numpy(connected_components(mutual_links, directed=False)[1])
+    labels = torch.from_numpy(
+        scipy.sparse.csgraph.connected_components(mutual_links, directed=False)[1]
+    )
     sizes = labels.bincount()
     linked = (sizes[labels] >= MIN_GROUP_SIZE).nonzero()[:, 0]
     found = []

@@ -4,6 +4,7 @@ Every query has a list of its k nearest rows so far, ordered by distance and the
 merges its rows into those lists. So a bank can be cut up in any way, and the result is the same.
 """
 
+import contextlib
 import mmap
 from typing import NamedTuple, Protocol
 
@@ -64,7 +65,10 @@ def _aligned_bytes(size: int) -> Tensor:
     """Allocates aligned bytes. Large blocks are mapped, as they would fragment glibc's heap."""
     if size < 1 << 22:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
-    return torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # Not every system has large pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class NativePart:
