@@ -56,7 +56,7 @@ test-avx512-emulated: $(VENV)/.built
 # 12's g++-aarch64-linux-gnu, qemu-user, mmdebstrap and cmake. ARM_CPU=cortex-a72 has no dot product.
 ARM := $(abspath build/arm)
 ARM_CPU ?= neoverse-n1
-ARM_PACKAGES := scikit-learn lazy-loader nanobind pytest pytest-benchmark
+ARM_PACKAGES := scikit-learn pillow safetensors lazy-loader nanobind pytest pytest-benchmark
 test-arm: $(ARM)/.ready
 	cmake -S . -B $(ARM)/cmake -DCMAKE_BUILD_TYPE=Release -DUCL_OWN_THREADS=ON \
 	-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
@@ -66,7 +66,7 @@ test-arm: $(ARM)/.ready
 	cmake --build $(ARM)/cmake --parallel 2
 	cmake --install $(ARM)/cmake --prefix $(ARM)/site
 	QEMU_CPU=$(ARM_CPU) OMP_NUM_THREADS=1 PYTHONPATH=$(ARM)/site $(ARM)/python -m pytest \
-	--benchmark-disable tests/ops -k "neon" $(ARGS)
+	--benchmark-disable tests/ops -k "neon or sparse" $(ARGS)
 
 # torch 2.10 is the last whose Arm wheel on PyPI needs no CUDA libraries. It is only the reference here.
 $(ARM)/.ready: | $(BIN)/pip

@@ -110,6 +110,7 @@ def test_a_command_that_reads_no_image(benchmark, record, tmp_path, monkeypatch,
     for number in range(8):
         learner.rename(0, f"name {number}")
     learner.save(tmp_path)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # An installed wheel has bytecode.
     ours, torch_alone = ["-m", "ucl_fast", command, tmp_path], ["-c", "import torch"]
 
     def median_seconds():

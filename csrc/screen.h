@@ -125,12 +125,12 @@ class Encoder {
 };
 
 // Transposes the codes of kLanes rows so that each row has a lane: vector j goes to to[j * stride].
-template <class Row>
-UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, Vec<Code>* to, int stride) {
-  const Code* rows[kLanes];
+template <class Row, class V>
+UCL_INLINE void put_in_lanes(Row codes_of, int64_t width, V* to, int stride) {
+  const Lane<V>* rows[kLanes];
   UCL_UNROLL for (int r = 0; r < kLanes; ++r) rows[r] = codes_of(r);
   for (int64_t j = 0; j < width; j += kLanes) {
-    Vec<Code> square[kLanes];
+    V square[kLanes];
     UCL_UNROLL for (int r = 0; r < kLanes; ++r) square[r] = load(rows[r] + j);
     transpose(square);
     UCL_UNROLL for (int r = 0; r < kLanes; ++r) to[(j + r) * stride] = square[r];

@@ -1,6 +1,7 @@
 """The `ucl-fast` command. It turns arguments into calls, and errors and warnings into one line."""
 
 import contextlib
+import gc
 import signal
 import sys
 import threading
@@ -90,6 +91,8 @@ def _say(kind: str, message: object) -> None:
 
 def main(arguments: list[str] | None = None) -> int:
     """Runs one command and returns its exit status: 1 for an error, and 2 for a wrong usage."""
+    if arguments is None:  # The process is ours, so the collector need never visit torch's objects.
+        gc.freeze()
     try:
         with _stoppable(), warnings.catch_warnings():
             warnings.simplefilter("default", UserWarning)

@@ -8,36 +8,29 @@ import torch
 from torch import Tensor
 
 from ucl_fast.data.progress import Progress
-from ucl_fast.ops.assign import assign
+from ucl_fast.ops.kmeans.arguments import KMeansResult
 from ucl_fast.ops.kmeans.dense import fit_kmeans
+from ucl_fast.ops.kmeans.hierarchical import fit_regions
 
 # The cost of K-means is quadratic in the number of pieces. Past this many, the rows are first split
 # into regions, and each region is cut on its own.
 _MAX_PIECES_AT_ONCE = 1500
-_PIECES_PER_REGION = 100
 
 
 def cut_into_pieces(rows: Tensor, size: int, seed: int, progress: Progress) -> Tensor:
     """Returns each row's piece, from a K-means with about `size` rows in a cluster."""
 
-    def cut(part: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        fit = fit_kmeans(part, count, "k-means++", 1, 10, 1e-4, seed, None, "euclidean", "auto")[0]
-        return fit.labels, fit.centroids
+    def cut(part: Tensor, _: Tensor | None, count: int) -> KMeansResult:
+        return fit_kmeans(part, count, "k-means++", 1, 10, 1e-4, seed, None, "euclidean", "auto")[0]
 
     count = math.ceil(len(rows) / size)
     if count <= _MAX_PIECES_AT_ONCE:
-        return cut(rows, count)[0]
-    n_regions = count // _PIECES_PER_REGION
-    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-    _, centres = cut(rows[order[: 100 * n_regions]], n_regions)
-    regions, _ = assign(rows, centres, backend="auto")
-    labels, first = torch.empty_like(regions), 0
-    members = regions.argsort(stable=True).split(regions.unique(return_counts=True)[1].tolist())
-    for done, region in enumerate(members, 1):
-        count = math.ceil(len(region) / size)
-        labels[region] = cut(rows[region], count)[0] + first
-        first += count
-        progress(done, len(members))
+        return torch.as_tensor(cut(rows, None, count).labels)
+    labels, first = rows.new_empty(len(rows), dtype=torch.int64), 0
+    for region, fit in fit_regions(rows, None, count, math.isqrt(count), cut, seed, "auto"):
+        labels[region] = fit.labels + first
+        first += len(fit.centroids)
+        progress(first, count)
     return labels
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -180,7 +181,7 @@ def _judge_groups(
     for found in mutual_neighbour_groups(
         search.graph, evidence.p_value, evidence.is_novel, is_free, min_size
     ):
-        typical_first = _distances_to_mean(units, found.rows).argsort(stable=True)
+        typical_first = _distances_to_mean(units, found.rows).argsort(kind="stable")
         watch.append(found._replace(rows=found.rows[typical_first]))
     return proposed, watch
 
@@ -244,9 +245,12 @@ def _are_new(
     return [*map(is_new, groups, taken)]
 
 
-def _distances_to_mean(units: Tensor, group: Tensor) -> Tensor:
-    cosines = units[group] @ F.normalize(units[group].mean(0), dim=0)
-    return (2 - 2 * cosines).clamp_min(0).sqrt()
+def _distances_to_mean(units: Tensor, group: Tensor) -> np.ndarray:
+    rows = units.numpy()[group.numpy()]  # NumPy has less overhead on thousands of small groups.
+    total = rows.sum(0)
+    cosines = np.einsum("nd,d->n", rows, total) / max(1e-12, np.sqrt(np.square(total).sum()))
+    distances: np.ndarray = np.sqrt(np.maximum(0, 2 - 2 * cosines))
+    return distances
 
 
 def _trim_outliers(units: Tensor, group: Tensor, *, is_reduced: bool) -> Tensor:
@@ -255,12 +259,13 @@ def _trim_outliers(units: Tensor, group: Tensor, *, is_reduced: bool) -> Tensor:
     Args:
         is_reduced: Whether to allow for the few components that a large batch is searched in.
     """
-    distances, order = _distances_to_mean(units, group).sort(stable=True)
-    middle = distances.median()
+    distances, half = _distances_to_mean(units, group), (len(group) - 1) // 2
+    order = distances.argsort(kind="stable")
+    middle = distances[order[half]]
     # For normal data, 1.4826 times the median absolute deviation is the standard deviation.
-    spread = 1.4826 * (distances - middle).abs().median()
-    spread = spread.clamp_min(_MIN_DEVIATION * middle + 1e-3)
+    spread = 1.4826 * np.partition(abs(distances - middle), half)[half]
+    spread = max(spread, _MIN_DEVIATION * middle + 1e-3)
     # In few components a class is tight with a long tail. Unrelated rows are sqrt(2) away, so rows
     # up to halfway there are kept.
-    reach = (_OUTLIER_DEVIATIONS * spread).clamp_min(is_reduced * (2**0.5 - middle) / 2)
-    return group[order[distances <= middle + reach]]
+    reach = max(_OUTLIER_DEVIATIONS * spread, is_reduced * (2**0.5 - middle) / 2)
+    return torch.from_numpy(group.numpy()[order[distances[order] <= middle + reach]])

@@ -172,6 +172,7 @@ def row_blocks(n_rows: int, width: int) -> Iterator[slice]:
 def unit_rows(rows: Tensor) -> Tensor:
     """Returns the rows scaled to length 1, in float32 or float64. A zero row stays zero."""
     rows = rows.to(result_dtype(rows.dtype))
-    largest = rows.abs().amax(-1, keepdim=True)  # so that no square overflows or vanishes
+    # Dividing by the largest value first keeps the squares from overflowing or vanishing.
+    largest = torch.maximum(rows.amax(-1, keepdim=True), -rows.amin(-1, keepdim=True))
     rows = rows / torch.where(largest == 0, 1, largest)
     return rows / torch.linalg.vector_norm(rows, dim=-1, keepdim=True).clamp_min(1)
