@@ -53,9 +53,9 @@ test-avx512-emulated: $(VENV)/.built
 	$(BIN)/pytest -k avx512
 
 # The kernels' tests on an emulated Arm processor, with the threads that macOS uses. It needs Debian
-# 12's g++-aarch64-linux-gnu, qemu-user, mmdebstrap and cmake. ARM_CPU=cortex-a72 has no dot product.
+# 12's g++-aarch64-linux-gnu, qemu-user, mmdebstrap and cmake.
+# Emulation is about 300 times slower, so all tests take about an hour. ARGS="-k WORDS" picks some.
 ARM := $(abspath build/arm)
-ARM_CPU ?= neoverse-n1
 ARM_PACKAGES := scikit-learn pillow safetensors lazy-loader nanobind pytest pytest-benchmark
 test-arm: $(ARM)/.ready
 	cmake -S . -B $(ARM)/cmake -DCMAKE_BUILD_TYPE=Release -DUCL_OWN_THREADS=ON \
@@ -65,7 +65,7 @@ test-arm: $(ARM)/.ready
 	-Dnanobind_DIR=$(ARM)/site/nanobind/cmake
 	cmake --build $(ARM)/cmake --parallel 2
 	cmake --install $(ARM)/cmake --prefix $(ARM)/site
-	QEMU_CPU=$(ARM_CPU) OMP_NUM_THREADS=1 PYTHONPATH=$(ARM)/site $(ARM)/python -m pytest \
+	QEMU_CPU=neoverse-n1 OMP_NUM_THREADS=1 PYTHONPATH=$(ARM)/site $(ARM)/python -m pytest \
 	--benchmark-disable tests/ops -k "neon or sparse" $(ARGS)
 
 # torch 2.10 is the last whose Arm wheel on PyPI needs no CUDA libraries. It is only the reference here.
