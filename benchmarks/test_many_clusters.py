@@ -32,7 +32,7 @@ def rows(pytestconfig):
 
 
 def fit_peer(x, k, **options):
-    """Returns SuperKMeans's centroids. It samples nothing, and never stops early."""
+    """Returns SuperKMeans and its centroids. It samples nothing, and never stops early."""
     model = superkmeans.SuperKMeans(
         k,
         x.shape[1],
@@ -42,14 +42,22 @@ def fit_peer(x, k, **options):
         n_threads=torch.get_num_threads(),
         **options,
     )
-    return model.train(x)
+    return model, model.train(x)
+
+
+def label_with_peer(x, k, **options):
+    model, centroids = fit_peer(x, k, **options)
+    model.assign(x, centroids)
+    return centroids
 
 
 def race(benchmark, record, group, x, k, ours, **peer_options):
     """Times both fits. The peer is not timed for the labels that our time includes."""
     calls = {OURS: lambda: ours().centroids}
     if superkmeans:
-        calls["SuperKMeans"] = lambda: fit_peer(x, k, **peer_options)
+        calls["SuperKMeans"] = lambda: fit_peer(x, k, **peer_options)[1]
+        if peer_options["hierarchical"]:  # Here the labels are a large part of the time.
+            calls["SuperKMeans, with exact labels"] = lambda: label_with_peer(x, k, **peer_options)
     centroids, seconds = benchmark.pedantic(take_turns, [calls])
     inertia = {name: uf.assign(x, c)[1].sum(dtype=np.float64) for name, c in centroids.items()}
     ratio = inertia[OURS] / inertia.get("SuperKMeans", inertia[OURS])

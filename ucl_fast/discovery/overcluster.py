@@ -27,7 +27,7 @@ def cut_into_pieces(rows: Tensor, size: int, seed: int, progress: Progress) -> T
     if count <= _MAX_PIECES_AT_ONCE:
         return torch.as_tensor(cut(rows, None, count).labels)
     labels, first = rows.new_empty(len(rows), dtype=torch.int64), 0
-    for region, fit in fit_regions(rows, None, count, math.isqrt(count), cut, seed, "auto"):
+    for region, fit in fit_regions(rows, None, count, cut, seed, "auto"):
         labels[region] = fit.labels + first
         first += len(fit.centroids)
         progress(first, count)

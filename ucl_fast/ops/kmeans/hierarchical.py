@@ -51,8 +51,8 @@ def fit_hierarchically(
         return fit_kmeans(points, k, *options)
     check_finite(x, "points")
     x = unit_rows(x) if metric == "cosine" else x
-    counted = (x, None) if weights is None else (x[weights > 0], weights[weights > 0])
-    fits = [part for _, part in fit_regions(*counted, k, math.isqrt(k), fit, seed, backend)]
+    rows, mass = (x, None) if weights is None else (x[weights > 0], weights[weights > 0])
+    fits = [part for _, part in fit_regions(rows, mass, k, fit, seed, backend)]
     centroids = torch.cat([part.centroids for part in fits])
     labels, distances = assign(x, centroids, backend=backend)
     costs = distances.to(widest_float(x)) * (1 if weights is None else weights)
@@ -70,7 +70,6 @@ def fit_regions(
     rows: Tensor,
     weights: Tensor | None,
     n_clusters: int,
-    n_regions: int,
     fit: Fit,
     seed: int | None,
     backend: Backend | None,
@@ -81,7 +80,6 @@ def fit_regions(
         rows: The rows (n, d), which must be finite and at least `n_clusters`.
         weights: A weight above 0 for each row, or None.
         n_clusters: The number of clusters in all.
-        n_regions: The most regions to make, up to `n_clusters`.
         fit: Runs K-means on some rows.
         seed: Fixes the sample that places the regions. None draws a fresh one.
         backend: The backend that assigns the rows to regions.
@@ -91,7 +89,7 @@ def fit_regions(
         own_weights = None if weights is None else weights[part]
         return fit(rows.index_select(0, part), own_weights, count)
 
-    generator = torch.Generator()
+    generator, n_regions = torch.Generator(), math.isqrt(n_clusters)
     generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
     order = torch.randperm(len(rows), generator=generator, device="cpu")
     sample = order[: _SAMPLE_PER_REGION * n_regions].to(rows.device)
