@@ -11,6 +11,7 @@ import sklearn.cluster
 import torch
 from peers import optional
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfVectorizer
+from sklearn.metrics import pairwise_distances_argmin_min
 
 import ucl_fast as uf
 
@@ -45,31 +46,35 @@ def initial_centroids(x, k):
 
 
 def fit_sparsekmeans(cls, x, k, init=None, n_init=1, random_state=None, **options):
-    """Returns the least inertia of `n_init` fits. It has no option for a start, or for restarts."""
+    """Returns the best centroids of `n_init` fits. It has no option for a start or for restarts."""
 
     class FromStart(cls):
         def _initialize_centroids(self, _):
             return graphblas.Matrix.from_dense(init.astype(np.float64), missing_value=0)
 
-    inertias = []
+    fits = []
     for seed in range(n_init):
         model = (cls if init is None else FromStart)(
             n_clusters=k, n_threads=torch.get_num_threads(), random_state=seed, **options
         )
         labels, centroids = model.fit(x), model.centroids
         squares = centroids.ewise_mult(centroids).reduce_rowwise().new().to_dense(fill_value=0)
-        inertias.append(x.data @ x.data - np.bincount(labels, minlength=k) @ squares)
-    return min(inertias)
+        fits.append((np.bincount(labels, minlength=k) @ squares, centroids))
+    return max(fits, key=lambda fit: fit[0])[1]
 
 
 def compare_fits(compare, x, case, share, k, **options):
     """Times a fit beside each peer's Lloyd and Elkan. Inertias may differ by `share`."""
 
     def fit(cls, **more):
-        return lambda: cls(k, **options, **more).fit(x).inertia_
+        return lambda: cls(k, **options, **more).fit(x).cluster_centers_
+
+    def inertia(centroids):
+        dense = centroids if isinstance(centroids, np.ndarray) else centroids.to_dense(fill_value=0)
+        return np.square(pairwise_distances_argmin_min(x, dense)[1], dtype=np.float64).sum()
 
     def agree(ours, theirs):
-        assert ours == pytest.approx(theirs, rel=share)
+        assert inertia(ours) == pytest.approx(inertia(theirs), rel=share)
 
     peers = {
         "scikit-learn": fit(sklearn.cluster.KMeans),

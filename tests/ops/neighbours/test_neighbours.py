@@ -281,3 +281,20 @@ def test_byte_codes_at_their_largest_neither_saturate_nor_wrap(isa, d):
     finally:
         native.set_isa(native.supported_isas()[0])
     np.testing.assert_array_equal(found, uf.neighbours(rows, 3, rows, backend="torch")[0])
+
+
+def test_one_large_batch_leaves_byte_codes_that_do_not_pay(monkeypatch):
+    """The clusters are so tight that byte codes tell none of their rows apart."""
+    generator = torch.Generator().manual_seed(0)
+    rows = 1e-2 * torch.randn(3000, 32, generator=generator) + torch.eye(32)[torch.arange(3000) % 2]
+    search, on_bytes = native.neighbours, []
+
+    def counted(bank, ids, cosine, coarse, *rest):
+        on_bytes.append(coarse)
+        return search(bank, ids, cosine, coarse, *rest)
+
+    monkeypatch.setattr(native, "neighbours", counted)
+    found = uf.neighbours(rows[:1500], 3, rows[1500:], backend="native")[0]
+    assert torch.equal(found, uf.neighbours(rows[:1500], 3, rows[1500:], backend="torch")[0])
+    bytes_are_coarser = native.bank_bytes(1500, 32, True) < native.bank_bytes(1500, 32, False)
+    assert on_bytes[0] and not (bytes_are_coarser and on_bytes[-1])

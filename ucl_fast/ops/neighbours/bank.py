@@ -20,6 +20,8 @@ from ucl_fast.ops.inputs import check_finite, row_blocks, unit_rows
 _UNFILLED = 1 << 62  # A list's empty places have indices from this one up.
 _BLOCK = 1024  # The reference compares this many queries with this many rows of the bank at once.
 
+_TRIAL_ENDS = 120, 1200  # After these many queries, the C++ search reviews its choice of codes.
+
 
 class NeighbourLists(NamedTuple):
     """Holds each query's nearest rows so far and their squared distances, both (n, k)."""
@@ -96,6 +98,14 @@ class NativePart:
         return to_dlpack(self.rows), to_dlpack(self.ids), self.cosine, coarse, to_dlpack(memory)
 
     def search(
+        self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
+    ) -> None:
+        # A few queries go first, so that a large batch does not stay on codes that do not pay.
+        is_on_trial = self._codes[0] and len(at) > _TRIAL_ENDS[-1]
+        for some in at.tensor_split(_TRIAL_ENDS) if is_on_trial else [at]:
+            self._search_some(queries, some, others_only, indices, distances)
+
+    def _search_some(
         self, queries: Tensor, at: Tensor, others_only: bool, indices: Tensor, distances: Tensor
     ) -> None:
         is_coarse = self._codes[0]
