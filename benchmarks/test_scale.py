@@ -1,6 +1,5 @@
 """Measures the learner with many rows, classes, tasks and features."""
 
-import dataclasses
 import re
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -125,7 +124,7 @@ def pytest_generate_tests(metafunc):
 
 
 def discover_and_measure(folder, threads):
-    """Returns the discovery, its seconds, and this process's peak memory in GB.
+    """Returns the labels, the number of proposals, the seconds, and this process's peak memory in GB.
 
     It runs in a process of its own, whose peak includes torch and the mapped file.
     """
@@ -134,7 +133,7 @@ def discover_and_measure(folder, threads):
     found, seconds = time_once(learner.discover, folder / "batch.npy")
     status = Path("/proc/self/status").read_text()
     peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e9
-    return dataclasses.replace(found, _rows=None, _search={}), seconds, peak
+    return found.labels, len(found.new_classes), seconds, peak
 
 
 def test_discover(benchmark, record, path, tmp_path):
@@ -149,11 +148,11 @@ def test_discover(benchmark, record, path, tmp_path):
     learner.save(tmp_path)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         work = pool.submit(discover_and_measure, tmp_path, torch.get_num_threads())
-        found, seconds, peak = benchmark.pedantic(work.result)
+        ours, n_proposed, seconds, peak = benchmark.pedantic(work.result)
     times = {OURS: seconds}
     values = {
-        "Proposed": len(found.new_classes),
-        "ARI": round(adjusted_rand_score(truth, found.labels), 3),  # Outliers are one cluster.
+        "Proposed": n_proposed,
+        "ARI": round(adjusted_rand_score(truth, ours), 3),  # Outliers are one cluster.
         "Peak memory, GB": round(peak, 1),
     }
     if len(y) <= 200_000 and (evoc := optional("evoc")):
