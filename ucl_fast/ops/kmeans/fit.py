@@ -50,9 +50,9 @@ def kmeans(
         sample_weight: A weight of at least 0 for each point. They must not all be 0.
         metric: "euclidean", or "cosine" to cluster a unit-length copy of the points around
             unit-length centroids.
-        hierarchical: True is approximate, and many times faster for thousands of clusters. It
-            splits the points into sqrt(n_clusters) regions and runs K-means in each, which costs a
-            few percent of inertia. The labels are still the nearest centroids, so a few clusters
+        hierarchical: True is approximate, and faster for thousands of clusters. It
+            splits the points into sqrt(n_clusters) regions and runs K-means in each, which leaves
+            more inertia. The labels are still the nearest centroids, so a few clusters
             may stay empty. It takes one problem in one process, and no centroids as `init`.
         backend: "auto", "native", "triton" or "torch". None takes `UCL_FAST_BACKEND`, or "auto".
         process_group: A `torch.distributed` group, to cluster the rows of all its ranks. Each rank
