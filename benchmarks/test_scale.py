@@ -124,7 +124,7 @@ def pytest_generate_tests(metafunc):
 
 
 def discover_and_measure(folder, threads):
-    """Returns the labels, the number of proposals, the seconds, and this process's peak memory in GB.
+    """Returns the labels, the number of proposals, the seconds, and the peak memory in GB.
 
     It runs in a process of its own, whose peak includes torch and the mapped file.
     """
