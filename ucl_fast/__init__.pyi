@@ -22,6 +22,7 @@ from .learner.novelty.discovery import Discovery as Discovery
 from .learner.novelty.discovery import Group as Group
 from .learner.novelty.scoring import Decisions as Decisions
 from .learner.novelty.scoring import Explained as Explained
+from .learner.novelty.threshold import Threshold as Threshold
 from .learner.state.history import Change as Change
 from .learner.state.ledger import JUNK as JUNK
 from .learner.state.memory import ExemplarMemory as ExemplarMemory

@@ -12,6 +12,7 @@ from typing import Any
 import typer
 
 from ucl_fast.cli import (
+    calibrate,
     check,
     classes,
     discover,
@@ -53,7 +54,7 @@ _PANELS: dict[str, list[Any]] = {
         history.undo,
         history.clear_history,
     ],
-    "Judge and rebuild": [rank.rank, evaluate.evaluate, rebuild.rebuild],
+    "Judge and rebuild": [rank.rank, evaluate.evaluate, calibrate.calibrate, rebuild.rebuild],
     "Other tools": [share.share, share.correct, share.embed, export.export],
     "Experiments": [run.run, sweep.sweep, sweep.report, sweep.reproduce],
     "This machine": [check.check],

@@ -20,7 +20,7 @@ from ucl_fast.cli.options import (
     open_images,
     output_file,
 )
-from ucl_fast.cli.output import show_classes
+from ucl_fast.cli.output import show_classes, show_false_alarms
 from ucl_fast.experiment import terminal
 
 
@@ -54,6 +54,7 @@ def learn(
         if learned.copies:
             print(f"{learned.copies} of {len(source)} are copies or near-copies, which count once.")
         show_classes(learner, f"Learned {len(learned.classes)} new classes")
+        show_false_alarms(learner, only_if_rough=True)
 
 
 def predict(

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from ucl_fast.learner.novelty.discovery import Discovery
     from ucl_fast.workspace.workspace import Workspace
 
+_MANY_IMAGES = 1000  # With this many, the false alarms lie between 4% and 6%.
+
 
 def show_classes(learner: "Learner", title: str = "") -> None:
     from ucl_fast.workspace.reports.summaries import tabulate_classes
@@ -19,6 +21,25 @@ def show_classes(learner: "Learner", title: str = "") -> None:
         terminal.show_table(title, tabulate_classes(learner))
     else:
         print(f"{title}. " * bool(title) + "The learner knows no class yet.")
+
+
+def show_false_alarms(learner: "Learner", *, only_if_rough: bool = False) -> None:
+    """Prints how many known images the threshold can be expected to flag.
+
+    Args:
+        only_if_rough: Prints nothing if the threshold rests on many images.
+    """
+    from ucl_fast.learner.access import snapshot_of
+    from ucl_fast.learner.novelty.scoring import count_known_rows
+    from ucl_fast.learner.novelty.threshold import expected_false_alarms
+
+    n_images = count_known_rows(snapshot_of(learner).state)
+    if n_images and not (only_if_rough and n_images >= _MANY_IMAGES):
+        low, high = expected_false_alarms(n_images, 0.95)
+        print(
+            f"The novelty threshold rests on {n_images:,} images. "
+            f"Expect it to flag {low:.0%} to {high:.0%} of known images."
+        )
 
 
 def show_discovery(workspace: "Workspace", learner: "Learner", found: "Discovery") -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,6 +22,7 @@ from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty import scoring
 from ucl_fast.learner.own_classifier import FullSizeFraming
 from ucl_fast.learner.state.classifier_classes import ClassifierOutputs
+from ucl_fast.learner.state.folds import plan_folds
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.network import Outputs
 
@@ -30,8 +32,9 @@ _CASE_ROWS = 1024
 def plan_learner(learner: Learner, source: Source | None, accept: float, floats: bool) -> Plan:
     """Returns the learner's graph and metadata, and the cases to check the file on.
 
-    The cases are the held-out rows and those of `source`. A learner that keeps features in place of
-    images has its held-out rows checked on a second graph, which starts after the backbone.
+    The cases are some of the learner's own rows, and those of `source`. A learner that keeps
+    features in place of images has its own checked on a second graph, which starts after the
+    backbone.
     """
     scorer = scorer_of(learner)
     refuse_gradients(scorer.detector)
@@ -42,6 +45,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
         raise ValueError("floats is for images; this learner's file takes float32 embeddings")
     _check_classifier(state, scales_in_graph, source)
     device = model.encoder.mean.device
+    own_rows = _sample_known_rows(state).to(device)
 
     def decide(rows: Rows, out: Outputs) -> tuple[Tensor, Tensor]:
         return state.predict_ids(out), mask_bad_rows(scorer(rows, out), ~out.features.isfinite())
@@ -71,9 +75,9 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
         )
         return Case(inputs, state.predict_ids(out), scorer(rows, out), is_tied)
 
-    def held_out_cases(through_backbone: bool) -> Iterator[Case]:
-        """Yields the held-out rows as cases for the whole file, or for the head's graph."""
-        for values in state.held_out.split(_CASE_ROWS):
+    def own_cases(through_backbone: bool) -> Iterator[Case]:
+        """Yields the learner's own rows as cases for the whole file, or for the head's graph."""
+        for values in own_rows.split(_CASE_ROWS):
             rows = state.as_rows(values)
             if through_backbone and not rows.are_features:
                 rows = Rows(values if floats else _as_bytes(values), False)
@@ -97,7 +101,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
     if source is None and keeps_no_images:
         assert framing
         source = _synthetic_images(framing)
-    cases = [] if keeps_no_images else list(held_out_cases(through_backbone=True))
+    cases = [] if keeps_no_images else list(own_cases(through_backbone=True))
     if source:
         cases += cases_from(source)
     owners = map(owner_of, (model, state.classifier and state.classifier.function))
@@ -112,7 +116,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
         sides = [3 * side + extra for side, extra in zip(framing.shape[1:], (5, 11), strict=True)]
         example = example.new_zeros(1, *sides, framing.channels)
     head_graph = Graph(
-        compute=from_features, threshold=threshold, modules=[model.head], example=state.held_out[:1]
+        compute=from_features, threshold=threshold, modules=[model.head], example=own_rows[:1]
     )
     metadata = {
         "classes": sorted({*state.catalogue.answers, *getattr(state.catalogue, "routes", ())}),
@@ -124,7 +128,7 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
     graph = Graph(
         compute=compute, threshold=threshold, modules=modules, example=example, free_axes=free_axes
     )
-    head_check = head_graph, held_out_cases(through_backbone=False)
+    head_check = head_graph, own_cases(through_backbone=False)
     return Plan(
         graph=graph,
         metadata=metadata,
@@ -132,6 +136,15 @@ def plan_learner(learner: Learner, source: Source | None, accept: float, floats:
         cases=cases,
         after_backbone=head_check if keeps_no_images else None,
     )
+
+
+def _sample_known_rows(state: State) -> Tensor:
+    """Returns rows that the threshold was set on, as the ledger stores them."""
+    if len(state.fresh):
+        return state.fresh.values
+    if state.is_cross_validated:
+        return state.ledger.values(np.concatenate(plan_folds(state))[:_CASE_ROWS])
+    return state.held_out
 
 
 def _check_classifier(state: State, scales_in_graph: bool, source: Source | None) -> None:

@@ -9,6 +9,10 @@ class's known rows. The score is:
     min over the classes of (0.25 mean_c - c + 0.4 (l - mean_l))
     + 0.5 * the weighted mean c of the k nearest known rows, each to its own class
     + 0.3 * the cosine distance to the nearest known row
+
+A class's mean is noisy if it has few rows. Its own rows then fit it too well, and later rows too
+badly. So a known row's c is taken to the mean of the class's other rows, and every c is divided by
+the share of the mean's length that is not noise.
 """
 
 from typing import Any
@@ -48,6 +52,8 @@ class LocalContrast(BankDetector):
         max_rows: The most known rows that are searched, which bounds a decision's time. If there
             are more, each class gives an equal number, and at least one. The classes are fitted on
             all rows.
+        allows_for_size: Whether the noise in a small class's mean is allowed for. Without that,
+            such a class's later rows look too novel.
         channel_axis: The channel axis of features with more than two axes: 1 or -1.
         dtype: The dtype of the scores, as for the operations.
         backend: The backend that runs the operations, or None for the default.
@@ -59,7 +65,7 @@ class LocalContrast(BankDetector):
     centre: Tensor
     whitening: Tensor
     classes: Tensor
-    """These are the whitened directions of the class means."""
+    """These are the whitened class means, each divided by its length without noise."""
     offsets: Tensor
     """This is 0.4 mean_l - 0.25 mean_c for each class."""
 
@@ -69,24 +75,29 @@ class LocalContrast(BankDetector):
         k: int = 50,
         *,
         max_rows: int = 20_000,
+        allows_for_size: bool = True,
         channel_axis: int | None = None,
         dtype: Any = None,
         backend: Backend | None = None,
     ) -> None:
         super().__init__(encoder, channel_axis=channel_axis, dtype=dtype, backend=backend)
         self.k, self.max_rows = check_count(k, "k"), check_count(max_rows, "max_rows")
+        self.allows_for_size = allows_for_size
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         means, scatter = class_moments(features, labels)
         self.centre, self.whitening = centring_point(means), fit_whitening(scatter)
         index = labels.unique(return_inverse=True)[1]
-        self.classes = self._polar(means)[0]
+        self.classes, mean_log_lengths = self._polar(means)
         parts = []
         for rows in row_blocks(*features.shape):
             direction, log_length = self._polar(unit_rows(features[rows]).float())
-            fit = (direction * self.classes[index[rows]]).sum(1)
-            parts.append(torch.stack([fit, _LENGTH * log_length - _CLASS_LEVEL * fit], 1))
-        fits, offsets = torch.cat(parts).T
+            parts.append(torch.stack([(direction * self.classes[index[rows]]).sum(1), log_length]))
+        fits, log_lengths = torch.cat(parts, 1)
+        if self.allows_for_size:
+            fits, gains = _allow_for_size(fits, log_lengths.exp(), mean_log_lengths.exp(), index)
+            self.classes = self.classes * gains[:, None]
+        offsets = _LENGTH * log_lengths - _CLASS_LEVEL * fits
         kept = _subsample_classes(index, self.max_rows)
         self.bank, self.fits = unit_rows(features[kept]).float(), fits[kept]
         self.offsets = class_means(offsets[:, None], labels)[0][:, 0].float().to(features.device)
@@ -112,6 +123,31 @@ class LocalContrast(BankDetector):
         white = whiten(units - self.centre, self.whitening)
         length = torch.linalg.vector_norm(white, dim=1).clamp_min(1e-6)
         return white / length[:, None], length.log()
+
+
+def _allow_for_size(
+    cosines: Tensor, lengths: Tensor, mean_lengths: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's fit to the other rows of its class, and each class's factor on cosines.
+
+    If rows scatter with a total variance v, the squared length of a mean of n is v / n too large.
+
+    Args:
+        cosines: Each row's cosine to its class's mean.
+        lengths: Each whitened row's length.
+        mean_lengths: Each whitened mean's length.
+        index: Each row's class, numbered from 0.
+    """
+    counts, own = index.bincount(), mean_lengths[index]
+    squares = lengths.square() - 2 * cosines * lengths * own + own.square()
+    variance = squares.sum().clamp_min(0) / max(1, len(index) - len(counts))
+    # A mean that is mostly noise says little about the true length, so the factor stops at 2.
+    gains = (1 - variance / (counts * mean_lengths.square())).clamp_min(0.25).rsqrt()
+    n = counts[index]
+    fits = gains[index] * (n * cosines - lengths / own) / (n - 1).clamp_min(1)
+    # The only row of a class has no others, and gets the usual fit.
+    usual = fits[n > 1].mean() if len(index) > len(counts) else 1.0
+    return torch.where(n > 1, fits, usual), gains
 
 
 def _subsample_classes(index: Tensor, max_rows: int) -> Tensor:

@@ -18,7 +18,7 @@ from torch import Tensor
 from ucl_fast.data.base import Source
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.live_model import LiveModel
-from ucl_fast.learner.novelty.detectors import reads_outputs
+from ucl_fast.learner.novelty.detectors import reads_outputs, rebind
 from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.persistence.versions import restore_version
 from ucl_fast.learner.settings import Settings
@@ -272,7 +272,7 @@ class Engine:
         snapshot = self.snapshot
         state, cache = snapshot.state, snapshot.scorers
         given = self.settings.detector if detector is None else detector
-        detector = self._live.rebind(given, state.model) if self._live else given
+        detector = rebind(given, self._live.network, state.model) if self._live else given
         if not (isinstance(detector, str) or reads_outputs(detector, state.model)):
             return Scorer(state, detector)  # It has a model of its own, which may change.
         attributes = getattr(given, "__dict__", {})

@@ -20,6 +20,7 @@ from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.edits import rebuild
 from ucl_fast.learner.edits.accept import accept_discovery, reject_proposals
+from ucl_fast.learner.edits.calibrate import calibrate_on, reset_threshold
 from ucl_fast.learner.edits.classes import (
     drop_classes,
     forget_rows,
@@ -35,6 +36,7 @@ from ucl_fast.learner.evaluation import Evaluation, evaluate
 from ucl_fast.learner.novelty import scoring, search
 from ucl_fast.learner.novelty.discovery import Discovery
 from ucl_fast.learner.novelty.scoring import Decisions, Explained, like_input
+from ucl_fast.learner.novelty.threshold import Threshold, describe_threshold
 from ucl_fast.learner.persistence import storage
 from ucl_fast.learner.settings import make_settings, restore_arguments
 from ucl_fast.learner.state.history import Change
@@ -107,8 +109,9 @@ class Learner:
             method's. One that needs fitting is fitted once after each change.
         device: Any of torch's. The default is CUDA where there is a GPU, else the CPU. On a device
             with no float64, such as "mps", named detectors score in float32.
-        holdout: The share of each class, from 0 to 0.5 and up to 50 images, that is kept out of
-            training to set the threshold between known and novel.
+        holdout: The share of each class, from 0 to 0.5 and up to 50 images, that a method that
+            trains keeps out of training, to set the threshold between known and novel.
+            "prototypes" learns all images, and sets it by cross-validation.
         image_size: The side that images are scaled and cropped to. The default is a pretrained
             backbone's own; for others the first image's, or 32 for a folder and ResNet-32. It may
             be at most 4,096.
@@ -204,9 +207,12 @@ class Learner:
     def model(self) -> Network:
         """Returns the network from float images (n, c, h, w) in [0, 1] to logits.
 
-        The logits are in the order of `classes`. The network exists after the first task, stays the
-        same object, and has the latest weights after each change. Do not run it while another
-        thread changes the learner; `predict`, `embed` and `decide` are safe then.
+        The logits are in the order of `classes`. With "prototypes" and "icarl", `predict` also
+        looks at the exemplars, and may differ from the highest logit.
+
+        The network exists after the first task, stays the same object, and has the latest weights
+        after each change. Do not run it while another thread changes the learner; `predict`,
+        `embed` and `decide` are safe then.
         """
         return self._engine.live_model
 
@@ -347,8 +353,8 @@ class Learner:
     ) -> Decisions:
         """Classifies images, and flags the novel ones, in one pass.
 
-        The threshold is set on the held-out images, anew after each change. If they are too few for
-        `accept`, a warning says so.
+        The threshold is set anew after each change; see `threshold`. If it rests on too few images
+        for `accept`, a warning says so.
 
         Args:
             images: The images or embeddings.
@@ -359,7 +365,7 @@ class Learner:
             Each image's class id, its outlier score, and whether it is novel.
 
         Raises:
-            ValueError: If the learner has no class or holds no image out, `accept` is out of range,
+            ValueError: If the learner has no class or no threshold, `accept` is out of range,
                 or the input does not fit the learner.
 
         Examples:
@@ -388,7 +394,7 @@ class Learner:
             progress: Called with the work done and the work in all.
 
         Returns:
-            The five arrays. If no image is held out, `is_novel` and `p_values` are None.
+            The five arrays. If the learner has no threshold, `is_novel` and `p_values` are None.
 
         Raises:
             ValueError: If the learner has no class yet, `accept` is out of range, or the input does
@@ -399,6 +405,63 @@ class Learner:
         return Explained(
             *(None if field is None else like_input(field, images) for field in fields)
         )
+
+    def threshold(self, *, accept: float = 0.95) -> Threshold:
+        """Gives the threshold between known and novel, and the false alarms to expect of it.
+
+        With a frozen backbone it is set by cross-validation on the learned images, and with one
+        that trains on the held-out images. After `calibrate` it is set on the fresh ones.
+
+        Args:
+            accept: The share of known images that the threshold lets through, between 0 and 1.
+
+        Returns:
+            Its value, what it rests on, and a range for the share of known images that it flags.
+
+        Raises:
+            ValueError: If the learner has no class or no threshold, or `accept` is out of range.
+
+        Examples:
+            >>> import numpy as np
+            >>> import ucl_fast as uf
+            >>> labels = np.repeat([0, 1, 2], 60)
+            >>> x = np.random.default_rng(0).normal(size=(180, 8)) + 20 * np.eye(8)[labels]
+            >>> learner = uf.Learner(backbone=None)
+            >>> _ = learner.learn(x, labels)
+            >>> [round(share, 2) for share in learner.threshold().false_alarms]
+            [0.03, 0.08]
+        """
+        with no_autocast(self.device):
+            return describe_threshold(self._engine.scorer(), accept)
+
+    def calibrate(
+        self,
+        images: Inputs | None,
+        labels: Array | None = None,
+        *,
+        progress: Progress | None = None,
+    ) -> None:
+        """Sets the threshold on fresh images of the known classes, for when conditions change.
+
+        The images are not learned. The learner keeps up to 2,000 of them, in place of any earlier
+        ones, and scores them anew after each change. An image stops counting once it is learned or
+        removed, or its class is dropped. With fewer than 19 left, none counts.
+
+        Args:
+            images: At least 19 images or embeddings, and better a few hundred. Those that were
+                learned are left out. None goes back to the threshold from the learned images.
+            labels: The true labels. The default is the input's own, if it has any. An image whose
+                label is no known class is left out.
+            progress: Called with the work done and the work in all.
+
+        Raises:
+            ValueError: If the learner has no class, the input does not fit it, or fewer than 19
+                images are left.
+        """
+        if images is None:
+            self._change(reset_threshold)
+        else:
+            self._change(calibrate_on, open_source(images, labelled="test"), labels, progress)
 
     def embed(self, images: Inputs, *, progress: Progress | None = None) -> Array:
         """Computes the backbone's features of images.
@@ -472,7 +535,7 @@ class Learner:
 
         Raises:
             ValueError: If an argument is out of range or the batch does not fit the learner; the
-                learner has classes but no exemplars or no held-out images; or it has no class, and
+                learner has classes but no exemplars or no threshold; or it has no class, and
                 has a `classifier` or a backbone that trains.
 
         Examples:

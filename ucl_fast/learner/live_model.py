@@ -1,7 +1,6 @@
 """The live model is what a user holds as `learner.model`. It outlasts every change."""
 
-import copy
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -24,18 +23,6 @@ class LiveModel:
         """Points the live encoder and head at this network's weights and attributes."""
         self.network.encoder.__dict__ = vars(network.encoder)
         self.network.head.__dict__ = vars(network.head)
-
-    def rebind(self, detector: Any, network: Network) -> Any:
-        """Returns the detector, or a copy with this network's modules in place of live ones."""
-        live = self.network
-        parts = {id(live): network, id(live.encoder): network.encoder, id(live.head): network.head}
-        attributes = getattr(detector, "__dict__", {})
-        if swapped := {
-            name: parts[id(part)] for name, part in attributes.items() if id(part) in parts
-        }:
-            detector = copy.copy(detector)
-            vars(detector).update(swapped)
-        return detector
 
 
 def _make_alias(module: _Module) -> _Module:

@@ -140,6 +140,9 @@ class Task:
         method, student = self.settings.method, self.student
         has_labels = not isinstance(ids, int)
         rows, ledger = batch.rows.to(self.device), self.before.ledger.without(replaced)
+        gained = NO_PLACES
+        if self.settings.has_prototypes(student.head):
+            ledger, gained = refit.use_held_out_rows(ledger)
         self.method_state.check()
         if isinstance(ids, int) and (method.uses_labels or not method.trains):
             with self._context():
@@ -190,7 +193,7 @@ class Task:
                 reference = None if rows.are_features else Reference(features, train_ids, keys)
             del new_rows, train_rows  # This frees their memory before herding.
 
-            touched = np.concatenate([labels, ledger.labels[replaced]])
+            touched = np.concatenate([labels, ledger.labels[replaced], gained])
             changed = np.intersect1d(touched, self.catalogue.learned)
             with self.clock("herding"):
                 ledger = self._store_rows(
@@ -206,6 +209,7 @@ class Task:
                 reference,
                 is_whole,
                 self._exemplar_fields,
+                fresh=self.before.fresh,
                 has_emptied_classes=empties_classes,
             )
 
@@ -273,12 +277,15 @@ class Task:
     def _assign_roles(self, rows: Rows, ids: np.ndarray, ledger: Ledger) -> np.ndarray:
         """Returns each row's role: USED, HELD_OUT, or COPY for a near-copy within its class.
 
-        A method that trains and holds nothing out, as in the paper, is not checked for copies.
+        A method that trains and holds nothing out, as in the paper, is not checked for copies. A
+        prototype head holds nothing out, since it is cross-validated.
         """
         roles, earlier = np.full(len(ids), USED), ledger.places(np.unique(ids), USED, HELD_OUT)
         if self.settings.holdout or not self.settings.method.trains:
             roles[self._are_copies(rows, ids, ledger, earlier[ledger.has_values[earlier]])] = COPY
         self.copies += int((roles == COPY).sum())
+        if self.settings.has_prototypes(self.student.head):
+            return roles
         distinct = np.flatnonzero(roles == USED)
         generator = torch.Generator().manual_seed(self._seeds["holdout"])
         order = distinct[torch.randperm(len(distinct), generator=generator).numpy()]

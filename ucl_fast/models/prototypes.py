@@ -16,7 +16,7 @@ from ucl_fast.cluster.whitening import (
 from ucl_fast.models.heads import Head
 from ucl_fast.ops.inputs import unit_rows
 
-_SCALE = 20.0  # gives the softmax a useful range; no decision depends on it
+LOGIT_SCALE = 20.0  # gives the softmax a useful range; no decision depends on it
 
 
 class PrototypeHead(Head):
@@ -91,7 +91,9 @@ class PrototypeHead(Head):
             The scaled cosines (n, classes).
         """
         means = self.weight
-        return _SCALE * self.embed(features) @ whitened_directions(means, means, self.whitening).T
+        return (
+            LOGIT_SCALE * self.embed(features) @ whitened_directions(means, means, self.whitening).T
+        )
 
 
 def refit_tasks(head: PrototypeHead, tasks: Iterable[tuple[Tensor, Tensor]], moved: Tensor) -> None:

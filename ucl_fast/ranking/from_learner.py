@@ -17,10 +17,13 @@ from ucl_fast.learner.access import settings_of, snapshot_of
 from ucl_fast.learner.evaluation import read_true_classes
 from ucl_fast.learner.learner import Learner
 from ucl_fast.learner.novelty.scoring import forward_batches
+from ucl_fast.learner.state.folds import iterate_folds
 from ucl_fast.learner.state.ledger import COPY, USED, hash_rows
 from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.network import INFERENCE_BATCH
 from ucl_fast.ranking.samples import Batches, RankingData, Sample, with_labels
+
+_FOLDS = 5  # A frozen backbone's learner is fitted again without one such part of its rows.
 
 
 def read_learner(
@@ -37,16 +40,17 @@ def read_learner(
         rows, novel_samples, notes = _read_known(state, known, labels, novel is None, progress)
     elif labels is not None:
         raise ValueError("labels were given, and no known rows; expected both or neither")
-    elif len(state.held_out) == 0:
+    elif (fold := next(iterate_folds(state, n_folds=_FOLDS), None)) is None:
         raise ValueError("the learner holds no rows out; give known rows that it has not learned")
     else:
+        state = fold
         held_out = state.as_rows(state.held_out)
         out, ids = state.model.outputs(held_out), state.held_out_ids.numpy(force=True)
         inputs = _as_batches(lambda: iter([held_out]), learner.device) if keeps_inputs else None
         rows = Sample(out.features, out.logits, state.catalogue.answers_of(ids), inputs)
         notes.append(
-            "The known rows are those that the learner holds out for its threshold. They came with "
-            "the learned ones, so they may look more familiar than later rows will."
+            "The known rows are some of the learner's own, which it was not fitted on. They came "
+            "with the learned ones, so they may look more familiar than later rows will."
         )
     if novel is not None:
         source = open_source(novel, labelled="train")

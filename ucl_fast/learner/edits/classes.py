@@ -121,7 +121,7 @@ def forget_rows(engine: Engine, rows: Inputs, junk: bool) -> Outcome:
         batch = relabel.read_given_rows(state, rows)
         after = relabel.set_aside(task, state, batch, JUNK)
         return Outcome(after, f"mark {len(batch)} rows as junk")
-    if not len(keys := relabel.find_held_keys(state, rows)):
+    if not len(keys := relabel.find_held_keys(state, rows, state.fresh.keys.numpy())):
         return Outcome(state, None)
     after = relabel.remove_keys(task, state, keys)
     return Outcome(after, f"remove {len(keys)} rows", removed=(keys,))

@@ -40,7 +40,7 @@ def add_to_pool(task: Task, state: State, batch: KeyedRows) -> State:
 def _score_candidates(
     task: Task, state: State, old: np.ndarray, batch: KeyedRows, new: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the outlier scores of the old and then the new rows, and those of held-out rows.
+    """Returns the outlier scores of the old and then the new rows, and those of known rows.
 
     A learner with no class gives every row the score 0.
     """
@@ -51,5 +51,5 @@ def _score_candidates(
     indices = torch.from_numpy(new).split(_SCORING_BATCH)
     new_parts = (batch.rows[index] for index in indices if len(index))
     scores = [scorer(rows).cpu().double() for rows in itertools.chain(old_parts, new_parts)]
-    known_scores = scorer.known_scores().numpy(force=True) if len(state.held_out) else np.empty(0)
-    return torch.cat(scores).numpy(), known_scores
+    # Eviction needs only rough p-values, which a few folds give.
+    return torch.cat(scores).numpy(), scorer.known_scores(max_folds=3).numpy(force=True)

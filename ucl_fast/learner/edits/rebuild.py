@@ -18,6 +18,7 @@ from ucl_fast.learner.edits.pool import add_to_pool
 from ucl_fast.learner.engine import Engine, Outcome
 from ucl_fast.learner.settings import Settings, make_settings
 from ucl_fast.learner.state.catalogue import Catalogue
+from ucl_fast.learner.state.fresh_rows import NO_FRESH_ROWS
 from ucl_fast.learner.state.ledger import NO_PLACES, KeyedRows, Ledger, hash_rows
 from ucl_fast.learner.state.state import State, read_keyed
 from ucl_fast.learner.tasks import Task, make_blank_state
@@ -88,9 +89,10 @@ def relearn(
     reading_share = 0.2 if settings.method.trains else 1.0  # The rest of the progress is training.
     with no_autocast(device), torch.inference_mode(False):
         if _has_same_features(old_settings, settings, changes):
-            blank = _reuse_encoder(settings, old, device)
+            blank, fresh = _reuse_encoder(settings, old, device), old.fresh
             batch = old.ledger.keyed(places, are_features=True)
         else:
+            fresh = NO_FRESH_ROWS  # They have no files, and so cannot get the new features.
             places = _keep_readable(old, places, stage_progress(progress, 0, 0.1))
             files = old.ledger.files[places]
             in_classes = ItemsSource(files[old.ledger.labels[places] >= 0].tolist())
@@ -105,7 +107,14 @@ def relearn(
             progress=stage_progress(progress, reading_share, 1),
             method_state=engine.method_state,
         )
-        engine.change(lambda: Outcome(_learn_old_rows(task, old, places, batch), what=None))
+
+        def learn() -> Outcome:
+            return Outcome(replace(_learn_old_rows(task, old, places, batch), fresh=fresh), None)
+
+        engine.change(learn)
+    if len(old.fresh) > len(fresh):
+        message = "the new learner's threshold is set on its learned images; calibrate it again"
+        warnings.warn(message, InputWarning, stacklevel=3)
     if progress:
         progress(1000, 1000)
 

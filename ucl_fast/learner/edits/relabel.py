@@ -113,6 +113,7 @@ def set_aside(task: Task, state: State, batch: KeyedRows, labels: np.ndarray | i
 def remove_keys(task: Task, state: State, keys: np.ndarray) -> State:
     """Returns the state without the rows that have these ids."""
     places = np.flatnonzero(state.ledger.alive & np.isin(state.ledger.keys, keys))
+    state = replace(state, fresh=state.fresh.without(keys))
     return refit.remove_rows(task.settings, state, places, NO_PLACES, task.ranks)
 
 
@@ -128,8 +129,12 @@ def _as_row_ids(rows: Inputs) -> np.ndarray | None:
     return ids.astype(np.int64) if ids.dtype.kind in "iu" or not len(ids) else None
 
 
-def find_held_keys(state: State, rows: Inputs) -> np.ndarray:
-    """Returns the ids of these rows or images. Raises a ValueError if the ledger lacks any."""
+def find_held_keys(state: State, rows: Inputs, others: np.ndarray = NO_PLACES) -> np.ndarray:
+    """Returns the ids of these rows or images.
+
+    Raises:
+        ValueError: If one is neither in the ledger nor among the ids `others`.
+    """
     if (keys := _as_row_ids(rows)) is not None:
         names = [str(key) for key in keys]
     else:
@@ -137,7 +142,8 @@ def find_held_keys(state: State, rows: Inputs) -> np.ndarray:
         parts = read_rows(source, state.framing, None)
         keys = np.concatenate([hash_rows(part.values) for part in parts])
         names = source.files or [f"row {row}" for row in range(len(keys))]
-    if missing := [names[row] for row in np.flatnonzero(state.ledger.find(keys) < 0)]:
+    is_missing = (state.ledger.find(keys) < 0) & ~np.isin(keys, others)
+    if missing := [names[row] for row in np.flatnonzero(is_missing)]:
         raise ValueError(f"the learner does not hold these: {shorten_list(missing)}")
     return keys
 

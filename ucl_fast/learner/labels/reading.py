@@ -249,18 +249,21 @@ def _cannot_have_labels(source: Source) -> bool:
 
 
 def predict_labels(state: State, source: Source, batch: KeyedRows) -> np.ndarray:
-    """Returns the predictions of a learner with a classifier. A row in a class keeps that class."""
-    assert state.classifier is not None
-    parts = []
-    for rows in row_blocks(len(batch), state.classifier.n_classes + len(state.catalogue.learned)):
-        logits = state.classifier.logits(source, rows, state.framing)
-        if state.catalogue.learned:
-            outputs = state.model.outputs(batch.rows[rows])
-            parts.append(
-                state.predict_ids(ClassifierOutputs(outputs.features, outputs.logits, logits)).cpu()
-            )
-        else:
+    """Returns the learner's predictions for the source's rows. A row in a class keeps that class.
+
+    A learner with a classifier need not have learned anything.
+    """
+    classifier, parts = state.classifier, []
+    n_logits = len(state.catalogue.learned) + (classifier.n_classes if classifier else 0)
+    for rows in row_blocks(len(batch), n_logits):
+        logits = classifier.logits(source, rows, state.framing) if classifier else None
+        if logits is not None and not state.catalogue.learned:
             parts.append(logits.argmax(1))
+            continue
+        outputs = state.model.outputs(batch.rows[rows])
+        if logits is not None:
+            outputs = ClassifierOutputs(outputs.features, outputs.logits, logits)
+        parts.append(state.predict_ids(outputs).cpu())
     held = state.catalogue.answers_of(state.ledger.labels_of(batch.keys))
     return np.where(held >= 0, held, torch.cat(parts).numpy())
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ucl_fast import detectors
 from ucl_fast.data.rows import Rows
+from ucl_fast.detectors.core.features import FeaturesDetector
 from ucl_fast.detectors.core.linear import linear_layer, recover_head
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.models.heads import CosineHead, LinearHead
@@ -87,6 +88,22 @@ def reads_outputs(detector: Any, model: Network | None) -> bool:
     if hasattr(detector, "predict_features"):
         return model is None or getattr(detector, "encoder", None) in (None, model.encoder)
     return False
+
+
+def rebind(detector: Any, old: Network, new: Network) -> Any:
+    """Returns the detector, or a copy that has the new network's modules in place of the old's."""
+    parts = {id(old): new, id(old.encoder): new.encoder, id(old.head): new.head}
+    attributes = getattr(detector, "__dict__", {})
+    if swapped := {name: parts[id(part)] for name, part in attributes.items() if id(part) in parts}:
+        detector = copy.copy(detector)
+        vars(detector).update(swapped)
+    return detector
+
+
+def reads_only_features(detector: Any) -> bool:
+    """Returns whether the detector's scores are sure not to depend on the learner's head."""
+    uses_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
+    return isinstance(detector, FeaturesDetector) and not uses_head
 
 
 def needs_direction_check(detector: Any) -> bool:

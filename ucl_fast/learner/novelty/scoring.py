@@ -1,5 +1,7 @@
 """These functions run a learner's model and detector on an input, and apply its threshold."""
 
+import copy
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -15,14 +17,18 @@ from ucl_fast.data.rows import Rows
 from ucl_fast.detectors.core.calibration import Calibrated, calibrate
 from ucl_fast.detectors.core.direction_check import refuse_backwards, sample_evenly
 from ucl_fast.detectors.core.for_model import ForModel
+from ucl_fast.detectors.local_contrast import LocalContrast
 from ucl_fast.learner.novelty.detectors import (
     needs_direction_check,
     prepare_detector,
+    reads_only_features,
     reads_outputs,
+    rebind,
     resolve_detector,
     score_images,
 )
 from ucl_fast.learner.state.classifier_classes import ClassifierOutputs
+from ucl_fast.learner.state.folds import count_held_out, iterate_folds
 from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.network import INFERENCE_BATCH, Outputs
 from ucl_fast.ops.devices import move_to
@@ -30,8 +36,8 @@ from ucl_fast.ops.inputs import Array, check_real, like, row_blocks
 from ucl_fast.training.ranks import ALONE, Ranks
 
 NO_THRESHOLD = (
-    "the learner holds no images out to set a threshold with, which needs holdout above 0 and a "
-    "class of at least 1 / holdout images"
+    "the learner has no images to set a threshold with; calibrate it on fresh ones, or learn more: "
+    "a frozen backbone needs a class of 2 images, and one that trains a class of 1 / holdout"
 )
 _NO_IMAGES = (
     "the detector needs images, and a frozen backbone keeps only features; choose a detector that "
@@ -75,20 +81,31 @@ class Scorer:
     Args:
         refit: Fits even a detector that is fitted already, and accepts one that ranks backwards.
             This is for measuring detectors.
+        checks_direction: False accepts a detector that ranks backwards.
     """
 
     def __init__(
-        self, state: State, detector: Any, *, refit: bool = False, ranks: Ranks = ALONE
+        self,
+        state: State,
+        detector: Any,
+        *,
+        refit: bool = False,
+        checks_direction: bool = True,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.state, self.ranks = state, ranks
-        self.detector = resolve_detector(detector, state.held_out.device)
+        self.detector = self._unfitted = resolve_detector(detector, state.held_out.device)
+        if state.keeps_old_answers and isinstance(self.detector, LocalContrast):
+            self.detector = copy.copy(self.detector)
+            self.detector.allows_for_size = False
         self._score_outputs = None
         self._thresholds: dict[float, Calibrated] = {}
+        self._known_scores: Tensor | None = None
         if isinstance(self.detector, ForModel):
             self.detector = self.detector.made(state.model, lambda: _exemplar_inputs(state))
         elif reads_outputs(self.detector, state.model):
             self._score_outputs = prepare_detector(self.detector, state.knowledge, refit=refit)
-            if not refit and needs_direction_check(self.detector):
+            if checks_direction and not refit and needs_direction_check(self.detector):
                 self._check_direction(self._score_outputs)
 
     def _check_direction(self, score: Callable[[Outputs], Tensor]) -> None:
@@ -112,32 +129,58 @@ class Scorer:
     def calibrated(self, accept: float) -> Calibrated:
         """Returns the threshold on scores that a known image passes with probability `accept`.
 
-        If too few rows are held out for that, it warns and uses the highest share that they allow.
+        If the known rows are too few for that, it warns and uses the highest share that they allow.
         """
-        held_out, n = self.state.as_rows(self.state.held_out), len(self.state.held_out)
         check_accept(accept)
-        if n == 0:
+        if self._known_scores is None:
+            self._known_scores = self.known_scores()
+        if (n := len(self._known_scores)) == 0:
             raise ValueError(NO_THRESHOLD)
-        if self._score_outputs is None and held_out.are_features and self.state.framing:
-            raise ValueError(_NO_IMAGES)
         if accept > n / (n + 1) + 1e-12:
             warnings.warn(
-                f"only {n} images are held out, so about {1 / (n + 1):.0%} of known images will "
-                "count as novel; learn more images, or raise holdout",
+                f"only {n} images set the threshold, so about {1 / (n + 1):.0%} of known images "
+                "will count as novel; learn more images, or calibrate on fresh ones",
                 stacklevel=4,
             )
             accept = n / (n + 1) - 1e-9
         # The cache is read only once, since another thread may replace it.
         if (threshold := self._thresholds.get(accept)) is None:
-            threshold = calibrate(lambda given: given, self.known_scores(), accept=accept)
+            threshold = calibrate(lambda given: given, self._known_scores, accept=accept)
             self._thresholds = {accept: threshold}
         return threshold
 
-    def known_scores(self) -> Tensor:
-        """Returns the scores of the held-out rows."""
-        held_out, width = self.state.held_out, sum(self.state.knowledge.task_sizes) // 16
-        blocks = row_blocks(len(held_out), width)
-        return torch.cat([self(self.state.as_rows(held_out[rows])) for rows in blocks])
+    def known_scores(self, max_folds: int | None = None) -> Tensor:
+        """Returns the scores of known rows that the model and the detector were not fitted on.
+
+        Those are the fresh rows if there are any, and else the rows that the folds hold out.
+        """
+        state = self.state
+        if self._score_outputs is None and state.keeps_features and state.framing:
+            raise ValueError(_NO_IMAGES)
+        if len(state.fresh):
+            return self._score_stored(state.fresh.values)
+        folds = iterate_folds(state, refits_head=not reads_only_features(self.detector))
+        parts = [
+            self._on_fold(fold)._score_stored(fold.held_out)
+            for fold in itertools.islice(folds, max_folds)
+        ]
+        return torch.cat(parts) if parts else torch.empty(0)
+
+    def _on_fold(self, fold: State) -> "Scorer":
+        if fold is self.state:
+            return self
+        detector = rebind(self._unfitted, self.state.model, fold.model)
+        return Scorer(fold, detector, checks_direction=False)
+
+    def _score_stored(self, values: Tensor) -> Tensor:
+        """Returns the scores of rows in the form that the ledger stores."""
+        blocks = row_blocks(len(values), sum(self.state.knowledge.task_sizes) // 16)
+        return torch.cat([self(self.state.as_rows(values[rows])) for rows in blocks])
+
+
+def count_known_rows(state: State) -> int:
+    """Returns how many rows set the state's threshold. With 0, it has none."""
+    return len(state.fresh) or count_held_out(state)
 
 
 def _exemplar_inputs(state: State) -> DataLoader[Any]:
@@ -206,7 +249,7 @@ def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | N
 def explain(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Explained:
     """Returns the fields of `decide`, with p-values and runners-up. It needs no threshold."""
     state = scorer.state
-    threshold = scorer.calibrated(accept) if len(state.held_out) else None
+    threshold = scorer.calibrated(accept) if count_known_rows(state) else None
     parts = [
         (state.predict_ids(outputs), scorer(rows, outputs), state.runners_up(outputs))
         for rows, outputs in forward_batches(state, source, progress)

@@ -17,6 +17,7 @@ from ucl_fast.learner.state import refit
 from ucl_fast.learner.state.blocks import Block
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.exemplar_fields import ExemplarFields
+from ucl_fast.learner.state.fresh_rows import FreshRows
 from ucl_fast.learner.state.ledger import GONE, NO_PLACES, Ledger, unpack_roles
 from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Encoder, Network, StoredBackbone, load_weights
@@ -91,6 +92,7 @@ def describe_state(state: State) -> dict[str, Any]:
         "width": state.reference.features.shape[1],
         "is_whole": state.is_whole,
         "accepted": state.accepted,
+        "keeps_old_answers": state.keeps_old_answers,
     }
 
 
@@ -113,6 +115,8 @@ def capture_version(
         parts["method"] = Part(method)
     if fields := state.exemplar_fields.to_tensors():
         parts["fields"] = _share_part(fields)
+    if fresh := state.fresh.to_tensors():
+        parts["fresh"] = _share_part(fresh)
     if metric and not (is_past and state.is_whole):
         parts["metric"] = _share_part(metric)
     if not is_past:
@@ -236,5 +240,7 @@ def restore_version(
         reference,
         values["is_whole"],
         fields,
+        fresh=FreshRows.from_tensors(parts.get("fresh", {})),
+        keeps_old_answers=values.get("keeps_old_answers", False),
     )
     return replace(state, accepted=values["accepted"])

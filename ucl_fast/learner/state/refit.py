@@ -147,6 +147,16 @@ def ensure_used_rows(ledger: Ledger, classes: np.ndarray) -> Ledger:
     return ledger.with_marks(places, role=USED) if len(places) else ledger
 
 
+def use_held_out_rows(ledger: Ledger) -> tuple[Ledger, np.ndarray]:
+    """Returns the ledger with no row held out, and the classes that so gained rows to be fitted on.
+
+    Only a frozen backbone's learner of an earlier format has any to give.
+    """
+    places = np.flatnonzero(ledger.roles == HELD_OUT)
+    used = ledger.with_marks(places, role=USED) if len(places) else ledger
+    return used, np.unique(ledger.labels[places])
+
+
 def find_empty_classes(ledger: Ledger, classes: np.ndarray) -> np.ndarray:
     """Returns those of the classes that have no row left."""
     return np.setdiff1d(classes[classes >= 0], ledger.labels[ledger.alive])
@@ -180,6 +190,9 @@ def remove_rows(
     model = Network(state.model.encoder, copy.deepcopy(state.model.head))
     model.head.keep(torch.from_numpy(is_kept).to(device))
     reference, is_whole = None, settings.has_prototypes(model.head)
+    if is_whole:
+        ledger, gained = use_held_out_rows(ledger)
+        changed = np.union1d(changed, gained)
     if state.keeps_features:
         quota = compute_quota(settings, len(catalogue.learned))
         ledger = select_exemplars(ledger, state.ledger, quota, device, ranks)
@@ -203,4 +216,5 @@ def remove_rows(
         reference,
         is_whole,
         state.exemplar_fields,
+        fresh=state.fresh,
     )

@@ -22,9 +22,12 @@ from ucl_fast.learner.settings import Settings
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.classifier_classes import ClassifierCatalogue, ClassifierOutputs
 from ucl_fast.learner.state.exemplar_fields import NO_FIELDS, ExemplarFields
+from ucl_fast.learner.state.fresh_rows import NO_FRESH_ROWS, FreshRows
 from ucl_fast.learner.state.ledger import HELD_OUT, USED, KeyedRows, Ledger, file_array, hash_rows
 from ucl_fast.learner.state.memory import ExemplarMemory
+from ucl_fast.models.nearest_rows import NearestRows
 from ucl_fast.models.network import INFERENCE_BATCH, Encoder, Network, Outputs
+from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import row_blocks
 from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.tensors import pack_tensors
@@ -59,8 +62,10 @@ class State:
     ledger: Ledger
     memory: ExemplarMemory
     held_out: Tensor
-    """These rows set the novelty threshold. Nothing was trained or fitted on them."""
+    """Nothing was trained or fitted on these rows. There are none if `is_cross_validated`."""
     held_out_ids: Tensor
+    is_cross_validated: bool
+    """Whether the head is fitted on all rows, and can be fitted again without some of them."""
     reference: Reference
     knowledge: Knowledge
     is_whole: bool
@@ -74,6 +79,14 @@ class State:
     exemplar_fields: ExemplarFields = NO_FIELDS
     predictor: Predictor | None = None
     """This is the method's own rule for predicting, if it has one."""
+    fresh: FreshRows = NO_FRESH_ROWS
+    """If there are any, these rows set the novelty threshold."""
+    keeps_old_answers: bool = False
+    """This is True for a state of format 3 or earlier, until a class gains or loses rows.
+
+    It then predicts by the means alone, sets its threshold on its held-out rows, and makes no
+    allowance for small classes.
+    """
 
     @staticmethod
     @torch.inference_mode(False)
@@ -87,6 +100,8 @@ class State:
         is_whole: bool,
         exemplar_fields: ExemplarFields = NO_FIELDS,
         *,
+        fresh: FreshRows = NO_FRESH_ROWS,
+        keeps_old_answers: bool = False,
         has_emptied_classes: bool = False,
     ) -> "State":
         """Returns a state with its derived fields. With no `reference`, the ledger supplies it.
@@ -140,12 +155,15 @@ class State:
             memory=memory,
             held_out=held_out,
             held_out_ids=held_out_ids,
+            is_cross_validated=settings.has_prototypes(head) and not keeps_old_answers,
             reference=reference,
             knowledge=knowledge,
             is_whole=is_whole,
             classifier=settings.own_classifier,
             exemplar_fields=exemplar_fields.still_valid(ledger, classes),
             predictor=predictor,
+            fresh=fresh.still_valid(ledger, catalogue.answers),
+            keeps_old_answers=keeps_old_answers,
         )
 
     @property
@@ -165,8 +183,27 @@ class State:
         return Rows(values, self.keeps_features)
 
     def class_scores(self, outputs: Outputs) -> Tensor:
-        """Returns what predictions rank the classes by: the logits, or the method's own scores."""
-        return outputs.logits if self.predictor is None else self.predictor(outputs.features)
+        """Returns what predictions rank the classes by.
+
+        Those are the method's own scores, or else the logits. A frozen backbone's are adjusted by
+        the nearest exemplars.
+        """
+        if self.predictor is not None:
+            return self.predictor(outputs.features)
+        if self._nearest_rows is None:
+            return outputs.logits
+        return self._nearest_rows.rescore(outputs.features, outputs.logits)
+
+    @functools.cached_property
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _nearest_rows(self) -> NearestRows | None:
+        head = self.model.head
+        if not (self.is_cross_validated and isinstance(head, PrototypeHead) and len(self.memory)):
+            return None
+        targets = self.catalogue.indices(self.memory.labels)
+        counts = targets.bincount(minlength=len(self.catalogue.learned))
+        return NearestRows(head, self.memory.images, counts)
 
     def predict_ids(self, outputs: Outputs) -> Tensor:
         """Returns each row's predicted class id.
@@ -204,12 +241,17 @@ class State:
 
     @functools.cached_property
     def _least_logit(self) -> float:
-        """Returns the best logit that 95% of the known rows reach."""
-        rows = self.held_out if len(self.held_out) else self.knowledge.features
+        """Returns the best logit that 95% of known rows reach, if it was not fitted on them."""
+        head, (features, ids, keys) = self.model.head, self.reference
+        rows = self.held_out if len(self.held_out) else features
+        is_left_out = torch.from_numpy(keys % 10 == 0).to(features.device)
+        if self.is_cross_validated and 0 < is_left_out.sum() < len(keys):
+            head, rows = PrototypeHead(), features[is_left_out]
+            head.grow(features[~is_left_out], ids[~is_left_out], torch.Generator())
         if len(rows) == 0:
             return -torch.inf
         blocks = (rows[block] for block in row_blocks(len(rows), len(self.catalogue.learned)))
-        best = torch.cat([self.model.outputs(self.as_rows(x)).logits.amax(1) for x in blocks])
+        best = torch.cat([head(x).detach().amax(1) for x in blocks])
         return float(best.quantile(0.05, interpolation="lower"))
 
     def runners_up(self, outputs: Outputs) -> Tensor:
