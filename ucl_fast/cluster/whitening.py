@@ -13,7 +13,7 @@ from ucl_fast.ops.devices import float64_device, to_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 # This share of the mean variance is added to each, which bounds how far a direction is stretched.
-_RIDGE = 0.3
+RIDGE = 0.3
 # Up to this many features, square matrices cost little and are always used.
 _NARROW = 512
 # A scatter matrix of this width takes 4 GB, and factorising it takes several times that.
@@ -77,13 +77,13 @@ def fit_whitening(scatter: Tensor) -> Tensor:
     if _is_factor(scatter):
         wide = wide / (wide.square().sum() / wide.shape[1]).clamp_min(1e-12).sqrt()
         variances, axes = torch.linalg.eigh(wide @ wide.T)
-        # Each axis is scaled by sqrt(_RIDGE / total).
-        total = variances.clamp_min(0) + _RIDGE
-        shrinking: Tensor = (axes * (total + (total * _RIDGE).sqrt()).rsqrt()).T @ wide
+        # Each axis is scaled by sqrt(RIDGE / total).
+        total = variances.clamp_min(0) + RIDGE
+        shrinking: Tensor = (axes * (total + (total * RIDGE).sqrt()).rsqrt()).T @ wide
         return shrinking.float().to(scatter.device)
     mean_variance = wide.diagonal().mean().clamp_min(1e-12)
     identity = torch.eye(len(wide), dtype=torch.float64, device=wide.device)
-    factor = torch.linalg.cholesky(scatter.to(wide.device) / mean_variance + _RIDGE * identity)
+    factor = torch.linalg.cholesky(scatter.to(wide.device) / mean_variance + RIDGE * identity)
     inverse: Tensor = torch.linalg.solve_triangular(factor, identity, upper=False)
     return inverse.T.float().contiguous().to(scatter.device)
 

@@ -15,7 +15,7 @@ LARGE_BATCH = 30_000
 # A row is averaged with this many of its nearest neighbours, and they vote on its group.
 CLOSE_NEIGHBOURS = 10
 # Links to this many show whether two pieces are one class, since such pieces share many neighbours.
-WIDE_NEIGHBOURS = 30
+WIDE_NEIGHBOURS = 50
 
 
 def neighbour_graph(units: Tensor, count: int, ranks: Ranks, progress: Progress) -> Tensor:

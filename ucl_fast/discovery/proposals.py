@@ -5,69 +5,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from ucl_fast.cluster.whitening import class_means
 from ucl_fast.data.progress import Progress
+from ucl_fast.discovery.evidence import Evidence, NoveltyTests, shares_taken
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS
 from ucl_fast.discovery.merge import Grouping
-from ucl_fast.discovery.search import SearchResult, count_close_neighbours
-from ucl_fast.discovery.watch import MIN_GROUP_SIZE, CandidateGroup, mutual_neighbour_groups
-from ucl_fast.ops.assign import assign
-from ucl_fast.ops.inputs import row_blocks
+from ucl_fast.discovery.search import MIN_GROUP_SIZE, SearchResult, count_close_neighbours
+from ucl_fast.discovery.watch import CandidateGroup, find_needles, find_small_groups
 
-# A class holds its own neighbours: this share of a large one's close neighbours must be its rows.
-_MIN_CONTAINMENT = 0.6
-# A class of n rows needs only n / (n + this) of that share: about half of its neighbours at 15
-# rows.
-_SMALL_CLASS_ALLOWANCE = 5
-# A new class may take at most this share of any known class's exemplars.
-_MAX_TAKEN = 1 / 3
-
-# The next limits tell a new class from an unusual part of a known one; `_are_new` gives the
-# argument. They are strict, because we would rather miss a small new class than propose such a
-# part. All but the size are multiples of the share s that the group has of its nearest classes.
-# A part would have a median p-value of s / 2 or more, so a new class must be well below that.
-_P_LIMIT = 0.25
-# A part would take about s of the exemplars. A group that takes far less gets a looser limit.
-_TAKES_FAR_LESS, _P_LIMIT_IF_FAR_LESS = 0.45, 0.5
-# A few odd known rows lie together by chance, so the limit is halved for a group of this size.
-_SMALL_GROUP_SIZE = 25
-# That is waived for a group that takes next to no exemplars: it gets at least this limit.
-_TAKES_NEXT_TO_NONE, _P_LIMIT_AT_ANY_SIZE = 0.15, 0.35
-
-# A group with a higher median p-value looks too ordinary even for the watch list.
-_MAX_WATCHED_P_VALUE = 1 / 3
 # Every row gets a group, even an outlier that only lies nearest to it. A row is left out if its
 # distance to the mean exceeds the median by this many robust standard deviations.
 _OUTLIER_DEVIATIONS = 3.5
 # That deviation is at least this share of the median distance.
 _MIN_DEVIATION = 0.1
-# What a person rejected must not come back. A group is not proposed if its refused rows are this
-# share of `min_size`, or half of the group.
-_REFUSED_SHARE = 2 / 3
-
-
-class Evidence(NamedTuple):
-    """What the learner knows about each row of a batch, as vectors on the CPU."""
-
-    predicted: Tensor
-    """The row's nearest known class."""
-    is_novel: Tensor
-    """Whether the row's score is over the threshold."""
-    p_value: Tensor
-    """The share of held-out known rows that look at least as novel."""
-    is_refused: Tensor
-    """Whether a person rejected the row, or marked it as junk."""
-
-
-class Biases(NamedTuple):
-    """The conditions that distort how the known classes look, and that the limits allow for."""
-
-    is_trained: bool
-    """Whether the features were trained on the known classes, which makes those tighter."""
-    is_thinned: bool
-    """Whether most rows come from a full pool, which has lost its most ordinary ones."""
 
 
 class Proposals(NamedTuple):
@@ -84,7 +34,7 @@ class Proposals(NamedTuple):
 def propose(
     search: SearchResult,
     evidence: Evidence,
-    biases: Biases,
+    is_thinned: bool,
     min_size: int,
     fineness: float,
     progress: Progress,
@@ -98,9 +48,9 @@ def propose(
     Args:
         search: The batch's graph and pieces.
         evidence: What the learner knows about each row.
-        biases: The conditions to allow for.
+        is_thinned: Whether most rows come from a full pool, which has lost its ordinary ones.
         min_size: The fewest distinct rows that a class may have.
-        fineness: From -2 to 2. At 0, new classes are about as wide as the known ones.
+        fineness: From -2 to 2. Higher values give more and tighter groups.
         progress: Called with the work done and the work in all.
     """
     if not len(search.pieces):
@@ -122,8 +72,8 @@ def propose(
         pieces=search.pieces.numpy(),
         classes=search.classes.numpy(),
     )
-    grouping.fit(fineness, biases.is_trained, progress)
-    classes, watch = _judge_groups(search, grouping, distinct_evidence, min_size, biases.is_thinned)
+    grouping.fit(fineness, progress)
+    classes, watch = _judge_groups(search, grouping, distinct_evidence, min_size, is_thinned)
     is_familiar = torch.zeros(len(units), dtype=torch.bool)
     if len(distinct) > LARGE_BATCH:
         for group in grouping.groups()[: grouping.n_known]:
@@ -149,100 +99,50 @@ def _judge_groups(
     units, n_rows = search.units, len(search.pieces)
     groups = [group for group in grouping.groups()[grouping.n_known :] if len(group) >= min_size]
     cores = [_trim_outliers(units, group, is_reduced=n_rows > LARGE_BATCH) for group in groups]
-    taken = _shares_taken(search, groups)
-    proposed, watch, is_free = [], [], ~evidence.is_refused
-    verdicts = zip(groups, cores, taken, _are_new(cores, taken, evidence, is_thinned), strict=True)
-    for group, core, takes, is_new in verdicts:
-        n_refused = int(evidence.is_refused[group].sum())
+    tests = NoveltyTests(evidence, cores, is_thinned)
+    proposed, watch, is_free, seeds = [], [], ~evidence.is_refused, search.pieces.clone()
+    for group, core, taken in zip(groups, cores, shares_taken(search, groups), strict=True):
+        n_refused, is_new = int(evidence.is_refused[group].sum()), tests.is_new(core, taken)
         core = core[~evidence.is_refused[core]]
-        least_containment = _MIN_CONTAINMENT * len(core) / (len(core) + _SMALL_CLASS_ALLOWANCE)
-        if n_refused >= min(_REFUSED_SHARE * min_size, len(group) / 2):
-            reason = f"It lies among {n_refused} rows that were rejected or marked as junk."
-        elif len(core) < min_size:
-            continue
-        elif grouping.containment(core, CLOSE_NEIGHBOURS) < least_containment:
-            continue  # Its rows stay free, and may still be watched as mutual neighbours.
-        elif takes > _MAX_TAKEN:
-            reason = "It would take over a third of a known class's exemplars."
+        if 2 * n_refused >= min_size:  # What a person rejected must not come back.
+            is_free[core] = False
+            if is_new and len(core) >= MIN_GROUP_SIZE:
+                reason = f"It lies among {n_refused} rows that were rejected or marked as junk."
+                watch.append(CandidateGroup(core, reason))
+        elif len(core) < min_size or grouping.containment(core, CLOSE_NEIGHBOURS) < 0.5:
+            continue  # A class holds most of its own neighbours.
+        elif is_new:
+            is_free[core] = False
+            proposed.append(CandidateGroup(core, "", _measure_confidence(grouping, group, core)))
         else:
-            reason = "" if is_new else "It may be an unusual part of a known class."
-        is_free[core] = False
-        if not reason:
-            by_chance = len(group) / (len(units) + 1)
-            confidence = (grouping.containment(core, WIDE_NEIGHBOURS) - by_chance) / (1 - by_chance)
-            is_alone = len(group) == len(units)
-            proposed.append(
-                CandidateGroup(core, "", 0.0 if is_alone else round(max(0.0, confidence), 2))
-            )
-        elif (
-            len(core) >= MIN_GROUP_SIZE and evidence.p_value[core].median() <= _MAX_WATCHED_P_VALUE
-        ):
-            watch.append(CandidateGroup(core, reason))
-    for found in mutual_neighbour_groups(
-        search.graph, evidence.p_value, evidence.is_novel, is_free, min_size
-    ):
-        typical_first = _distances_to_mean(units, found.rows).argsort(kind="stable")
-        watch.append(found._replace(rows=found.rows[typical_first]))
+            seeds[core] = n_rows + int(core[0])  # As a whole it may be a needle.
+
+    if not grouping.n_known:  # Nothing then tells a large group's odd rows from a small class.
+        for group in groups:
+            is_free[group] = False
+
+    def add_to_watch(rows: Tensor, reason: str) -> None:
+        if len(rows) < min_size:
+            reason = f"It has {len(rows)} distinct rows, and a class needs {min_size}."
+        is_free[rows] = False
+        typical_first = rows[_distances_to_mean(units, rows).argsort(kind="stable")]
+        watch.append(CandidateGroup(typical_first, reason))
+
+    # In a large batch the exemplars are too few for their shortage to show.
+    for rows in find_needles(search, seeds, is_free) if n_rows <= LARGE_BATCH else ():
+        add_to_watch(rows, "It may be an unusual part of a known class.")
+    for rows in find_small_groups(search.graph, is_free & evidence.is_novel, tests):
+        add_to_watch(rows, "Its rows have too many of their neighbours outside it.")
     return proposed, watch
 
 
-def _shares_taken(search: SearchResult, groups: list[Tensor]) -> list[float]:
-    """Returns, for each group, the largest share of one class's exemplars that it would take.
-
-    An exemplar is taken if it is nearer to the group's mean than to every known class's mean.
-    """
-    units, classes = search.units, search.classes
-    if not groups or not len(classes):
-        return [0.0] * len(groups)
-    exemplars, sizes = units[len(search.pieces) :], classes.bincount()
-    means = F.normalize(class_means(exemplars, classes)[0].float())
-    # Between unit rows, the cosine is 1 minus half the squared distance.
-    best_cosine = 1 - assign(exemplars, means, backend="auto")[1] / 2
-    centres, shares = F.normalize(torch.stack([units[group].mean(0) for group in groups])), []
-    for block in row_blocks(len(centres), len(exemplars) // 8):
-        exemplar, group = (exemplars @ centres[block].T > best_cosine[:, None]).nonzero().T
-        taken = torch.zeros(len(sizes), len(centres[block]))
-        taken.index_put_((classes[exemplar], group), torch.ones(()), accumulate=True)
-        shares += (taken / sizes[:, None]).amax(0).tolist()
-    return shares
-
-
-def _are_new(
-    groups: list[Tensor], taken: list[float], evidence: Evidence, is_thinned: bool
-) -> list[bool]:
-    """Returns False for each group that may be an unusual part of a known class.
-
-    Say that a group is a share s of all the rows that its nearest classes would have. As a part of
-    those classes it would take about s of their exemplars, and have a median p-value of s / 2 or
-    more. So it is new if it is mostly over the threshold, or far below that p-value, or just below
-    it while it takes far fewer exemplars.
-
-    A full pool has lost its ordinary rows. That lowers the p-values that are left, and gathers each
-    class's odd rows. With `is_thinned`, a group's p-value is therefore replaced by its rank among
-    the other rows', and only the strict limit applies.
-    """
-    classes = evidence.predicted.unique(return_inverse=True)[1]
-    outside = torch.ones(len(classes))
-    for group in groups:
-        outside[group] = 0
-    n_outside = classes.bincount(outside)
-    other_p_values = evidence.p_value[outside > 0]
-
-    def is_new(group: Tensor, takes: float) -> bool:
-        share = len(group) / (len(group) + float(n_outside[classes[group]].mean()))
-        p_value = evidence.p_value[group].median()
-        multiple = _P_LIMIT_IF_FAR_LESS if takes <= _TAKES_FAR_LESS * share else _P_LIMIT
-        limit = share * multiple / (1 + (_SMALL_GROUP_SIZE / len(group)) ** 2)
-        if is_thinned:
-            p_value = (other_p_values <= p_value).sum() / max(1, len(other_p_values))
-            limit = min(limit, share * _P_LIMIT)
-        elif takes <= _TAKES_NEXT_TO_NONE * share:
-            limit = max(limit, share * _P_LIMIT_AT_ANY_SIZE)
-        # The share over the threshold must exceed a half by one standard error.
-        mostly_novel = evidence.is_novel[group].float().mean() > 0.5 + 0.5 / len(group) ** 0.5
-        return bool(mostly_novel or p_value <= limit)
-
-    return [*map(is_new, groups, taken)]
+def _measure_confidence(grouping: Grouping, group: Tensor, core: Tensor) -> float:
+    """Returns the share of a group's neighbours that are its own rows, beyond chance."""
+    if len(group) == len(grouping.labels):
+        return 0.0
+    by_chance = len(group) / (len(grouping.labels) + 1)
+    beyond_chance = (grouping.containment(core, WIDE_NEIGHBOURS) - by_chance) / (1 - by_chance)
+    return round(max(0.0, beyond_chance), 2)
 
 
 def _distances_to_mean(units: Tensor, group: Tensor) -> np.ndarray:

@@ -12,9 +12,10 @@ from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.discovery.graph import CLOSE_NEIGHBOURS, LARGE_BATCH, WIDE_NEIGHBOURS, neighbour_graph
 from ucl_fast.discovery.overcluster import cut_into_pieces, split_disconnected
 from ucl_fast.discovery.space import project_for_search
-from ucl_fast.discovery.watch import MIN_GROUP_SIZE
 from ucl_fast.training.ranks import Ranks
 
+MIN_GROUP_SIZE = 3
+"""Fewer distinct rows than this are neither searched nor watched."""
 # If this share of a large batch is distinct, the copies' links are moved to their originals, which
 # spares a second neighbour search.
 _MOSTLY_DISTINCT = 0.99

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ucl_fast.cluster.whitening import class_means
+from ucl_fast.cluster.whitening import RIDGE, class_means
 from ucl_fast.discovery.graph import LARGE_BATCH
 from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import row_blocks, unit_rows
@@ -17,13 +17,10 @@ from ucl_fast.ops.inputs import row_blocks, unit_rows
 # Trust, from 0 to 1, is the weight of the known classes against the batch's principal components.
 # With this many known classes, the two count alike.
 _CLASSES_FOR_HALF_TRUST = 20
-# This share of the mean variance within classes is added to each variance at full trust. With less
-# trust the ridge grows, so the known classes change the metric less.
-_RIDGE = 0.3
-# These pairs hold the values at no trust and at full trust: the share of the variance that the kept
-# components cover, and the power of its variance that each component is divided by.
-_VARIANCE_KEPT = 0.82, 1.0
-_WHITENING_POWER = 0.25, 0.05
+# With no trust, the kept components cover this share of the variance, and each is divided by this
+# power of its variance. With full trust, all are kept as they are.
+_VARIANCE_KEPT, _WHITENING_POWER = 0.9, 0.2
+# The largest components of narrow features may cover that share and still hide small classes.
 _MIN_COMPONENTS = 64
 # Among very many rows, each has near neighbours by chance in the directions that tell no classes
 # apart. Fewer components then make the graph purer as well as cheaper. The price is that a small
@@ -60,11 +57,11 @@ def project_for_search(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: i
     scatter = to_float64(sample.T @ sample).cpu()
     white = torch.eye(len(scatter), dtype=torch.float64)
     if n_known:
-        ridge = _RIDGE / trust**1.5
-        white = fit_class_whitening(narrow(unit_rows(exemplars.float())), classes, ridge)
+        ridge = RIDGE / trust  # With less trust, the known classes change the metric less.
+        white = _fit_class_whitening(narrow(unit_rows(exemplars.float())), classes, ridge)
     variances, axes = torch.linalg.eigh(white.T @ scatter @ white)
     variances, axes = variances.flip(0).clamp_min(0), axes.flip(1)
-    kept, power = (low + trust * (high - low) for low, high in (_VARIANCE_KEPT, _WHITENING_POWER))
+    kept, power = 1 - (1 - trust) * (1 - _VARIANCE_KEPT), (1 - trust) * _WHITENING_POWER
     count = max(_MIN_COMPONENTS, int((variances.cumsum(0) < kept * variances.sum()).sum()) + 1)
     count = min(count, _MAX_COMPONENTS_IF_LARGE) if len(rows) > LARGE_BATCH else count
     scales = (variances[:count] / (variances[0] + 1e-300) + 1e-4) ** -power
@@ -74,7 +71,7 @@ def project_for_search(rows: Tensor, exemplars: Tensor, classes: Tensor, seed: i
     return torch.cat([F.normalize((unit_rows(b.float()) - centre) @ matrix) for b in blocks])
 
 
-def fit_class_whitening(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
+def _fit_class_whitening(rows: Tensor, labels: Tensor, ridge: float) -> Tensor:
     """Returns W such that W W^T inverts the within-class scatter plus a ridge.
 
     The scatter is first scaled to a mean variance of 1. W is in float64 on the CPU.

@@ -32,6 +32,10 @@ class Group:
     """This says why a watched group is not proposed. It is empty for a proposal."""
     confidence: float = 0.0
     """A proposal has this share of its rows' neighbours among its own rows, beyond chance."""
+    cost: float = 0.0
+    """If it is learned, a proposal takes about this share of the known class `takes_from`."""
+    takes_from: int = -1
+    """This known class would lose the most to it. It is -1 if none would lose anything."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,9 +72,9 @@ class Discovery:
     groups: dict[int, Group] = field(default_factory=dict, repr=False)
     """This maps each proposed id to its group, which includes rows from the pool."""
     watch: list[Group] = field(default_factory=list, repr=False)
-    """These groups are too small or too weak to propose."""
+    """These groups are probably new, but too small, too weak or too costly to propose."""
     fineness: float = 0.0
-    """The proposed classes were asked to be this much finer than the known ones."""
+    """The proposed classes were asked to be this much finer than they would be at 0."""
 
     # These fields are indexed by row id.
     paths: dict[int, str] = field(default_factory=dict, repr=False)

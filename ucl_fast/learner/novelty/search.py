@@ -13,11 +13,13 @@ from ucl_fast.data.base import Source
 from ucl_fast.data.open import Inputs, open_source
 from ucl_fast.data.progress import Progress, stage_progress
 from ucl_fast.data.rows import Rows
-from ucl_fast.discovery.proposals import Biases, Evidence, propose
+from ucl_fast.discovery.evidence import Evidence
+from ucl_fast.discovery.proposals import propose
 from ucl_fast.discovery.search import SearchResult, search
 from ucl_fast.discovery.watch import CandidateGroup
 from ucl_fast.learner.edits.learn import check_start_without_labels
 from ucl_fast.learner.engine import Engine, Outcome
+from ucl_fast.learner.novelty.costs import estimate_costs
 from ucl_fast.learner.novelty.discovery import Discovery, Group, check_discovery, finish_discovery
 from ucl_fast.learner.novelty.scoring import Scorer, check_accept, forward_batches, like_input
 from ucl_fast.learner.state.ledger import (
@@ -33,6 +35,7 @@ from ucl_fast.learner.state.ledger import (
 from ucl_fast.learner.state.state import State, read_keyed
 from ucl_fast.learner.tasks import make_blank_state
 from ucl_fast.models.network import Outputs
+from ucl_fast.models.protection import MAX_COST
 from ucl_fast.ops.devices import no_autocast
 from ucl_fast.ops.inputs import check_count
 from ucl_fast.training.ranks import ALONE, Ranks
@@ -295,9 +298,9 @@ def _propose_groups(
     is_refused = torch.from_numpy(np.isin(state.ledger.labels_of(keys), [JUNK, REJECTED]))[searched]
     result = SearchResult(*(kept[name] for name in SearchResult._fields))
     evidence = Evidence(kept["predicted"], kept["is_novel"], kept["p_value"], is_refused)
-    biases = Biases(not state.keeps_features, bool(kept["is_thinned"]))
+    min_size, is_thinned = int(kept["min_size"]), bool(kept["is_thinned"])
     proposals = ranks.on_first(
-        lambda: propose(result, evidence, biases, int(kept["min_size"]), fineness, progress)
+        lambda: propose(result, evidence, is_thinned, min_size, fineness, progress)
     )
 
     def as_group(cluster: CandidateGroup) -> Group:
@@ -308,12 +311,19 @@ def _propose_groups(
             confidence=cluster.confidence,
         )
 
+    candidates = ranks.on_first(
+        lambda: _with_costs(state, found, [*map(as_group, proposals.classes)])
+    )
     labels[searched] = torch.where(proposals.is_known, evidence.predicted, -1)
-    groups, members = {}, {}
-    for label, cluster in enumerate(proposals.classes, start=state.catalogue.next_id):
-        rows = searched[cluster.rows]
+    groups: dict[int, Group] = {}
+    members, watch = {}, [*map(as_group, proposals.watch)]
+    for group, cluster in zip(candidates, proposals.classes, strict=True):
+        if group.reason:
+            watch.append(group)
+            continue
+        label, rows = state.catalogue.next_id + len(groups), searched[cluster.rows]
         labels[rows] = label
-        groups[label], members[label] = as_group(cluster), rows[rows < n_rows].tolist()
+        groups[label], members[label] = group, rows[rows < n_rows].tolist()
     labels = labels[:n_rows]
     found = replace(
         found,
@@ -323,8 +333,23 @@ def _propose_groups(
         members=members,
         nearest_known={label: group.nearest_known for label, group in groups.items()},
         groups=groups,
-        watch=[*map(as_group, proposals.watch)],
+        watch=sorted(watch, key=lambda group: -len(group.rows)),
         corrections={},
         fineness=fineness,
     )
     return finish_discovery(found, labels.numpy(), earlier)
+
+
+def _with_costs(state: State, found: Discovery, groups: list[Group]) -> list[Group]:
+    """Returns the groups with their costs, and a reason where a labelled class loses too much."""
+    catalogue, judged = state.catalogue, []
+    pairs = zip(catalogue.learned, catalogue.answers, strict=True)
+    labelled = {answer for label, answer in pairs if label not in catalogue.discovered}
+    costs = estimate_costs(state, found, [group.rows for group in groups])
+    for group, shares in zip(groups, costs, strict=True):
+        too_high = [c for c, share in shares.items() if c in labelled and share > MAX_COST]
+        worst = next(iter(too_high or shares), -1)
+        reason = f"It would take {shares[worst]:.0%} of a labelled class." if too_high else ""
+        cost = round(shares.get(worst, 0.0), 3)
+        judged.append(replace(group, reason=reason, cost=cost, takes_from=worst))
+    return judged

@@ -128,14 +128,14 @@ class ClassifierCatalogue(Catalogue):
             outputs.logits.device
         )
 
-    def is_later(self, outputs: ClassifierOutputs, least: float) -> Tensor:
+    def is_later(self, outputs: ClassifierOutputs, winners: Tensor, least: float) -> Tensor:
         """Returns a mask of the rows that a later class takes from the classifier.
 
-        A later class takes a row if it is the nearest of all classes. But the classifier may
-        predict a class that has no rows, and so cannot be nearer. The later class's logit must then
-        also reach `least`.
+        A later class takes a row if its logit is the row's entry in `winners`. But the classifier
+        may predict a class that has no rows, and so cannot win. The best logit must then also reach
+        `least`.
         """
-        best, winners = outputs.logits.max(1)
+        best = outputs.logits.amax(1)
         is_nearest = winners.new_tensor(self.learned)[winners] >= len(self.classifier_ids)
         has_rows = torch.tensor(np.isin(self.routes, self.answers).tolist())[
             outputs.classifier_logits.argmax(1)

@@ -32,14 +32,18 @@ def plan_folds(state: State, n_folds: int | None = None) -> list[np.ndarray]:
     """Returns the ledger's places that each fold of a cross-validated state holds out.
 
     Each class is dealt evenly over the folds, in the order of its rows' ids. Those are hashes, so
-    the folds depend on no seed. A class of one row is never held out.
+    the folds depend on no seed. A class of one row is never held out. Nor are the discovered
+    classes while most rows have labels, since a proposal lacks the odd rows of its class.
     """
-    ledger, classes = state.ledger, state.catalogue.learned
-    places = ledger.places(classes, USED)
+    ledger = state.ledger
+    places = ledger.places(state.catalogue.learned, USED)
+    is_labelled = ~np.isin(ledger.labels[places], state.catalogue.discovered)
+    if 2 * is_labelled.sum() > len(places):
+        places = places[is_labelled]
     places = places[np.lexsort((ledger.keys[places], ledger.labels[places]))]
     _, firsts, sizes = np.unique(ledger.labels[places], return_index=True, return_counts=True)
     n_folds = n_folds or (_FOLDS_IF_FEW if len(places) < _FEW_ROWS else _FOLDS)
-    limit = n_folds * max(_MAX_ROWS_OF_A_CLASS, ENOUGH_ROWS // len(classes))
+    limit = n_folds * max(_MAX_ROWS_OF_A_CLASS, ENOUGH_ROWS // max(1, len(sizes)))
     position_in_class = np.arange(len(places)) - firsts.repeat(sizes)
     places = places[(sizes.repeat(sizes) > 1) & (position_in_class < limit)]
     folds = [places[first::n_folds] for first in range(min(n_folds, len(places)))]
@@ -95,5 +99,4 @@ def _hold_out(state: State, places: np.ndarray, refits_head: bool) -> State:
             labels=state.knowledge.labels[mask],
             logits=model.head,
         ),
-        is_cross_validated=False,
     )

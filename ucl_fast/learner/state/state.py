@@ -25,7 +25,7 @@ from ucl_fast.learner.state.exemplar_fields import NO_FIELDS, ExemplarFields
 from ucl_fast.learner.state.fresh_rows import NO_FRESH_ROWS, FreshRows
 from ucl_fast.learner.state.ledger import HELD_OUT, USED, KeyedRows, Ledger, file_array, hash_rows
 from ucl_fast.learner.state.memory import ExemplarMemory
-from ucl_fast.models.nearest_rows import NearestRows
+from ucl_fast.models.exemplar_rule import ExemplarRule
 from ucl_fast.models.network import INFERENCE_BATCH, Encoder, Network, Outputs
 from ucl_fast.models.prototypes import PrototypeHead
 from ucl_fast.ops.inputs import row_blocks
@@ -64,8 +64,8 @@ class State:
     held_out: Tensor
     """Nothing was trained or fitted on these rows. There are none if `is_cross_validated`."""
     held_out_ids: Tensor
-    is_cross_validated: bool
-    """Whether the head is fitted on all rows, and can be fitted again without some of them."""
+    has_prototypes: bool
+    """Whether the head is nothing but statistics of the rows, and so is cheap to fit again."""
     reference: Reference
     knowledge: Knowledge
     is_whole: bool
@@ -155,7 +155,7 @@ class State:
             memory=memory,
             held_out=held_out,
             held_out_ids=held_out_ids,
-            is_cross_validated=settings.has_prototypes(head) and not keeps_old_answers,
+            has_prototypes=settings.has_prototypes(head),
             reference=reference,
             knowledge=knowledge,
             is_whole=is_whole,
@@ -172,6 +172,11 @@ class State:
         return not self.catalogue.learned and not self.ledger.alive.any()
 
     @property
+    def is_cross_validated(self) -> bool:
+        """Returns whether the head is fitted on all rows, so that `folds` must refit it."""
+        return self.has_prototypes and not self.keeps_old_answers and not len(self.held_out)
+
+    @property
     def width(self) -> int:
         """Returns the number of features in a row. With no class yet, it is read from the pool."""
         if self.catalogue.learned:
@@ -186,24 +191,26 @@ class State:
         """Returns what predictions rank the classes by.
 
         Those are the method's own scores, or else the logits. A frozen backbone's are adjusted by
-        the nearest exemplars.
+        the exemplars.
         """
         if self.predictor is not None:
             return self.predictor(outputs.features)
-        if self._nearest_rows is None:
+        if self._exemplar_rule is None:
             return outputs.logits
-        return self._nearest_rows.rescore(outputs.features, outputs.logits)
+        return self._exemplar_rule.rescore(outputs.features, outputs.logits)
 
     @functools.cached_property
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _nearest_rows(self) -> NearestRows | None:
+    def _exemplar_rule(self) -> ExemplarRule | None:
         head = self.model.head
-        if not (self.is_cross_validated and isinstance(head, PrototypeHead) and len(self.memory)):
+        if not self.has_prototypes or self.keeps_old_answers or not len(self.memory):
             return None
+        assert isinstance(head, PrototypeHead)
         targets = self.catalogue.indices(self.memory.labels)
         counts = targets.bincount(minlength=len(self.catalogue.learned))
-        return NearestRows(head, self.memory.images, counts)
+        is_discovered = torch.from_numpy(np.isin(self.catalogue.learned, self.catalogue.discovered))
+        return ExemplarRule(head, self.memory.images, counts, is_discovered.to(counts.device))
 
     def predict_ids(self, outputs: Outputs) -> Tensor:
         """Returns each row's predicted class id.
@@ -216,18 +223,20 @@ class State:
         if not isinstance(outputs, ClassifierOutputs):
             return nearest
         return torch.where(
-            self._is_later(outputs),
+            self._is_later(outputs, winners),
             nearest,
             self.classifier_catalogue.predict_with_classifier(outputs),
         )
 
     def margins(self, outputs: Outputs) -> Tensor:
         """Returns each row's gap between the two best logits of the model that predicts it."""
-        margins = _margins(self.class_scores(outputs))
+        margins = _margins(scores := self.class_scores(outputs))
         if not isinstance(outputs, ClassifierOutputs):
             return margins
         return torch.where(
-            self._is_later(outputs), margins, _margins(outputs.classifier_logits).to(margins)
+            self._is_later(outputs, scores.argmax(1)),
+            margins,
+            _margins(outputs.classifier_logits).to(margins),
         )
 
     @property
@@ -236,8 +245,8 @@ class State:
         assert isinstance(self.catalogue, ClassifierCatalogue)
         return self.catalogue
 
-    def _is_later(self, outputs: ClassifierOutputs) -> Tensor:
-        return self.classifier_catalogue.is_later(outputs, self._least_logit)
+    def _is_later(self, outputs: ClassifierOutputs, winners: Tensor) -> Tensor:
+        return self.classifier_catalogue.is_later(outputs, winners, self._least_logit)
 
     @functools.cached_property
     def _least_logit(self) -> float:

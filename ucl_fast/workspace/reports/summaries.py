@@ -85,9 +85,17 @@ def _describe_groups(
             "Size": str(len(group.rows)),
             "From the pool": str(sum(row not in batch for row in group.rows)),
             NEAREST: class_name(names, group.nearest_known) if group.nearest_known >= 0 else "",
+            "Would take": _describe_cost(group, names),
         }
         for group in groups
     ]
+
+
+def _describe_cost(group: Group, names: Mapping[int, str]) -> str:
+    """Returns the largest share that a group would take of a known class, if it takes any."""
+    if group.takes_from < 0:
+        return ""
+    return f"{max(group.cost, 0.01):.0%} of {class_name(names, group.takes_from)}"
 
 
 def _to_table(rows: Sequence[Mapping[str, str]]) -> list[list[str]]:
