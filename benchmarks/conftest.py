@@ -93,6 +93,12 @@ def note() -> Callable[[str], None]:
 
 
 @pytest.fixture
+def data_name(pytestconfig: pytest.Config, embeddings: Any) -> str:
+    """Returns the name of the `--embeddings` file, which its cases start with."""
+    return str(pytestconfig.getoption("--embeddings").stem)
+
+
+@pytest.fixture
 def record(request: pytest.FixtureRequest) -> Callable[..., None]:
     """Returns a function that reports figures which the test measured itself.
 

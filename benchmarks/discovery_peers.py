@@ -31,7 +31,7 @@ class PeerLearner:
     """
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster, self.head = cluster, uf.Learner(backbone=None, holdout=0)
+        self.cluster, self.head = cluster, uf.Learner(backbone=None)
         self.rows: list[np.ndarray] = []
         self.predict = self.head.predict
 

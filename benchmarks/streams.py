@@ -11,6 +11,9 @@ from sklearn.preprocessing import normalize
 
 import ucl_fast as uf
 
+REPORTED_ORDERS = (1993, 2, 3)
+"""The defaults are never chosen on these class orders."""
+
 
 @dataclass(frozen=True)
 class OrderedClasses:
@@ -30,6 +33,13 @@ class OrderedClasses:
 def concatenate_classes(parts: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Returns all rows, and as their labels the index of the part that each came from."""
     return np.concatenate(parts), np.arange(len(parts)).repeat([len(part) for part in parts])
+
+
+def learn_classes(rows: list[np.ndarray]) -> uf.Learner:
+    """Returns a learner that knows each array of rows as one class."""
+    learner = uf.Learner(backbone=None)
+    learner.learn(*concatenate_classes(rows))
+    return learner
 
 
 class PlainLearner:
@@ -131,26 +141,46 @@ def draw_batches(
     return stream, parts
 
 
-def run_stream(learner: Any, data: OrderedClasses, name: str, seed: int) -> Outcome:
-    """Lets the learner observe each batch of the stream, and judges it on the test rows."""
+def feed_stream(learner: Any, data: OrderedClasses, name: str, seed: int) -> Stream:
+    """Teaches the learner the stream's known classes, and lets it observe each batch."""
     stream, (start, *batches) = draw_batches(data, name, seed)
     if stream.n_known:
         learner.learn(*start)
     for x, _ in batches:
         learner.observe(x)
+    return stream
+
+
+def run_stream(learner: Any, data: OrderedClasses, name: str, seed: int) -> Outcome:
+    """Feeds the learner the stream, and judges it on the test rows."""
+    stream = feed_stream(learner, data, name, seed)
     x, y = concatenate_classes(data.test[: stream.n_classes])
     return judge(learner.predict(x), y, stream, len({*learner.classes}))
 
 
-def judge(predicted: np.ndarray, truth: np.ndarray, stream: Stream, n_learned: int) -> Outcome:
-    """Counts the new classes that were found, and the learned classes that are wrong.
+def run_stream_with_labels(data: OrderedClasses, name: str, seed: int) -> Outcome:
+    """Judges a learner that is given the true labels of the new classes' rows."""
+    stream, (start, *batches) = draw_batches(data, name, seed)
+    parts = [start, *((x[y >= stream.n_known], y[y >= stream.n_known]) for x, y in batches)]
+    (learner := uf.Learner(backbone=None)).learn(*map(np.concatenate, zip(*parts, strict=True)))
+    x, y = concatenate_classes(data.test[: stream.n_classes])
+    return judge(learner.predict(x), y, stream, len(learner.classes))
+
+
+def found_classes(predicted: np.ndarray, truth: np.ndarray, n_known: int) -> np.ndarray:
+    """Returns the new classes that were found. The true classes must be numbered from 0.
 
     A new class is found if one learned class takes over half of its rows, and is over half made of
-    them. Every other class that was learned without labels is wrong.
+    them.
     """
     table = contingency_matrix(truth, predicted)
     is_match = (2 * table > table.sum(1, keepdims=True)) & (2 * table > table.sum(0))
-    found = is_match[stream.n_known :, np.unique(predicted) >= stream.n_known].sum()
+    return n_known + np.flatnonzero(is_match[n_known:, np.unique(predicted) >= n_known].any(1))
+
+
+def judge(predicted: np.ndarray, truth: np.ndarray, stream: Stream, n_learned: int) -> Outcome:
+    """Counts the new classes that were found. Every other new learned class is wrong."""
+    found = len(found_classes(predicted, truth, stream.n_known))
     n_new = stream.n_classes - stream.n_known
     wrong = n_learned - stream.n_known - found
     return Outcome(uf.matched_accuracy(predicted, truth), found / n_new, wrong / n_new)

@@ -1,8 +1,10 @@
 """Measures how well the defaults learn without labels, on the `--embeddings` file.
 
-The cases are named after that file. The defaults were chosen on the class orders 1 and 4 to 11.
+The cases are named after that file. The defaults were chosen on the class orders 1 and 4, and
+checked on small batches of the orders 5 to 14.
 """
 
+import functools
 import time
 
 import numpy as np
@@ -19,26 +21,15 @@ from streams import (
     accuracy,
     concatenate_classes,
     count_false_proposals,
+    learn_classes,
     run_stream,
 )
 
 import ucl_fast as uf
 from ucl_fast.data.datasets import load_dataset
 
-ORDERS = (1993, 2, 3)
+ORDERS = streams.REPORTED_ORDERS
 pytestmark = pytest.mark.large
-
-
-def learn_classes(rows):
-    """Returns a learner that knows each array of rows as one class."""
-    learner = uf.Learner(backbone=None)
-    learner.learn(*concatenate_classes(rows))
-    return learner
-
-
-@pytest.fixture
-def data_name(pytestconfig, embeddings):
-    return pytestconfig.getoption("--embeddings").stem
 
 
 def mean_values(outcomes):
@@ -65,42 +56,80 @@ def test_the_papers_protocol(benchmark, embeddings, data_name, record):
     assert (ours > plain).all()
 
 
+def run_orders(embeddings, name, make_learner):
+    """Returns the outcome of the stream in each reported order."""
+    return [
+        run_stream(make_learner(), OrderedClasses.shuffled(embeddings, seed), name, seed)
+        for seed in ORDERS
+    ]
+
+
 @pytest.mark.parametrize("name", STREAMS)
-def test_stream(benchmark, embeddings, data_name, record, name):
-    """The learner must beat one that never learns a new class."""
+def test_stream(benchmark, embeddings, data_name, record, note, name):
+    """The peers keep no pool, so they do not run on the trickle."""
+    ours = benchmark.pedantic(run_orders, [embeddings, name, lambda: uf.Learner(backbone=None)])
+    record("Streams", f"{data_name}, {name}, ours", values=mean_values(ours))
+    theirs = []
+    if not (peers := installed_clusterers()):
+        note(f"{name}: neither EVoC nor UMAP is installed.")
+    for peer, cluster in peers.items() if name != "Trickle" else ():
+        theirs.append(run_orders(embeddings, name, functools.partial(PeerLearner, cluster)))
+        record("Streams", f"{data_name}, {name}, {peer}", values=mean_values(theirs[-1]))
+    labelled = [
+        streams.run_stream_with_labels(OrderedClasses.shuffled(embeddings, seed), name, seed)
+        for seed in ORDERS
+    ]
+    record("Streams", f"{data_name}, {name}, true labels", values=mean_values(labelled))
+    assert all(outcome.found > 0 for outcome in ours)
+    assert all(np.mean(ours, 0)[0] > np.mean(outcomes, 0)[0] - 0.02 for outcomes in theirs)
+
+
+def test_needles_on_the_watch_list(benchmark, embeddings, data_name, record):
+    """A group shows a needle if it has over half of its rows, and is over half made of them.
+
+    A watched group is false unless it is over half made of one needle.
+    """
 
     def one_order(seed):
-        return run_stream(
-            uf.Learner(backbone=None), OrderedClasses.shuffled(embeddings, seed), name, seed
-        )
-
-    outcomes = benchmark.pedantic(lambda: [*map(one_order, ORDERS)])
-    record("Streams", f"{data_name}, {name}", values=mean_values(outcomes))
-    data = OrderedClasses.shuffled(embeddings, ORDERS[0])
-    stream, (start, *_) = streams.draw_batches(data, name, ORDERS[0])
-    x, y = concatenate_classes(data.test[: stream.n_classes])
-    never_learning = np.zeros_like(y)
-    if stream.n_known:
+        data = OrderedClasses.shuffled(embeddings, seed)
+        stream, (start, (x, y)) = streams.draw_batches(data, "Needles", seed)
         (learner := uf.Learner(backbone=None)).learn(*start)
-        never_learning = learner.predict(x)
-    assert outcomes[0].accuracy > uf.matched_accuracy(never_learning, y)
+        found = learner.discover(x)
+        classes = dict(zip(found.rows.tolist(), y, strict=True))
+
+        def count(groups):
+            tallies = [np.bincount([classes[row] for row in group.rows]) for group in groups]
+            pure = [t for t in tallies if t.argmax() >= stream.n_known and 2 * t.max() > t.sum()]
+            return sum(2 * t.max() > (y == t.argmax()).sum() for t in pure), len(groups) - len(pure)
+
+        return count(found.groups.values())[0], *count(found.watch)
+
+    proposed, watched, false = np.mean(benchmark.pedantic(lambda: [*map(one_order, ORDERS)]), 0)
+    values = {"Proposed": proposed, "Watched": watched, "False watched groups": false}
+    record("Needles", data_name, values={name: round(n, 1) for name, n in values.items()})
+    assert proposed + watched >= 5 and false <= 2
 
 
-@pytest.mark.parametrize("name", [name for name in STREAMS if name != "Trickle"])
-def test_peers(benchmark, embeddings, data_name, record, note, name):
-    """Runs on the first class order only, since UMAP is slow."""
-    data, peers = OrderedClasses.shuffled(embeddings, ORDERS[0]), installed_clusterers()
-    ours = benchmark.pedantic(run_stream, [uf.Learner(backbone=None), data, name, ORDERS[0]])
-    theirs = {
-        peer: run_stream(PeerLearner(cluster), data, name, ORDERS[0])
-        for peer, cluster in peers.items()
-    }
-    for learner, outcome in {"ours": ours, **theirs}.items():
-        case = f"{data_name}, {name}, {learner}"
-        record("Streams beside other clusterers", case, values=mean_values([outcome]))
-    if not peers:
-        note(f"{name}: neither EVoC nor UMAP is installed.")
-    assert all(ours.accuracy > outcome.accuracy - 0.02 for outcome in theirs.values())
+def test_the_cost_to_labelled_classes(benchmark, embeddings, data_name, record):
+    """Twelve classes are known, and a batch brings twelve more. Each has 30 rows."""
+
+    def one_order(seed):
+        data = OrderedClasses.shuffled(embeddings, seed)
+        learner = learn_classes([rows[:30] for rows in data.train[:12]])
+        x, y = concatenate_classes(data.test[:12])
+        was_right = learner.predict(x) == y
+        learner.observe(np.concatenate([rows[:30] for rows in data.train[12:24]]))
+        losses = np.bincount(y, 1.0 * was_right - (learner.predict(x) == y)) / np.bincount(y)
+        return 100 * losses.mean(), 100 * losses.max()
+
+    mean, worst = np.array(benchmark.pedantic(lambda: [*map(one_order, range(20, 40))])).T
+    values = {"Mean": mean.mean(), "Worst class, median": np.median(worst), "Worst": worst.max()}
+    record(
+        "The cost to labelled classes",
+        data_name,
+        values={k: round(v, 1) for k, v in values.items()},
+    )
+    assert mean.mean() < 10
 
 
 def test_the_most_confident_proposals_are_the_purest(benchmark, embeddings, data_name, record):

@@ -1,6 +1,7 @@
 """Tests local contrast."""
 
 import numpy as np
+import pytest
 import torch
 from scipy.spatial.distance import cdist
 from whitened_cases import whitened_case
@@ -8,17 +9,25 @@ from whitened_cases import whitened_case
 from ucl_fast import detectors
 
 
-def test_local_contrast_follows_its_formula(backend):
+@pytest.mark.parametrize("allows_for_size", [True, False])
+def test_local_contrast_follows_its_formula(backend, allows_for_size):
     z, y, queries, units, asked, means, white = whitened_case()
     q, m, b = ((rows - means.mean(0)) @ white for rows in (asked, means, units))
-    fits = 1 - cdist(b, m, "cosine")[np.arange(40), y]
+    lengths, own_means = np.linalg.norm(m, axis=1), m[y]
+    if allows_for_size:
+        noise = np.square(b - m[y]).sum() / (40 - 4) / 10
+        lengths = np.sqrt(np.maximum(lengths**2 - noise, lengths**2 / 4))
+        own_means = np.stack([b[(y == y[i]) & (np.arange(40) != i)].mean(0) for i in range(40)])
+    fits = (b * own_means).sum(1) / np.linalg.norm(b, axis=1) / lengths[y]
+    cosines = q @ m.T / np.linalg.norm(q, axis=1, keepdims=True) / lengths
     logs = [np.log(np.linalg.norm(rows, axis=1)) for rows in (q, b)]
     level, length = (np.bincount(y, values) / 10 for values in (fits, logs[1]))
-    best = (1 - cdist(q, m, "cosine") - level / 4 - 0.4 * (logs[0][:, None] - length)).max(1)
+    best = (cosines - level / 4 - 0.4 * (logs[0][:, None] - length)).max(1)
     distances = cdist(asked, units, "cosine")
     near, weights = distances.argsort(1)[:, :7], np.sort(distances)[:, :7]
     around = np.average(fits[near], axis=1, weights=weights[:, -1:] - weights)
-    detector = detectors.LocalContrast(None, k=7).fit_features(backend.tensor(z), y)
+    detector = detectors.LocalContrast(None, k=7, allows_for_size=allows_for_size)
+    detector.fit_features(backend.tensor(z), y)
     scores = detector.predict_features(backend.tensor(queries)).cpu()
     np.testing.assert_allclose(scores, around / 2 - best + 0.3 * distances.min(1), atol=2e-5)
 

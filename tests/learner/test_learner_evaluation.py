@@ -88,7 +88,8 @@ def test_a_file_with_class_names_is_matched_by_name(tmp_path):
 
 
 def test_with_no_threshold_there_is_only_accuracy(tmp_path):
-    learner, (x, y) = blob_learner(holdout=0), blobs(range(6), 10, seed=1)
+    learner, (x, y) = uf.Learner(backbone=None), blobs(range(6), 10, seed=1)
+    learner.learn(*blobs(range(5), 1))
     y[0] = 1
     result = learner.evaluate(x, y)
     assert (result.accuracy, result.false_alarms, result.flagged) == (0.98, None, None)

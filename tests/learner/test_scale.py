@@ -84,11 +84,12 @@ def test_a_detector_is_fitted_once_until_something_changes(monkeypatch):
     detector = uf.detectors.KNN(None, 3)
     learner, x = blob_learner(detector=detector), blobs([0, 9], 5)[0]
     first = [learner.decide(x).scores, learner.novelty(x), learner.discover(x).scores]
-    assert len(fits) == 1 and np.ptp(first, axis=0).max() == 0
+    once = 1 + 30  # It is fitted on all rows, and on each fold for the threshold.
+    assert len(fits) == once and np.ptp(first, axis=0).max() == 0
     detector.k = 20
     assert (learner.decide(x).scores > first[0]).all()
     learner.learn(*blobs([9], 40))
-    assert learner.decide(x).scores[-1] < first[0][-1] and len(fits) == 3
+    assert learner.decide(x).scores[-1] < first[0][-1] and len(fits) == 3 * once
 
 
 def test_a_detector_with_state_of_its_own_gets_a_new_threshold():

@@ -164,12 +164,13 @@ def test_too_few_rows_are_refused(arguments, step, message):
 
 
 def test_rows_that_a_learner_has_learned_are_not_scored():
-    learner, (x, y) = blob_learner(), blobs(range(5), 80)
+    learner = blob_learner()
+    x, y = map(np.concatenate, zip(blobs(range(5), 80), blobs(range(5), 8, 1), strict=True))
     given = uf.rank_detectors(learner, x, labels=y, detectors=["knn"])
-    assert "from 40 scored rows" in str(given) and "360 rows of known were left out" in str(given)
+    assert "from 40 scored rows" in str(given) and "400 rows of known were left out" in str(given)
     assert "not the AUROC on new classes" in str(given)
     with pytest.raises(ValueError, match="has learned every row of known"):
-        uf.rank_detectors(blob_learner(holdout=0), x, NOVEL)
+        uf.rank_detectors(learner, x[:400], NOVEL)
 
 
 OWN_DETECTORS = """

@@ -34,7 +34,7 @@ Discard = Annotated[
 ]
 Fineness = Annotated[
     float,
-    Option(help="From -2, for fewer and wider classes, to 2. At 0 they are like the known ones."),
+    Option(help="From -2, for fewer and wider classes, to 2, for more and tighter ones."),
 ]
 
 

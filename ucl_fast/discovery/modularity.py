@@ -28,8 +28,8 @@ def merge_groups(graph: np.ndarray, start: np.ndarray, n_known: int, fineness: f
         graph: The nearest neighbours of each row, the nearest first.
         start: The group of each row. Those below `n_known` are known classes, which never merge.
         n_known: The number of known classes.
-        fineness: Each step doubles the rate that a pair needs. It applies only once the estimate
-            has settled, since finer groups would raise the estimate again.
+        fineness: At 2 a pair needs three times the rate, and at -2 a third. It applies only once
+            the estimate has settled, since finer groups would raise the estimate again.
     """
     labels = start = _renumber(start, n_known)
     if start.max() <= n_known:
@@ -45,7 +45,9 @@ def merge_groups(graph: np.ndarray, start: np.ndarray, n_known: int, fineness: f
             break
         labels = joined[labels]
     if fineness:
-        return _join_pairs(_count_links(links, start), resolution * 2**fineness, n_known)[start]
+        return _join_pairs(_count_links(links, start), resolution * 3 ** (fineness / 2), n_known)[
+            start
+        ]
     return labels
 
 

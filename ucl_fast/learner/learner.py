@@ -106,7 +106,7 @@ class Learner:
         clusterer: "kmeans" (10 restarts), "cosine", "neighbours", a scikit-learn estimator with
             `n_clusters`, or a function of (features, n_clusters). The default is the method's.
         detector: A name or a detector, for `novelty`, `decide` and `discover`. The default is the
-            method's. One that needs fitting is fitted once after each change.
+            method's. One that needs fitting is fitted anew after each change.
         device: Any of torch's. The default is CUDA where there is a GPU, else the CPU. On a device
             with no float64, such as "mps", named detectors score in float32.
         holdout: The share of each class, from 0 to 0.5 and up to 50 images, that a method that
@@ -526,8 +526,7 @@ class Learner:
             batch: Images or embeddings, of known and new classes alike.
             accept: The share of known images that the threshold lets through, between 0 and 1.
             min_size: The fewest images that make a class. It must be at least 3.
-            fineness: From -2 for coarser classes to 2 for finer ones. At 0 they are about as wide
-                as the known ones.
+            fineness: From -2 for coarser classes to 2 for finer ones.
             progress: Called with the work done and the work in all.
 
         Returns:

@@ -41,7 +41,8 @@ def test_rows_added_to_known_classes_give_the_head_of_learning_all_at_once():
     np.testing.assert_allclose(stepwise.novelty(FRESH), at_once.novelty(FRESH), atol=1e-3)
 
 
-def test_held_out_rows_keep_their_share_as_a_class_grows(learner):
+def test_held_out_rows_keep_their_share_as_a_class_grows():
+    learner = blob_learner(method="distill", epochs=1)
     for seed in range(1, 6):
         learner.learn(*blobs([0], 4, seed))
     assert learner.records().query("label == 0").status.value_counts()["held out"] == 10

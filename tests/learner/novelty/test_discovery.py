@@ -133,10 +133,10 @@ def test_one_class_of_one_row_is_enough_to_predict():
     learner.learn(*blobs([3], 1))
     known, novel = (learner.novelty(blobs([label], 9, 1)[0]) for label in (3, 4))
     assert learner.predict(blobs([4], 1)[0]).tolist() == [3] and known.max() < novel.min()
-    with pytest.raises(ValueError, match="holds no images out"):
+    with pytest.raises(ValueError, match="no images to set a threshold with"):
         learner.discover(blobs([4], 30)[0])
-    learner.learn(*blobs([5], 30))
-    with pytest.warns(UserWarning, match="only 3 images are held out"):
+    learner.learn(*blobs([5], 9))
+    with pytest.warns(UserWarning, match="only 9 images set the threshold"):
         assert learner.decide(blobs([4], 5)[0]).is_novel.all()
 
 
@@ -152,6 +152,12 @@ def test_the_protocol_runs_on_embeddings(tmp_path):
     data |= zip(("x_test", "y_test"), blobs(range(9), 10, 1), strict=True)
     average = uf.run(uf.Learner(backbone=None), data, step_size=3, out=tmp_path)["average"]
     assert average["accuracy"] > 0.95 and average["ood"]["local_contrast"]["auroc"] > 0.9
+
+
+def other_learner():
+    learner = blob_learner()
+    learner.learn(*blobs([0], 5, 9))
+    return learner
 
 
 def with_nan(x):
@@ -176,7 +182,7 @@ def with_nan(x):
         (lambda learner, x: learner.discover(x, min_size=1), "min_size is 1"),
         (lambda learner, x: learner.accept(x), "expected the result of discover"),
         (lambda learner, x: learner.accept(learner.discover(x), classes=[0]), "proposed ones are"),
-        (lambda learner, x: learner.accept(blob_learner(seed=1).discover(x)), "another learner's"),
+        (lambda learner, x: learner.accept(other_learner().discover(x)), "another learner's"),
         (lambda learner, x: learner.rename(9, "a"), "there is no class 9"),
         (lambda learner, x: learner.rename(0, " "), "name is empty"),
         (lambda learner, x: [learner.rename(c, "a") for c in (0, 1)], "class 0 is called 'a'"),

@@ -13,9 +13,9 @@ def test_a_part_of_a_known_class_takes_from_it_and_a_new_class_does_not():
     groups = {"part": found.rows[y == 3].tolist(), "new": found.rows[y == 9].tolist(), "none": []}
     taken = estimate_taken_shares(learner, found, groups)
     assert taken["new"] == taken["none"] == {} and [*taken["part"]] == [1]
-    learner.learn(x[y == 3], ["part"] * 80)
+    learner.accept(found, classes=[], corrections=dict.fromkeys(groups["part"], "part"))
     really = np.mean(learner.predict(blobs([1, 3], 200, seed=2)[0]) == max(learner.classes))
-    assert taken["part"][1] == pytest.approx(really, abs=0.15)
+    assert taken["part"][1] == pytest.approx(really, abs=0.1)
 
 
 def test_a_mixed_group_splits_into_its_classes():

@@ -3,9 +3,8 @@
 Each function takes what a store held, and returns what today's format would have held. No other
 code for learners looks at a format number. docs/reference/formats.md describes each format.
 
-Every earlier learner keeps its answers until its classes change; see `State.keeps_old_answers`. One
-of format 1 also resizes images as it always has, reads 16-bit files on a scale of 0 to 65,535, and
-has a memory of fixed size.
+A learner of format 1 keeps its answers: it resizes images as it always has, reads 16-bit files on a
+scale of 0 to 65,535, and has a memory of fixed size.
 """
 
 import json
@@ -32,8 +31,6 @@ from ucl_fast.store.checksums import hash_bytes
 from ucl_fast.store.parts import Part
 from ucl_fast.store.store import Contents
 from ucl_fast.store.tensors import select_prefix
-
-_OLD_ANSWERS = {"keeps_old_answers": True}
 
 
 @dataclass(frozen=True)
@@ -72,17 +69,14 @@ def upgrade_history(values: Mapping[str, Any]) -> dict[str, Any]:
     for number, change in enumerate(values.get("history", ()), 1):
         tokens[change["before"]["accepted"]] = None
         change_id = f"{number}-{hash_bytes(json.dumps(change).encode())[:8]}"
-        before, remembered = change["before"] | _OLD_ANSWERS, [*filter(None, tokens)]
-        history.append(change | {"id": change_id, "remembered": remembered, "before": before})
+        history.append(change | {"id": change_id, "remembered": [*filter(None, tokens)]})
     tokens[values.get("accepted", "")] = None
     added = {"history": history, "changes": len(history), "remembered": [*filter(None, tokens)]}
-    return {**values, **added, **_OLD_ANSWERS}
+    return {**values, **added}
 
 
 def upgrade_checkpoint(values: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> StoredLearner:
     """Returns the learner in a checkpoint of any format. Its parts lie in one file there."""
-    if values["format"] <= 3:
-        values = {**values, **_OLD_ANSWERS}
     if values["format"] <= 2:
         upgraded, parts = _split_into_parts(values, tensors)
         return StoredLearner(upgraded, parts, has_relative_paths=False, has_all_rows=False)

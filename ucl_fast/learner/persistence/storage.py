@@ -23,10 +23,13 @@ from ucl_fast.learner.persistence.versions import (
     serialise_blocks,
 )
 from ucl_fast.learner.state.blocks import Block
+from ucl_fast.learner.state.folds import hold_out
+from ucl_fast.learner.state.fresh_rows import FreshRows
 from ucl_fast.learner.state.history import Change, HistoryEntry, Timeline
-from ucl_fast.learner.state.ledger import Ledger
+from ucl_fast.learner.state.ledger import HELD_OUT, USED, Ledger, hash_rows
 from ucl_fast.learner.state.snapshot import Snapshot
 from ucl_fast.learner.state.state import State
+from ucl_fast.models.heads import Head
 from ucl_fast.store.documents import describe_differences, report_as_damaged
 from ucl_fast.store.lock import lock_folder
 from ucl_fast.store.parts import Part
@@ -203,8 +206,10 @@ def _has_learned_the_same(stored: migrations.StoredLearner, state: State) -> boo
     if stored.values["catalogue"] != json.loads(json.dumps(describe_state(state)["catalogue"])):
         return False
     version = _current_version(stored)
+    if not torch.equal(FreshRows.from_tensors(version.tensors_of("fresh")).keys, state.fresh.keys):
+        return False
+    ledger = Ledger.from_parts(version.blocks, version.parts["marks"])
     if stored.has_all_rows:
-        ledger = Ledger.from_parts(version.blocks, version.parts["marks"])
         keys, labels = ledger.keys[ledger.alive], ledger.labels[ledger.alive]
         if len(keys) != state.ledger.alive.sum() or (state.ledger.find(keys) < 0).any():
             return False
@@ -215,9 +220,23 @@ def _has_learned_the_same(stored: migrations.StoredLearner, state: State) -> boo
         name in their_head
         and their_head[name].shape == weights.shape
         and torch.allclose(their_head[name], weights.cpu())
-        for name, weights in state.model.head.state_dict().items()
+        for name, weights in _head_without_held_out(state, ledger).state_dict().items()
         if name.startswith("blocks")
     )
+
+
+def _head_without_held_out(state: State, theirs: Ledger) -> Head:
+    """Returns the state's head as it would be if it held out the rows that another ledger does.
+
+    Earlier releases held rows out of a prototype head too. Rows are matched by their features,
+    since the first formats have no ids.
+    """
+    held_out = np.flatnonzero(theirs.roles == HELD_OUT)
+    if not state.is_cross_validated or not len(held_out):
+        return state.model.head
+    used = state.ledger.places(state.catalogue.learned, USED)
+    is_theirs = np.isin(hash_rows(state.ledger.values(used)), hash_rows(theirs.values(held_out)))
+    return hold_out(state, used[is_theirs]).model.head
 
 
 def _current_version(stored: migrations.StoredLearner) -> Version:

@@ -40,7 +40,11 @@ class Version:
     @property
     def method(self) -> dict[str, Tensor]:
         """This is the method's state, as `MethodState.capture` returned it."""
-        return self.parts["method"].tensors if "method" in self.parts else {}
+        return self.tensors_of("method")
+
+    def tensors_of(self, role: str) -> dict[str, Tensor]:
+        """Returns the tensors of a part, or none if the version lacks it."""
+        return self.parts[role].tensors if role in self.parts else {}
 
     def to_json(self, block_parts: Mapping[Block, Part]) -> dict[str, Any]:
         """Returns the values with the names of the parts, given what `serialise_blocks` made."""
@@ -241,6 +245,6 @@ def restore_version(
         values["is_whole"],
         fields,
         fresh=FreshRows.from_tensors(parts.get("fresh", {})),
-        keeps_old_answers=values.get("keeps_old_answers", False),
+        keeps_old_answers=values.get("keeps_old_answers", True),  # Earlier formats lack the key.
     )
     return replace(state, accepted=values["accepted"])

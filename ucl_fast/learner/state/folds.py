@@ -65,13 +65,13 @@ def iterate_folds(
         refits_head: False leaves the head as it is, for a caller that reads only features.
     """
     if state.is_cross_validated:
-        yield from (_hold_out(state, places, refits_head) for places in plan_folds(state, n_folds))
+        yield from (hold_out(state, places, refits_head) for places in plan_folds(state, n_folds))
     elif len(state.held_out):
         yield state
 
 
 @torch.inference_mode(False)
-def _hold_out(state: State, places: np.ndarray, refits_head: bool) -> State:
+def hold_out(state: State, places: np.ndarray, refits_head: bool = True) -> State:
     """Returns the state as if the rows at these places had been held out."""
     ledger, model, device = state.ledger, state.model, state.held_out.device
     keys, classes = ledger.keys[places], list(state.catalogue.learned)
