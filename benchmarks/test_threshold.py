@@ -64,7 +64,7 @@ def test_classes_discovered_in_small_batches(benchmark, embeddings, data_name, r
         labels, _, is_novel = learner.decide(x)
         return is_novel[np.isin(y, streams.found_classes(labels, y, stream.n_known))].mean()
 
-    flagged = benchmark.pedantic(lambda: [*map(one_order, streams.REPORTED_ORDERS)])
+    flagged = benchmark.pedantic(lambda: [*map(one_order, DRAWS[:10])])
     record_shares(record, f"{data_name}, classes discovered in the trickle", flagged)
     assert np.mean(flagged) < 0.1
 

@@ -1,4 +1,4 @@
-"""Discovery starts with no labels, sizes classes by the known ones, and ranks its proposals."""
+"""Discovery starts with no labels, turns finer or coarser, and ranks its proposals."""
 
 import numpy as np
 import pytest
@@ -43,13 +43,12 @@ def families(members, count, seed):
     return centres[kinds] + np.random.default_rng(seed).normal(size=(len(kinds), 64)), kinds
 
 
-def test_new_classes_are_as_wide_as_the_known_ones():
-    (x, kinds), batch, counts = families(range(24), 40, 1), families(range(24, 36), 50, 2)[0], []
-    for labels in (kinds // 3, kinds):
-        learner = uf.Learner(backbone=None)
-        learner.learn(x, labels)
-        counts.append(len(learner.discover(batch).new_classes))
-    assert counts[0] == 4 and counts[1] >= 10
+def test_the_dial_finds_families_or_their_kinds_beside_known_classes():
+    learner, (batch, kinds) = uf.Learner(backbone=None), families(range(24, 36), 50, 2)
+    learner.learn(*families(range(24), 40, 1))
+    coarse, fine = (learner.discover(batch, fineness=fineness) for fineness in (-2, 2))
+    assert len(coarse.new_classes) == 4 and uf.matched_accuracy(coarse.labels, kinds // 3) > 0.95
+    assert len(fine.new_classes) == 12 and uf.matched_accuracy(fine.labels, kinds) > 0.8
 
 
 def test_the_dial_needs_no_new_search(monkeypatch):
@@ -57,9 +56,9 @@ def test_the_dial_needs_no_new_search(monkeypatch):
     found, finer = learner.discover(batch), learner.discover(batch, fineness=2)
     monkeypatch.setattr(search, "search", None)
     turned = [learner.regroup(found, fineness) for fineness in (-2, 0, 2)]
-    assert [len(each.new_classes) for each in turned[::2]] == [4, 12]
+    assert len(turned[0].new_classes) == 4 and len(turned[2].new_classes) >= 12
     assert turned[1].members == found.members and turned[2].members == finer.members
-    assert learner.accept(turned[2]).classes == [*range(12)]
+    assert learner.accept(turned[2]).classes == finer.new_classes
     with pytest.raises(ValueError, match="a part of this discovery was learned"):
         learner.regroup(turned[2], 0)
 

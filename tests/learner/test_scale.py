@@ -84,7 +84,7 @@ def test_a_detector_is_fitted_once_until_something_changes(monkeypatch):
     detector = uf.detectors.KNN(None, 3)
     learner, x = blob_learner(detector=detector), blobs([0, 9], 5)[0]
     first = [learner.decide(x).scores, learner.novelty(x), learner.discover(x).scores]
-    once = 1 + 30  # It is fitted on all rows, and on each fold for the threshold.
+    once = 1 + 30 + 2  # It is fitted on all rows, on each fold, and twice for the probe.
     assert len(fits) == once and np.ptp(first, axis=0).max() == 0
     detector.k = 20
     assert (learner.decide(x).scores > first[0]).all()

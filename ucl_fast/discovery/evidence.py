@@ -18,6 +18,10 @@ from ucl_fast.discovery.search import SearchResult
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.inputs import row_blocks
 
+# A group must pass a test by this many standard errors, since a few odd known rows can lie together
+# by chance.
+_STANDARD_ERRORS = 1.5
+
 
 class Evidence(NamedTuple):
     """What the learner knows about each row of a batch, as vectors on the CPU."""
@@ -58,13 +62,11 @@ class NoveltyTests:
     def is_new(self, group: Tensor, taken: float) -> bool:
         """Returns whether a group is mostly novel, or under halfway to a part of a known class.
 
-        Both must hold by one standard error.
-
         Args:
             taken: The largest share of one class's exemplars that the group would take.
         """
         rows = group.numpy()
-        error = 0.5 / len(rows) ** 0.5
+        error = _STANDARD_ERRORS * 0.5 / len(rows) ** 0.5
         if self._is_novel[rows].mean() > 0.5 + error:
             return True
         share = len(rows) / self._count_with_nearest_classes(rows)

@@ -45,9 +45,8 @@ def merge_groups(graph: np.ndarray, start: np.ndarray, n_known: int, fineness: f
             break
         labels = joined[labels]
     if fineness:
-        return _join_pairs(_count_links(links, start), resolution * 3 ** (fineness / 2), n_known)[
-            start
-        ]
+        resolution *= 3 ** (fineness / 2)
+        labels = _join_pairs(_count_links(links, start), resolution, n_known)[start]
     return labels
 
 

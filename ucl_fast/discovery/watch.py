@@ -13,7 +13,7 @@ from ucl_fast.discovery.tables import link_matrix, one_hot
 from ucl_fast.ops.inputs import row_blocks
 
 # Each search tests many groups, at a level at which chance passes about this many in a batch.
-_FALSE_GROUPS = 0.1
+_FALSE_GROUPS = 0.5
 
 
 class CandidateGroup(NamedTuple):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 MAX_COST = 0.1
 """A discovered class may take this share of a labelled class's rows."""
@@ -18,6 +19,14 @@ _LATER_FIT = 0.7
 # For those later rows, a discovered class gives up at most this share of its own. For the learned
 # rows it gives up as much as half.
 _MAX_GIVEN_UP = 0.05
+
+
+def own_pull(rows: Tensor) -> Tensor:
+    """Returns how much each unit row raises its cosine to the rows' mean, by being one of them."""
+    if len(rows) < 2:
+        return rows.new_zeros(len(rows))
+    total = rows.sum(0)
+    return (rows * (F.normalize(total, dim=0) - F.normalize(total - rows))).sum(1)
 
 
 def fit_margins(
@@ -38,7 +47,7 @@ def fit_margins(
     affordable = torch.zeros_like(needed)
     for column, (rows, mean) in enumerate(zip(labelled, labelled_means, strict=True)):
         if len(rows):
-            own, others = (rows @ mean)[:, None], rows @ discovered_means.T
+            own, others = (rows @ mean - own_pull(rows))[:, None], rows @ discovered_means.T
             leads = torch.stack([others - own, others - _LATER_FIT * own.clamp_min(0)])
             needed[:, :, column] = leads.kthvalue(len(rows) - int(MAX_COST * len(rows)), 1).values
     for index, (rows, mean) in enumerate(zip(discovered, discovered_means, strict=True)):

@@ -9,7 +9,7 @@ from ucl_fast.cluster.whitening import whitened_directions
 from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows, metric_head
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.exemplar_rule import MAX_ROWS
-from ucl_fast.models.protection import fit_margins
+from ucl_fast.models.protection import fit_margins, own_pull
 from ucl_fast.ops.inputs import row_blocks, unit_rows
 
 
@@ -21,7 +21,7 @@ def estimate_costs(
 
     A known row is taken if it is nearer to the group's mean than to every known class's, by the
     margin that a frozen backbone's learner would set. Classes that lose nothing are left out, and
-    the largest loss comes first. The estimate runs low, since the classes were fitted on the rows.
+    the largest loss comes first. The estimate runs low, since the metric was fitted on the rows.
     """
     features, targets = _known_rows(state)
     if not groups or not len(targets):
@@ -34,20 +34,21 @@ def estimate_costs(
     new = whitened_directions(means, head.weight, head.whitening)
     old = whitened_directions(head.weight, head.weight, head.whitening)
     units = head.embed(features)
+    by_class = units.split(targets.bincount(minlength=len(catalogue.learned)).tolist())
 
     margins = new.new_zeros(len(new), len(catalogue.learned))
     labelled = [i for i, label in enumerate(catalogue.learned) if label not in catalogue.discovered]
     if state.has_prototypes and labelled:
-        by_class = units.split(targets.bincount(minlength=len(catalogue.learned)).tolist())
         proposed = head.embed(torch.cat(parts)).split([*map(len, parts)])
         rows = [by_class[index] for index in labelled]
         margins[:, labelled] = fit_margins(rows, old[labelled], proposed, new)
 
     ids = targets.new_tensor(catalogue.answers)[targets].cpu()
     classes, index, sizes = ids.unique(return_inverse=True, return_counts=True)
-    counts = torch.zeros(len(classes), len(new))
+    counts, pulls = torch.zeros(len(classes), len(new)), torch.cat([*map(own_pull, by_class)])
     for block in row_blocks(len(units), len(old) + 2 * len(new)):
-        to_beat = (units[block] @ old.T).amax(1, keepdim=True) + margins.T[targets[block]]
+        cosines = (units[block] @ old.T).scatter_add_(1, targets[block, None], -pulls[block, None])
+        to_beat = cosines.amax(1, keepdim=True) + margins.T[targets[block]]
         counts.index_add_(0, index[block], (units[block] @ new.T > to_beat).cpu().float())
     costs = []
     for shares in (counts.double() / sizes[:, None]).T:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -28,7 +29,7 @@ from ucl_fast.learner.novelty.detectors import (
     score_images,
 )
 from ucl_fast.learner.state.classifier_classes import ClassifierOutputs
-from ucl_fast.learner.state.folds import count_held_out, iterate_folds
+from ucl_fast.learner.state.folds import count_held_out, hold_out, iterate_folds, plan_probe
 from ucl_fast.learner.state.state import State, read_rows
 from ucl_fast.models.network import INFERENCE_BATCH, Outputs
 from ucl_fast.ops.devices import move_to
@@ -44,6 +45,7 @@ _NO_IMAGES = (
     "reads logits or features"
 )
 _MIN_DIRECTION_ROWS = 8  # With fewer known rows, a detector's direction is not checked.
+_FOLDS_IF_SHIFTED = 60
 
 
 class Decisions(NamedTuple):
@@ -159,12 +161,39 @@ class Scorer:
             raise ValueError(_NO_IMAGES)
         if len(state.fresh):
             return self._score_stored(state.fresh.values)
-        folds = iterate_folds(state, refits_head=not reads_only_features(self.detector))
+        n_folds, refits_head = None, not reads_only_features(self.detector)
+        shift, is_large = self._shift_by_a_fold(n_folds)
+        if is_large:  # The correction is only of the first order, so smaller folds keep it small.
+            n_folds = _FOLDS_IF_SHIFTED
+            shift, _ = self._shift_by_a_fold(n_folds)
+        folds = iterate_folds(state, n_folds=n_folds, refits_head=refits_head)
         parts = [
             self._on_fold(fold)._score_stored(fold.held_out)
             for fold in itertools.islice(folds, max_folds)
         ]
-        return torch.cat(parts) if parts else torch.empty(0)
+        return torch.cat(parts) - shift if parts else torch.empty(0)
+
+    def _shift_by_a_fold(self, n_folds: int | None) -> tuple[float, bool]:
+        """Returns how much higher an unseen row scores if the fit lacks one fold.
+
+        Without that correction, a threshold from the folds would be too high for the fit on all
+        rows. It is far too high for scores that depend on the number of rows, as Mahalanobis does.
+
+        Returns:
+            The shift, and whether it is large beside the spread of the scores.
+        """
+        state, refits_head = self.state, not reads_only_features(self.detector)
+        if not state.is_cross_validated or (plan := plan_probe(state, n_folds)) is None:
+            return 0.0, False
+        probe, fold = plan
+        with_fold = hold_out(state, probe, refits_head)
+        without_fold = hold_out(state, np.concatenate([probe, fold]), refits_head)
+        before, after = (
+            self._on_fold(fit)._score_stored(with_fold.held_out)
+            for fit in (with_fold, without_fold)
+        )
+        shift = float((after - before).cpu().double().nanquantile(0.5).nan_to_num(0, 0, 0))
+        return shift, abs(shift) > float(before.std()) / 4
 
     def _on_fold(self, fold: State) -> "Scorer":
         if fold is self.state:

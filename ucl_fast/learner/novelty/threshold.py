@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import scipy
 
-from ucl_fast.learner.novelty.scoring import Scorer, count_known_rows
+from ucl_fast.learner.novelty.scoring import Scorer
 
 
 class Threshold(NamedTuple):
@@ -24,11 +24,11 @@ class Threshold(NamedTuple):
 
 def describe_threshold(scorer: Scorer, accept: float) -> Threshold:
     """Returns the scorer's threshold for this share of known images."""
-    state, value = scorer.state, float(scorer.calibrated(accept).threshold)
+    state, guard = scorer.state, scorer.calibrated(accept)
     source = "cross-validation" if state.is_cross_validated else "held-out images"
-    n_images = count_known_rows(state)
+    n_images = len(guard.known_scores)
     return Threshold(
-        value=value,
+        value=float(guard.threshold),
         source="fresh images" if len(state.fresh) else source,
         n_images=n_images,
         false_alarms=expected_false_alarms(n_images, accept),

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ucl_fast.learner.state.ledger import USED
+from ucl_fast.learner.state.ledger import NO_PLACES, USED
 from ucl_fast.learner.state.refit import refit_head
 from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Network
@@ -26,10 +26,30 @@ _FOLDS, _FOLDS_IF_FEW, _FEW_ROWS = 10, 30, 500
 # A class gives a fold at most this many rows, or its share of `ENOUGH_ROWS` if that is more, so
 # that one huge class does not set the threshold for all.
 _MAX_ROWS_OF_A_CLASS = 50
+_PROBE_ROWS = 20
 
 
 def plan_folds(state: State, n_folds: int | None = None) -> list[np.ndarray]:
-    """Returns the ledger's places that each fold of a cross-validated state holds out.
+    """Returns the ledger's places that each fold of a cross-validated state holds out."""
+    folds = _deal_rows(state, n_folds)
+    return folds[: np.searchsorted(np.cumsum([*map(len, folds)]), ENOUGH_ROWS) + 1]
+
+
+def plan_probe(state: State, n_folds: int | None) -> tuple[np.ndarray, np.ndarray] | None:
+    """Returns the places of a few rows, and those of a fold that has none of them.
+
+    Scoring the few with and without that fold shows how its absence moves a detector's scores. The
+    result is None if the rows are too few.
+    """
+    first, *others = _deal_rows(state, n_folds) or [NO_PLACES]
+    places = np.concatenate([NO_PLACES, *others])
+    if len(places) < 2 * _PROBE_ROWS:
+        return None
+    return places[np.argsort(state.ledger.keys[places])[:_PROBE_ROWS]], first
+
+
+def _deal_rows(state: State, n_folds: int | None) -> list[np.ndarray]:
+    """Returns the places of all folds.
 
     Each class is dealt evenly over the folds, in the order of its rows' ids. Those are hashes, so
     the folds depend on no seed. A class of one row is never held out. Nor are the discovered
@@ -46,8 +66,7 @@ def plan_folds(state: State, n_folds: int | None = None) -> list[np.ndarray]:
     limit = n_folds * max(_MAX_ROWS_OF_A_CLASS, ENOUGH_ROWS // max(1, len(sizes)))
     position_in_class = np.arange(len(places)) - firsts.repeat(sizes)
     places = places[(sizes.repeat(sizes) > 1) & (position_in_class < limit)]
-    folds = [places[first::n_folds] for first in range(min(n_folds, len(places)))]
-    return folds[: np.searchsorted(np.cumsum([*map(len, folds)]), ENOUGH_ROWS) + 1]
+    return [places[first::n_folds] for first in range(min(n_folds, len(places)))]
 
 
 def count_held_out(state: State) -> int:
