@@ -183,7 +183,7 @@ def test_a_mistake_gets_one_line_and_changes_nothing(capsys, command, message):
 
 
 def test_a_number_that_is_both_an_id_and_a_name(capsys):
-    x, y = blobs([1, 2, 10], 8)  # too few to hold any out
+    x, y = blobs([1, 2, 10], 1)  # too few for a threshold
     np.savez("numbered.npz", x=x, y=y.astype(str))
     assert main(["learn", "model", "numbered.npz"]) == 0
     assert main(["classes", "model", "--drop", "2"]) == 0  # both mean one class
@@ -192,7 +192,7 @@ def test_a_number_that_is_both_an_id_and_a_name(capsys):
     assert main(["classes", "model", "--name", "name:1=one"]) == 0
     assert main(["predict", "model", "numbered.npz"]) == 0
     assert "decisions are left empty" in capsys.readouterr().err
-    assert [(row["class"], row["decision"]) for row in rows_of("predictions.csv")[::23]] == [
+    assert [(row["class"], row["decision"]) for row in rows_of("predictions.csv")[::2]] == [
         ("one", ""),
         ("10", ""),
     ]

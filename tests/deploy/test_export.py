@@ -172,7 +172,7 @@ def test_a_pretrained_backbone_takes_any_size(name, suffix, pretrained_learner, 
     learner = pretrained_learner(f"timm:{name}")
     done = uf.export(learner, path := tmp_path / f"model{suffix}")
     run, metadata = opened(path)
-    assert metadata["input"]["shape"] == ["n", "height", "width", 3] and done.n_checked == 24 + 3
+    assert metadata["input"]["shape"] == ["n", "height", "width", 3] and done.n_checked == 96 + 3
     for rows, columns in [(1, 1), (4, 4), (19, 7), (3, 40)]:
         x = shapes["x_test"][:8].repeat(rows, 1).repeat(columns, 2)
         assert_same(run(x), learner.decide(x))
@@ -248,7 +248,7 @@ def test_what_cannot_be_exported_is_refused_and_the_old_file_stays(shapes, tmp_p
         refused("cannot export ODIN: it takes a gradient", guard, inputs=x)
     refused("AdaSCALE: it takes a gradient", uf.Calibrated(uf.detectors.AdaSCALE(None)), inputs=x)
     refused("ODIN: it takes a gradient", blob_learner(detector="odin"))
-    refused("holds no images out", blob_learner(holdout=0))
+    refused("no images to set a threshold", blob_learner(method="distill", epochs=1, holdout=0))
     refused("learned nothing", uf.Learner())
     refused("a detector with a threshold", uf.detectors.MaxLogit(model), TypeError)
     refused("not calibrated", uf.Calibrated(uf.detectors.MaxLogit(model)), inputs=x)

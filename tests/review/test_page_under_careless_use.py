@@ -55,7 +55,7 @@ def test_numbers_can_be_names(page, workspace):
     visit(page, "watch-1")
     answer(page, "n", "#name", "-2")
     apply(page)
-    assert sizes(workspace, "1", "2", "-2", "ant", "bee", "junk") == [27, 3, 8, 60, 60, 0]
+    assert sizes(workspace, "1", "2", "-2", "ant", "bee", "junk") == [27, 3, 9, 60, 60, 0]
     origins = {name: origin for name, _, origin, _ in tabulate_classes(workspace.load())}
     assert origins["2"] == origins["-2"] == "discovered"
     expect(page.locator(".bucket", has_text="-2").locator(".count")).to_have_text("8")

@@ -25,7 +25,7 @@ def test_images_come_from_files_or_else_from_stored_pixels(shapes, tmp_path):
     batch.mkdir()
     for number, image in enumerate(task(shapes, [4])[0]):
         Image.fromarray(image).resize((640, 320)).save(batch / f"<b>{number}.png")
-    with pytest.warns(UserWarning, match="held out"):
+    with pytest.warns(UserWarning, match="set the threshold"):
         found = workspace.discover(batch)[1]
     tab, (first, second, third) = Tab(workspace), found.rows[:3].tolist()
 

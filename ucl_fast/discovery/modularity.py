@@ -37,16 +37,18 @@ def merge_groups(graph: np.ndarray, start: np.ndarray, n_known: int, fineness: f
     while True:
         # The median resists a few groups that merged too far, whose reach would merge the others.
         typical_size = np.median(np.bincount(labels)[labels[labels >= n_known]])
-        links = link_matrix(graph[:, : max(CLOSE_NEIGHBOURS, int(REACH * typical_size))])
-        table = _count_links(links, labels)
+        reach = min(graph.shape[1], max(CLOSE_NEIGHBOURS, int(REACH * typical_size)))
+        table = _count_links(graph[:, :reach], labels)
         resolution = _estimate_resolution(table, n_known)
         joined = _join_pairs(table, resolution, n_known)
         if joined.max() == labels.max():
             break
         labels = joined[labels]
     if fineness:
-        resolution *= 3 ** (fineness / 2)
-        labels = _join_pairs(_count_links(links, start), resolution, n_known)[start]
+        # A coarser class reaches past its tight parts. Rates fall as the links grow in number.
+        wider = min(graph.shape[1], int(reach * 2 ** max(0, -fineness / 2)))
+        resolution *= 3 ** (fineness / 2) * reach / wider
+        labels = _join_pairs(_count_links(graph[:, :wider], start), resolution, n_known)[start]
     return labels
 
 
@@ -57,10 +59,10 @@ def _renumber(labels: np.ndarray, n_known: int) -> np.ndarray:
     return renumbered
 
 
-def _count_links(links: scipy.sparse.csr_array, labels: np.ndarray) -> scipy.sparse.csr_array:
+def _count_links(graph: np.ndarray, labels: np.ndarray) -> scipy.sparse.csr_array:
     """Returns the symmetric table of the number of links between each two groups."""
     members = one_hot(labels)
-    table = members.T @ (links @ members)
+    table = members.T @ (link_matrix(graph) @ members)
     return scipy.sparse.csr_array(table + table.T, dtype=np.float64)
 
 

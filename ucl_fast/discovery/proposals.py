@@ -121,12 +121,13 @@ def _judge_groups(
         for group in groups:
             is_free[group] = False
 
-    def add_to_watch(rows: Tensor, reason: str) -> None:
+    def add_to_watch(group: Tensor, reason: str) -> None:
+        if len(rows := _trim_outliers(units, group, is_reduced=False)) < MIN_GROUP_SIZE:
+            return
         if len(rows) < min_size:
             reason = f"It has {len(rows)} distinct rows, and a class needs {min_size}."
         is_free[rows] = False
-        typical_first = rows[_distances_to_mean(units, rows).argsort(kind="stable")]
-        watch.append(CandidateGroup(typical_first, reason))
+        watch.append(CandidateGroup(rows, reason))
 
     # In a large batch the exemplars are too few for their shortage to show.
     for rows in find_needles(search, seeds, is_free) if n_rows <= LARGE_BATCH else ():

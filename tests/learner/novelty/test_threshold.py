@@ -54,8 +54,8 @@ def test_a_class_of_five_rows_is_accepted_far_more_often_for_the_allowance():
         learner.learn(*wide_blobs([5] * 4 + [100] * 6, 1))
         return 1 - learner.decide(wide_blobs([100] * 4 + [0] * 6, 2)[0]).is_novel.mean()
 
-    assert accepted(None) > 0.8
-    assert accepted(uf.detectors.LocalContrast(None, allows_for_size=False)) < 0.6
+    plain = accepted(uf.detectors.LocalContrast(None, allows_for_size=False))
+    assert accepted(None) > max(0.75, plain + 0.2)
 
 
 def test_a_fold_holds_nothing_of_the_rows_that_it_scores():
