@@ -1,6 +1,7 @@
 """Compares the detectors that read the last layer or fit the logits with pytorch-ood's."""
 
 import inspect
+import math
 
 import numpy as np
 import pytest
@@ -172,3 +173,16 @@ def test_errors_name_their_cause(name, options, error, message):
     case = problem()
     with pytest.raises(error, match=message):
         score(fit(build(name, case, **options), case), case)
+
+
+def test_vim_keeps_its_digits_near_the_subspace_and_far_from_it():
+    torch.manual_seed(0)
+    x = torch.randn(500, 64) * torch.tensor([30.0] * 4 + [1.0] * 60)
+    weight = torch.zeros(3, 64)
+    detector = detectors.ViM(None, 4, weight + 1e-9 * torch.randn(3, 64), torch.zeros(3))
+    detector.fit_features(x)
+    axes, detector.alpha = detector.main_axes.double(), torch.tensor(1.0)
+    queries = (x @ axes.float() @ axes.float().T).lerp(x, torch.logspace(-2, 2, 500)[:, None])
+    distances = (queries.double() - queries.double() @ axes @ axes.T).norm(dim=1)
+    scores = detector.predict_features(queries).double() + math.log(3)
+    torch.testing.assert_close(scores, distances, rtol=1e-3, atol=0)

@@ -30,6 +30,8 @@ from ucl_fast.ops.inputs import Array, InputWarning, as_rows, as_tensor, check_c
 from ucl_fast.ops.products import add_gram, linear_argmax, products_with_chosen, second_moment
 from ucl_fast.ops.scores import energy
 
+_LEAST_SHARE_OUTSIDE = 0.1  # A difference of squares then loses at most one digit.
+
 
 @register("vim", d=None, w=None, b=None)
 class ViM(HeadDetector):
@@ -199,8 +201,18 @@ def _residual(rows: Tensor, origin: Tensor, main: Tensor, others: Tensor) -> Ten
     """Returns each row's distance from the subspace, using whichever axes are not empty."""
     centred = rows - origin
     if others.shape[1]:
-        outside = centred @ others
-    else:
-        outside = torch.addmm(centred, centred @ main, main.T, alpha=-1)
-    lengths: Tensor = torch.linalg.vector_norm(outside, dim=1)
+        return _lengths(centred @ others)
+    inside = centred @ main
+    if torch.compiler.is_compiling() or not rows.is_cpu or centred.requires_grad:
+        return _lengths(torch.addmm(centred, inside, main.T, alpha=-1))
+    # Pythagoras saves the second product, but loses digits for a row that is near the subspace.
+    whole = _lengths(centred).square()
+    squares = whole - _lengths(inside).square()
+    lengths, is_near = squares.sqrt(), ~(squares > _LEAST_SHARE_OUTSIDE * whole)
+    lengths[is_near] = _lengths(torch.addmm(centred[is_near], inside[is_near], main.T, alpha=-1))
+    return lengths
+
+
+def _lengths(rows: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(rows, dim=1)
     return lengths
