@@ -179,7 +179,7 @@ def test_vim_keeps_its_digits_near_the_subspace_and_far_from_it():
     torch.manual_seed(0)
     x = torch.randn(500, 64) * torch.tensor([30.0] * 4 + [1.0] * 60)
     weight = torch.zeros(3, 64)
-    detector = detectors.ViM(None, 4, weight + 1e-9 * torch.randn(3, 64), torch.zeros(3))
+    detector = ours.ViM(None, 4, weight + 1e-9 * torch.randn(3, 64), torch.zeros(3))
     detector.fit_features(x)
     axes, detector.alpha = detector.main_axes.double(), torch.tensor(1.0)
     queries = (x @ axes.float() @ axes.float().T).lerp(x, torch.logspace(-2, 2, 500)[:, None])

@@ -169,8 +169,10 @@ def test_rows_that_a_learner_has_learned_are_not_scored():
     given = uf.rank_detectors(learner, x, labels=y, detectors=["knn"])
     assert "from 40 scored rows" in str(given) and "400 rows of known were left out" in str(given)
     assert "not the AUROC on new classes" in str(given)
+    refitted = str(uf.rank_detectors(learner, x[:400], labels=y[:400], detectors=["knn"]))
+    assert "from 80 scored rows" in refitted and "320 rows of known were left out" in refitted
     with pytest.raises(ValueError, match="has learned every row of known"):
-        uf.rank_detectors(learner, x[:400], NOVEL)
+        uf.rank_detectors(blob_learner(method="distill", epochs=1, holdout=0), x[:400], NOVEL)
 
 
 OWN_DETECTORS = """

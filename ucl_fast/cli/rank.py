@@ -30,7 +30,7 @@ def rank(
         Path | None,
         Argument(
             help="Labelled images for a learner; an .npz of inputs and labels for a classifier.",
-            show_default="a learner's held-out images",
+            show_default="a part of a learner's own images",
         ),
     ] = None,
     novel: Annotated[

@@ -29,7 +29,7 @@ def rebuild(
     ] = None,
     memory: Annotated[int | None, Option(help="How many exemplars it keeps.")] = None,
     holdout: Annotated[
-        float | None, Option(help="The share of each class that sets the threshold.")
+        float | None, Option(help="The share of each class kept out, if it trains.")
     ] = None,
     epochs: Annotated[int | None, Option(help="Epochs a task, if it trains.")] = None,
     seed: Annotated[int | None, Option(help="Fixes what is random.")] = None,

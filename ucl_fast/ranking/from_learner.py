@@ -26,10 +26,14 @@ from ucl_fast.ranking.samples import Batches, RankingData, Sample, with_labels
 _FOLDS = 5  # A frozen backbone's learner is fitted again without one such part of its rows.
 
 
+class _AllLearnedError(ValueError):
+    """Raised if no known row is left to score, since the learner was fitted on them all."""
+
+
 def read_learner(
     learner: Learner, known: Any, novel: Any, labels: Any, progress: Progress | None
 ) -> RankingData:
-    """Returns the rows to rank on for a learner. The known rows default to its held-out ones.
+    """Returns the rows to rank on for a learner. The known rows default to some of its own.
 
     Detectors are fitted on the rows that the learner itself fits them on.
     """
@@ -37,7 +41,13 @@ def read_learner(
     keeps_inputs = not state.keeps_features or state.framing is None
     novel_samples: list[Sample] = []
     if known is not None:
-        rows, novel_samples, notes = _read_known(state, known, labels, novel is None, progress)
+        try:
+            rows, novel_samples, notes = _read_known(state, known, labels, novel is None, progress)
+        except _AllLearnedError:
+            if not state.is_cross_validated:
+                raise
+            state = next(iterate_folds(state, n_folds=_FOLDS), state)
+            rows, novel_samples, notes = _read_known(state, known, labels, novel is None, progress)
     elif labels is not None:
         raise ValueError("labels were given, and no known rows; expected both or neither")
     elif (fold := next(iterate_folds(state, n_folds=_FOLDS), None)) is None:
@@ -100,7 +110,7 @@ def _read_known(
     learned = ledger.keys[np.isin(ledger.roles, (USED, COPY)) & (ledger.labels >= 0)]
     is_learned = np.isin(keys, np.union1d(learned, state.reference.keys)) & ~is_other
     if (is_learned | is_other).all():
-        raise ValueError("the learner has learned every row of known; expected rows that are new")
+        raise _AllLearnedError("the learner has learned every row of known; expected new rows")
     if is_learned.any():
         notes.append(f"{is_learned.sum():,} rows of known were left out, as they were learned.")
     others = []

@@ -1,11 +1,13 @@
 """Estimates what learning a group as a class would cost the known classes."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ucl_fast.cluster.whitening import whitened_directions
+from ucl_fast.cluster.whitening import class_means, whitened_directions
 from ucl_fast.learner.novelty.discovery import Discovery, fetch_rows, metric_head
 from ucl_fast.learner.state.state import State
 from ucl_fast.models.exemplar_rule import MAX_ROWS
@@ -27,34 +29,51 @@ def estimate_costs(
     if not groups or not len(targets):
         return [{} for _ in groups]
     head, catalogue = metric_head(state), state.catalogue
-    samples = [rows[:: -(-len(rows) // MAX_ROWS)] for rows in groups]
+    samples = [rows[:: math.ceil(len(rows) / MAX_ROWS)] for rows in groups]
+    sizes = [*map(len, samples)]
     sampled = fetch_rows(found, state, [key for rows in samples for key in rows])
-    parts = state.model.encoder.features_of(sampled).split([*map(len, samples)])
-    means = torch.stack([unit_rows(part.float()).mean(0) for part in parts])
+    group_features = state.model.encoder.features_of(sampled).float()
+    group_of_row = torch.arange(len(groups)).repeat_interleave(torch.tensor(sizes))
+    means = class_means(unit_rows(group_features), group_of_row)[0].float().to(features.device)
     new = whitened_directions(means, head.weight, head.whitening)
     old = whitened_directions(head.weight, head.weight, head.whitening)
     units = head.embed(features)
-    by_class = units.split(targets.bincount(minlength=len(catalogue.learned)).tolist())
+    by_class = units.split(targets.bincount(minlength=len(old)).tolist())
+    own = (units * old[targets]).sum(1) - torch.cat([*map(own_pull, by_class)])
 
-    margins = new.new_zeros(len(new), len(catalogue.learned))
+    # Few rows are nearer to any group than to their own class, and only those are looked at.
+    row, group, cosine = _find_nearer_groups(units, own, new)
+    distinct, place = row.unique(return_inverse=True)
+    to_classes = (units[distinct] @ old.T).scatter_(1, targets[distinct, None], own[distinct, None])
+    to_beat = to_classes.amax(1)[place]
     labelled = [i for i, label in enumerate(catalogue.learned) if label not in catalogue.discovered]
-    if state.has_prototypes and labelled:
-        proposed = head.embed(torch.cat(parts)).split([*map(len, parts)])
-        rows = [by_class[index] for index in labelled]
-        margins[:, labelled] = fit_margins(rows, old[labelled], proposed, new)
+    if state.has_prototypes and labelled and len(row):
+        takers, taker = group.unique(return_inverse=True)
+        parts = group_features.split(sizes)
+        taker_rows = [head.embed(parts[index]) for index in takers.tolist()]
+        margins = new.new_zeros(len(takers), len(old))
+        margins[:, labelled] = fit_margins(
+            [by_class[index] for index in labelled], old[labelled], taker_rows, new[takers]
+        )
+        to_beat = to_beat + margins[taker, targets[row]]
 
-    ids = targets.new_tensor(catalogue.answers)[targets].cpu()
-    classes, index, sizes = ids.unique(return_inverse=True, return_counts=True)
-    counts, pulls = torch.zeros(len(classes), len(new)), torch.cat([*map(own_pull, by_class)])
-    for block in row_blocks(len(units), len(old) + 2 * len(new)):
-        cosines = (units[block] @ old.T).scatter_add_(1, targets[block, None], -pulls[block, None])
-        to_beat = cosines.amax(1, keepdim=True) + margins.T[targets[block]]
-        counts.index_add_(0, index[block], (units[block] @ new.T > to_beat).cpu().float())
-    costs = []
-    for shares in (counts.double() / sizes[:, None]).T:
-        order = shares.argsort(descending=True, stable=True)[: int((shares > 0).sum())]
-        costs.append(dict(zip(classes[order].tolist(), shares[order].tolist(), strict=True)))
-    return costs
+    ids, is_taken = targets.new_tensor(catalogue.answers)[targets], cosine > to_beat
+    class_sizes, costs = Counter(ids.tolist()), [dict[int, float]() for _ in groups]
+    losses = Counter(zip(group[is_taken].tolist(), ids[row[is_taken]].tolist(), strict=True))
+    for (index, label), count in sorted(losses.items()):
+        costs[index][label] = count / class_sizes[label]
+    return [dict(sorted(shares.items(), key=lambda pair: -pair[1])) for shares in costs]
+
+
+def _find_nearer_groups(units: Tensor, own: Tensor, means: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the row, the group and their cosine, wherever that is above the row's `own`."""
+    parts = []
+    for block in row_blocks(len(units), len(means)):
+        cosines = units[block] @ means.T
+        row, group = (cosines > own[block, None]).nonzero().T
+        parts.append((row + block.start, group, cosines[row, group]))
+    rows, groups, found = map(torch.cat, zip(*parts, strict=True))
+    return rows, groups, found
 
 
 def _known_rows(state: State) -> tuple[Tensor, Tensor]:

@@ -280,10 +280,10 @@ def explain(scorer: Scorer, source: Source, accept: float, progress: Progress | 
     state = scorer.state
     threshold = scorer.calibrated(accept) if count_known_rows(state) else None
     parts = [
-        (state.predict_ids(outputs), scorer(rows, outputs), state.runners_up(outputs))
+        (*state.predict_two_ids(outputs), scorer(rows, outputs))
         for rows, outputs in forward_batches(state, source, progress)
     ]
-    labels, scores, runners_up = map(torch.cat, zip(*parts, strict=True))
+    labels, runners_up, scores = map(torch.cat, zip(*parts, strict=True))
     is_novel, p_values, _ = threshold.decide(scores) if threshold else (None,) * 3
     return Explained(labels, scores, is_novel, p_values, runners_up)
 

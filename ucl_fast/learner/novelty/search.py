@@ -242,7 +242,7 @@ def _read_and_score(
         nonlocal n_done
         features[n_done : n_done + len(rows)] = outputs.features
         n_done += len(rows)
-        columns = state.predict_ids(outputs), state.runners_up(outputs), scorer(rows, outputs)
+        columns = *state.predict_two_ids(outputs), scorer(rows, outputs)
         results.append([column.cpu() for column in columns])
 
     for rows, outputs in forward_batches(state, source, progress, ranks):

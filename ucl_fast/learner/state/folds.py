@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from ucl_fast.learner.state.ledger import NO_PLACES, USED
+from ucl_fast.learner.state.ledger import HELD_OUT, NO_PLACES, USED
 from ucl_fast.learner.state.refit import refit_head
 from ucl_fast.learner.state.state import Reference, State
 from ucl_fast.models.network import Network
@@ -108,6 +108,7 @@ def hold_out(state: State, places: np.ndarray, refits_head: bool = True) -> Stat
     return replace(
         state,
         model=model,
+        ledger=ledger.with_marks(places, role=HELD_OUT),
         memory=memory,
         held_out=ledger.values(places).to(device),
         held_out_ids=torch.from_numpy(ledger.labels[places]).to(device),

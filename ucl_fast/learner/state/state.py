@@ -218,7 +218,10 @@ class State:
         That is the nearest class. With a user's classifier it is the classifier's answer, unless a
         class that was added later takes the row.
         """
-        winners = self.class_scores(outputs).argmax(1)
+        return self._ids_of_best(outputs, self.class_scores(outputs))
+
+    def _ids_of_best(self, outputs: Outputs, scores: Tensor) -> Tensor:
+        winners = scores.argmax(1)
         nearest = winners.new_tensor(self.catalogue.answers)[winners]
         if not isinstance(outputs, ClassifierOutputs):
             return nearest
@@ -263,15 +266,14 @@ class State:
         best = torch.cat([head(x).detach().amax(1) for x in blocks])
         return float(best.quantile(0.05, interpolation="lower"))
 
-    def runners_up(self, outputs: Outputs) -> Tensor:
-        """Returns each row's second best class id, or -1 if there is only one class."""
-        winners = self.predict_ids(outputs)
+    def predict_two_ids(self, outputs: Outputs) -> tuple[Tensor, Tensor]:
+        """Returns each row's predicted class id, and its second best or -1 if there is no other."""
+        winners = self._ids_of_best(outputs, scores := self.class_scores(outputs))
         if isinstance(outputs, ClassifierOutputs):
-            return self.classifier_catalogue.runners_up(outputs, winners)
+            return winners, self.classifier_catalogue.runners_up(outputs, winners)
         answers = winners.new_tensor(self.catalogue.answers)
-        others = self.class_scores(outputs).masked_fill(answers == winners[:, None], -torch.inf)
-        seconds = answers[others.argmax(1)]
-        return seconds.masked_fill(seconds == winners, -1)
+        seconds = answers[scores.masked_fill(answers == winners[:, None], -torch.inf).argmax(1)]
+        return winners, seconds.masked_fill(seconds == winners, -1)
 
     def check_width(self, rows: Rows) -> None:
         """Raises a ValueError if these are embeddings of another width than the learned ones."""
