@@ -30,7 +30,7 @@ _OPTIONS = {
     ],
     "memory": Annotated[int | None, _option(help="How many exemplars it keeps.")],
     "holdout": Annotated[
-        float | None, _option(help="The share of each class that sets the threshold.")
+        float | None, _option(help="The share of each class kept out, if it trains.")
     ],
     "epochs": Annotated[int | None, _option(help="Epochs a task, if it trains.")],
     "seed": Annotated[int | None, _option(help="Fixes what is random.")],

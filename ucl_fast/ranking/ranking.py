@@ -202,7 +202,7 @@ def rank_detectors(
         known: Labelled inputs of known classes, ideally ones that the model was not trained on. A
             label below 0 marks a novel row. With no model, give features (n, d), or a mapping or an
             .npz of "features", "logits" and "labels", which may lack one of the first two. For a
-            learner, the default is its held-out rows, and rows that it holds as learned are
+            learner, the default is some of its own, and rows that it holds as learned are
             left out.
         novel: Inputs of other classes, in the same form. Labels only serve the intervals.
         labels: The labels of `known`, if it has none of its own.

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from helpers import blob_learner, blobs
+from helpers import blob_learner, blobs, small_learner, task
 
 from ucl_fast.learner.novelty.previews import estimate_taken_shares, split_rows
 
@@ -28,3 +28,13 @@ def test_a_mixed_group_splits_into_its_classes():
     for n_parts in (1, 4):
         with pytest.raises(ValueError, match=f"n_parts is {n_parts}"):
             split_rows(learner, found, rows[:3], n_parts)
+
+
+def test_a_class_that_has_lost_all_its_exemplars_is_left_out(shapes):
+    learner = small_learner(memory=8)
+    learner.learn(*task(shapes, [0, 1, 2]))
+    learner.learn(*task(shapes, [3]))
+    learner.remove(learner.records().query("label == 0 and status == 'exemplar'").row.tolist())
+    found = learner.discover(task(shapes, [3], "test")[0], accept=0.8)
+    taken = estimate_taken_shares(learner, found, {"part": found.rows.tolist()})["part"]
+    assert next(iter(taken)) == 3 and 0 not in taken

@@ -29,6 +29,9 @@ def estimate_costs(
     if not groups or not len(targets):
         return [{} for _ in groups]
     head, catalogue = metric_head(state), state.catalogue
+    ids = targets.new_tensor(catalogue.answers)[targets]
+    if head is not state.model.head:  # It then has only the classes that have reference rows.
+        targets = torch.searchsorted(state.knowledge.labels.unique(), targets)
     samples = [rows[:: math.ceil(len(rows) / MAX_ROWS)] for rows in groups]
     sizes = [*map(len, samples)]
     sampled = fetch_rows(found, state, [key for rows in samples for key in rows])
@@ -57,7 +60,7 @@ def estimate_costs(
         )
         to_beat = to_beat + margins[taker, targets[row]]
 
-    ids, is_taken = targets.new_tensor(catalogue.answers)[targets], cosine > to_beat
+    is_taken = cosine > to_beat
     class_sizes, costs = Counter(ids.tolist()), [dict[int, float]() for _ in groups]
     losses = Counter(zip(group[is_taken].tolist(), ids[row[is_taken]].tolist(), strict=True))
     for (index, label), count in sorted(losses.items()):
