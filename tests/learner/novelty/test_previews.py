@@ -31,7 +31,7 @@ def test_a_mixed_group_splits_into_its_classes():
 
 
 def test_a_class_that_has_lost_all_its_exemplars_is_left_out(shapes):
-    learner = small_learner(memory=8)
+    learner = small_learner(memory=8, holdout=0.2)
     learner.learn(*task(shapes, [0, 1, 2]))
     learner.learn(*task(shapes, [3]))
     learner.remove(learner.records().query("label == 0 and status == 'exemplar'").row.tolist())
