@@ -18,9 +18,9 @@ from ucl_fast.discovery.search import SearchResult
 from ucl_fast.ops.assign import assign
 from ucl_fast.ops.inputs import row_blocks
 
-# A group must pass a test by this many standard errors, since a few odd known rows can lie together
-# by chance.
-_STANDARD_ERRORS = 1.5
+# A few odd known rows can lie together by chance, so a group that is not mostly novel must pass its
+# test with this many rows to spare.
+_SPARE_ROWS = 4
 
 
 class Evidence(NamedTuple):
@@ -66,8 +66,8 @@ class NoveltyTests:
             taken: The largest share of one class's exemplars that the group would take.
         """
         rows = group.numpy()
-        error = _STANDARD_ERRORS * 0.5 / len(rows) ** 0.5
-        if self._is_novel[rows].mean() > 0.5 + error:
+        standard_error = 0.5 / len(rows) ** 0.5
+        if self._is_novel[rows].mean() > 0.5 + standard_error:
             return True
         share = len(rows) / self._count_with_nearest_classes(rows)
         # Each of these is 1 or more for a part, and 0 for a class that is unlike any known one.
@@ -75,7 +75,7 @@ class NoveltyTests:
         by_exemplars = taken / share
         if self._is_thinned:
             return bool(by_p_values <= 0.5)
-        return bool((by_p_values + by_exemplars) / 2 <= 0.5 - error)
+        return bool((by_p_values + by_exemplars) / 2 <= 0.5 - _SPARE_ROWS / len(rows))
 
     def chance_of_p_values(self, group: Tensor) -> float:
         """Returns the chance that the nearest known classes give so many p-values this low."""
