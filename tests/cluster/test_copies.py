@@ -14,9 +14,10 @@ def copied(x, times, noise):
 
 @pytest.mark.parametrize(("times", "noise"), [(3, 0), (3, 0.03), (12, 0.03)])
 def test_copies_count_once_in_the_threshold(times, noise):
-    (x, y), learner = blobs(range(10), 40), uf.Learner(backbone=None, holdout=0.25)
+    (x, y), learner = blobs(range(10), 40, seed=2), uf.Learner(backbone=None)
     assert learner.learn(copied(x, times, noise), y.repeat(times)).copies == len(x) * (times - 1)
     assert 0.9 < 1 - learner.decide(blobs(range(10), 100, seed=1)[0]).is_novel.mean() < 0.99
+    assert learner.threshold().n_images == len(x)
 
 
 def test_copies_of_images_are_not_split_between_training_and_the_threshold(shapes):

@@ -100,8 +100,11 @@ def test_embeddings_of_any_scale(scale):
     (x, y), batch = blobs(range(5), 80), blobs(range(7), 30, seed=1)[0]
     learner = uf.Learner(backbone=None, memory=400)
     learner.learn(x * np.float32(scale), y)
+    plain = blob_learner()
+    for each, factor in [(learner, scale), (plain, 1)]:  # The folds depend on the rows' bits.
+        each.calibrate(blobs(range(5), 20, seed=2)[0] * np.float32(factor))
     found = learner.observe(batch * np.float32(scale))
-    assert found.labels.tolist() == blob_learner().observe(batch).labels.tolist()
+    assert found.labels.tolist() == plain.observe(batch).labels.tolist()
     with pytest.raises(ValueError, match="SGD needs values around 1"):
         uf.Learner(backbone=None, method="distill").learn(x * scale, y)
     with pytest.raises(ValueError, match="float32 cannot hold"):

@@ -58,7 +58,7 @@ def test_numbers_can_be_names(page, workspace):
     assert sizes(workspace, "1", "2", "-2", "ant", "bee", "junk") == [27, 3, 9, 60, 60, 0]
     origins = {name: origin for name, _, origin, _ in tabulate_classes(workspace.load())}
     assert origins["2"] == origins["-2"] == "discovered"
-    expect(page.locator(".bucket", has_text="-2").locator(".count")).to_have_text("8")
+    expect(page.locator(".bucket", has_text="-2").locator(".count")).to_have_text("9")
 
 
 def test_strays_of_a_merged_proposal_stay_removed(page, workspace):

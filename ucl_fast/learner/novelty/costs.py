@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,8 @@ def estimate_costs(
         targets = torch.searchsorted(state.knowledge.labels.unique(), targets)
     samples = [rows[:: math.ceil(len(rows) / MAX_ROWS)] for rows in groups]
     sizes = [*map(len, samples)]
-    sampled = fetch_rows(found, state, [key for rows in samples for key in rows])
+    keys = np.array([key for rows in samples for key in rows], np.int64)
+    sampled = fetch_rows(found, state, keys)
     group_features = state.model.encoder.features_of(sampled).float()
     group_of_row = torch.arange(len(groups)).repeat_interleave(torch.tensor(sizes))
     means = class_means(unit_rows(group_features), group_of_row)[0].float().to(features.device)
@@ -42,13 +44,18 @@ def estimate_costs(
     old = whitened_directions(head.weight, head.weight, head.whitening)
     units = head.embed(features)
     by_class = units.split(targets.bincount(minlength=len(old)).tolist())
-    own = (units * old[targets]).sum(1) - torch.cat([*map(own_pull, by_class)])
+    fitted = (units * old[targets]).sum(1)
+    own = fitted - torch.cat([*map(own_pull, by_class)])
 
     # Few rows are nearer to any group than to their own class, and only those are looked at.
     row, group, cosine = _find_nearer_groups(units, own, new)
     distinct, place = row.unique(return_inverse=True)
     to_classes = (units[distinct] @ old.T).scatter_(1, targets[distinct, None], own[distinct, None])
     to_beat = to_classes.amax(1)[place]
+    # A group of learned rows owes as much to them as their class does, so no allowance is made.
+    n_learned = np.bincount(group_of_row, state.ledger.labels_of(keys) >= 0)
+    is_learned_group = torch.from_numpy(2 * n_learned > sizes).to(group.device)[group]
+    to_beat = torch.where(is_learned_group, torch.maximum(to_beat, fitted[row]), to_beat)
     labelled = [i for i, label in enumerate(catalogue.learned) if label not in catalogue.discovered]
     if state.has_prototypes and labelled and len(row):
         takers, taker = group.unique(return_inverse=True)
