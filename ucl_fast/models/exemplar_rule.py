@@ -45,7 +45,8 @@ class ExemplarRule:
         self._positions = torch.arange(int(counts.max()), device=counts.device)
         # A class with fewer rows is padded with others, which are ignored.
         places = (starts[:, None] + self._positions).clamp_max(len(features) - 1)
-        self._rows = head.embed(features[places.flatten()]).view(*places.shape, features.shape[1])
+        self._flat_rows = head.embed(features[places.flatten()])
+        self._rows = self._flat_rows.view(*places.shape, features.shape[1])
         self._protection = None
         if is_discovered.any() and not is_discovered.all():
             means = whitened_directions(head.weight, head.weight, head.whitening)
@@ -71,7 +72,8 @@ class ExemplarRule:
         is_close = best[:, 0] - best[:, 1] < LOGIT_SCALE * _CLOSE_CALL
         is_close = is_close & (self._counts[pairs].amin(1) > 0)
         if torch.compiler.is_compiling():  # A graph's shapes cannot depend on the data.
-            all_cosines = torch.einsum("nd,crd->ncr", self._head.embed(features), self._rows)
+            products = self._head.embed(features) @ self._flat_rows.T
+            all_cosines = products.unflatten(1, self._rows.shape[:2])
             cosines = all_cosines.gather(1, pairs[:, :, None].expand(-1, -1, self._rows.shape[1]))
             bonus = torch.where(is_close[:, None], self._compare(cosines, pairs), 0)
             is_class = pairs[:, :, None] == torch.arange(logits.shape[1], device=logits.device)
