@@ -9,13 +9,7 @@ from ucl_fast.data.base import Source, shorten_list
 from ucl_fast.data.label_text import parse_whole_number
 from ucl_fast.data.progress import Progress
 from ucl_fast.learner.labels.reading import read_labels
-from ucl_fast.learner.novelty.scoring import (
-    NO_THRESHOLD,
-    Scorer,
-    check_accept,
-    count_known_rows,
-    forward_batches,
-)
+from ucl_fast.learner.novelty.scoring import NO_THRESHOLD, Scorer, check_accept, forward_batches
 from ucl_fast.learner.state.catalogue import Catalogue
 from ucl_fast.learner.state.ledger import hash_rows, places_by_label
 from ucl_fast.ops.devices import no_autocast
@@ -97,7 +91,7 @@ def evaluate(
         raise ValueError("images is empty; expected at least one image")
     names, index, ids, notes = read_true_classes(source, labels, state.catalogue)
     with no_autocast(state.held_out.device):
-        threshold = scorer.calibrated(accept) if count_known_rows(state) else None
+        threshold = scorer.calibrated(accept) if scorer.has_threshold else None
         parts, keys = [], []
         for batch, outputs in forward_batches(state, source, progress):
             predictions = state.predict_ids(outputs)

@@ -175,11 +175,9 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
         raise ValueError(f"accept is {accept}; expected a share between 0 and 1")
     module = Calibrated(detector)
     scores = _known_scores(module, known)
-    # An exact decimal fraction keeps rounding from asking for one more row.
-    share = Fraction(str(float(accept)))
     n = len(scores)
-    rank = math.ceil((n + 1) * share)
-    if rank > n:
+    if (rank := threshold_rank(n, accept)) > n:
+        share = _exact_share(accept)
         needed = math.ceil(share / (1 - share))
         raise ValueError(f"known has {n} rows; accept={accept} needs at least {needed}")
     if scores.isnan().any():
@@ -193,6 +191,16 @@ def calibrate(detector: Callable[[Any], Any], known: Any, *, accept: float = 0.9
             stacklevel=2,
         )
     return module
+
+
+def threshold_rank(n_scores: int, accept: float) -> int:
+    """Returns which of the sorted known scores is the threshold, from 1. It may exceed them."""
+    return math.ceil((n_scores + 1) * _exact_share(accept))
+
+
+def _exact_share(accept: float) -> Fraction:
+    """Returns the share as an exact decimal, which keeps rounding from asking for one more row."""
+    return Fraction(str(float(accept)))
 
 
 def _known_scores(module: Calibrated, known: Any) -> Tensor:

@@ -102,8 +102,11 @@ def rebind(detector: Any, old: Network, new: Network) -> Any:
 
 def reads_only_features(detector: Any) -> bool:
     """Returns whether the detector's scores are sure not to depend on the learner's head."""
-    uses_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
-    return isinstance(detector, FeaturesDetector) and not uses_head
+    return isinstance(detector, FeaturesDetector) and not _reads_head(detector)
+
+
+def _reads_head(detector: Any) -> bool:
+    return hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
 
 
 def needs_direction_check(detector: Any) -> bool:
@@ -113,9 +116,9 @@ def needs_direction_check(detector: Any) -> bool:
     trained. Those that are or were a method's default are exempt: they were chosen for our heads,
     and saved learners rely on them.
     """
-    reads_head = hasattr(detector, "predict_logits") or getattr(detector, "needs_head", False)
     is_default = isinstance(detector, detectors.TaskConfidence | detectors.RelativeLogit)
-    return reads_head and not is_default and type(detector).__module__.startswith("ucl_fast.")
+    is_ours = type(detector).__module__.startswith("ucl_fast.")
+    return _reads_head(detector) and is_ours and not is_default
 
 
 def lacks_head(detector: Any) -> bool:

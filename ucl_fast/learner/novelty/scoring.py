@@ -1,6 +1,7 @@
 """These functions run a learner's model and detector on an input, and apply its threshold."""
 
 import copy
+import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
@@ -127,6 +128,11 @@ class Scorer:
         if self._score_outputs is None:
             return score_images(self.detector, rows, model, self.ranks)
         return self._score_outputs(outputs or model.outputs(rows, self.ranks))
+
+    @functools.cached_property
+    def has_threshold(self) -> bool:
+        """Returns whether any rows can set a threshold. Counting them sorts the learned rows."""
+        return count_known_rows(self.state) > 0
 
     def calibrated(self, accept: float) -> Calibrated:
         """Returns the threshold on scores that a known image passes with probability `accept`.
@@ -278,7 +284,7 @@ def decide(scorer: Scorer, source: Source, accept: float, progress: Progress | N
 def explain(scorer: Scorer, source: Source, accept: float, progress: Progress | None) -> Explained:
     """Returns the fields of `decide`, with p-values and runners-up. It needs no threshold."""
     state = scorer.state
-    threshold = scorer.calibrated(accept) if count_known_rows(state) else None
+    threshold = scorer.calibrated(accept) if scorer.has_threshold else None
     parts = [
         (*state.predict_two_ids(outputs), scorer(rows, outputs))
         for rows, outputs in forward_batches(state, source, progress)

@@ -1,11 +1,10 @@
 """Describes a learner's novelty threshold, and how far it can be trusted."""
 
-import math
-from fractions import Fraction
 from typing import NamedTuple
 
 import scipy
 
+from ucl_fast.detectors.core.calibration import threshold_rank
 from ucl_fast.learner.novelty.scoring import Scorer
 
 
@@ -40,6 +39,6 @@ def expected_false_alarms(n_scores: int, accept: float) -> tuple[float, float]:
 
     The share of a distribution that lies above the r-th lowest of n draws is Beta(n + 1 - r, r).
     """
-    rank = min(n_scores, math.ceil((n_scores + 1) * Fraction(str(float(accept)))))
+    rank = min(n_scores, threshold_rank(n_scores, accept))
     low, high = scipy.special.betaincinv(n_scores + 1 - rank, rank, [0.05, 0.95]).tolist()
     return low, high
