@@ -107,7 +107,7 @@ def test_needles_on_the_watch_list(benchmark, embeddings, data_name, record):
     proposed, watched, false = np.mean(benchmark.pedantic(lambda: [*map(one_order, ORDERS)]), 0)
     values = {"Proposed": proposed, "Watched": watched, "False watched groups": false}
     record("Needles", data_name, values={name: round(n, 1) for name, n in values.items()})
-    assert watched > 0 and false <= 2
+    assert proposed + watched >= 5 and false <= 2
 
 
 def test_the_cost_to_labelled_classes(benchmark, embeddings, data_name, record):
