@@ -191,14 +191,11 @@ struct Activation {
 // output channels).
 struct ConvolutionJob {
   Activation x;
-  const float *filters, *bias;  // the bias may be null
+  const float *filters, *bias, *shortcut;  // the last two may be null
+  bool relu;
   float* y;
-};
-
-struct FilterGradientJob {
-  Activation x;
-  const float* y_grad;
-  float* filters_grad;
+  const float* y_grad;  // the gradient of the bare convolution's output, or null
+  float* filters_grad;  // is filled only if there is a y_grad
 };
 
 struct BatchNormJob {
@@ -239,7 +236,6 @@ struct Kernels {
   void (*sparse_means)(const SparseMeansJob&, int threads);
   int64_t (*herd)(const HerdJob&, int threads);  // the first row that is not finite, or -1
   void (*convolve)(const ConvolutionJob&, int threads);
-  void (*filter_gradient)(const FilterGradientJob&, int threads);
   void (*batch_norm)(const BatchNormJob&, int threads);
   void (*batch_norm_gradients)(const BatchNormGradientJob&, int threads);
 };

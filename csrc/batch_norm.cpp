@@ -8,18 +8,23 @@ namespace {
 
 constexpr int64_t kRun = 8192;  // values that a thread takes at a time; whole pixels at any width
 
-// Calls visit(run, end) for the values from run * kRun to `end`.
-template <class Visit>
+// Calls visit(run, end) for the values from run * kRun to `end`. A pass that goes against the one
+// before it starts with what is still in the cache.
+template <bool kBackwards, class Visit>
 void for_runs(int64_t size, int threads, Visit visit) {
-  parallel(threads, ceil_div(size, kRun), [&](Items items) {
-    for (int64_t run; items.next(run);) visit(run, min(size, (run + 1) * kRun));
+  const int64_t runs = ceil_div(size, kRun);
+  parallel(threads, runs, [&](Items items) {
+    for (int64_t item; items.next(item);) {
+      const int64_t run = kBackwards ? runs - 1 - item : item;
+      visit(run, min(size, (run + 1) * kRun));
+    }
   });
 }
 
 // Calls visit(offset, channel) for each vector.
 template <int C, class Visit>
 void for_vectors(int64_t size, int threads, Visit visit) {
-  for_runs(size, threads, [&](int64_t run, int64_t end) {
+  for_runs<false>(size, threads, [&](int64_t run, int64_t end) {
     const Visit own = visit;  // no store can reach this copy, so what it holds stays in registers
     for (int64_t at = run * kRun; at < end; at += C)
       UCL_UNROLL for (int c = 0; c < C; c += kLanes) own(at + c, c);
@@ -32,10 +37,11 @@ template <int C, class Add>
 void channel_means(int64_t size, int threads, double (&means)[2 * C], Add add) {
   const int64_t runs = ceil_div(size, kRun);
   const Buffer<float> partial(runs * 2 * C);
-  for_runs(size, threads, [&](int64_t run, int64_t end) {
+  for_runs<true>(size, threads, [&](int64_t run, int64_t end) {
     Floats sums[2][C / kLanes] = {};
+    const Add own = add;
     for (int64_t at = run * kRun; at < end; at += C)
-      UCL_UNROLL for (int c = 0; c < C; c += kLanes) add(at + c, c, sums[0][c / kLanes], sums[1][c / kLanes]);
+      UCL_UNROLL for (int c = 0; c < C; c += kLanes) own(at + c, c, sums[0][c / kLanes], sums[1][c / kLanes]);
     memcpy(partial + run * 2 * C, sums, sizeof sums);
   });
   fill(means, 2 * C, 0.0);
@@ -79,25 +85,23 @@ template <int C>
 void gradients_width(const BatchNormGradientJob& job, int threads) {
   const float *x = job.x.data, *y = job.y, *y_grad = job.y_grad, *mean = job.statistics, *inverse = mean + C;
   const int64_t size = size_of(job.x);
-  const auto before_relu = [=](int64_t at) {
-    const Floats g = load(y_grad + at);
-    return y ? (load(y + at) <= 0 ? Floats{} : g) : g;
-  };
+  // The first pass keeps the gradient before the ReLU, so that the second need not read y.
+  float *x_grad = job.x_grad, *before_relu = job.shortcut_grad ? job.shortcut_grad : x_grad;
   double means[2 * C];
-  channel_means<C>(size, threads, means, [&](int64_t at, int c, Floats& sum, Floats& products) {
-    const Floats g = before_relu(at);
+  channel_means<C>(size, threads, means, [=](int64_t at, int c, Floats& sum, Floats& products) {
+    const Floats after = load(y_grad + at), g = y ? (load(y + at) <= 0 ? Floats{} : after) : after;
+    store(before_relu + at, g);
     sum += g, products += g * (load(x + at) - load(mean + c));
   });
-  float level[C], slope[C], scale[C], *x_grad = job.x_grad, *shortcut_grad = job.shortcut_grad;
+  float level[C], slope[C], scale[C];
   for (int c = 0; c < C; ++c) {
     level[c] = means[c], slope[c] = means[C + c] * inverse[c] * inverse[c], scale[c] = job.weight[c] * inverse[c];
     job.bias_grad[c] = means[c] * (size / C);
     job.weight_grad[c] = means[C + c] * inverse[c] * (size / C);
   }
   for_vectors<C>(size, threads, [=](int64_t at, int c) {
-    const Floats g = before_relu(at), centred = load(x + at) - load(mean + c);
+    const Floats g = load(before_relu + at), centred = load(x + at) - load(mean + c);
     store(x_grad + at, load(scale + c) * (g - load(level + c) - centred * load(slope + c)));
-    if (shortcut_grad) store(shortcut_grad + at, g);
   });
 }
 

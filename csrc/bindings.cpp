@@ -129,18 +129,15 @@ Activation activation_of(const Values& x) {
   return {x.data(), int64_t(x.shape(0)), int64_t(x.shape(1)), int64_t(x.shape(2)), int64_t(x.shape(3))};
 }
 
-void convolve(const Values& x, const Values& filters, const std::optional<Values>& bias, const Filled& y, int threads) {
+void convolve(const Values& x, const Values& filters, const std::optional<Values>& bias,
+              const std::optional<Values>& shortcut, bool relu, const Filled& y, const std::optional<Values>& y_grad,
+              const std::optional<Filled>& filters_grad, int threads) {
   const Activation input = activation_of(x);
-  const int64_t c = input.channels;
-  const ConvolutionJob job = {input, sized(filters, 9 * c * c), sized(bias, c), sized(y, x.size())};
+  const int64_t c = input.channels, n = x.size();
+  require(y_grad.has_value() == filters_grad.has_value(), "expected both gradients or neither");
+  const ConvolutionJob job = {input, sized(filters, 9 * c * c), sized(bias, c), sized(shortcut, n), relu,
+                              sized(y, n), sized(y_grad, n), sized(filters_grad, 9 * c * c)};
   run(&Kernels::convolve, job, threads);
-}
-
-void filter_gradient(const Values& x, const Values& y_grad, const Filled& filters_grad, int threads) {
-  const Activation input = activation_of(x);
-  const int64_t c = input.channels;
-  const FilterGradientJob job = {input, sized(y_grad, x.size()), sized(filters_grad, 9 * c * c)};
-  run(&Kernels::filter_gradient, job, threads);
 }
 
 void batch_norm(const Values& x, const std::optional<Values>& shortcut, const Values& weight, const Values& bias,
@@ -190,8 +187,8 @@ NB_MODULE(_native, m) {
         array("inertia"), array("n_iter"), "threads"_a);
   m.def("herd", &herd, array("features"), array("rows"), array("row_ends"), array("pick_ends"), array("picks"),
         "threads"_a);
-  m.def("convolve", &convolve, array("x"), array("filters"), array("bias").none(), array("y"), "threads"_a);
-  m.def("filter_gradient", &filter_gradient, array("x"), array("y_grad"), array("filters_grad"), "threads"_a);
+  m.def("convolve", &convolve, array("x"), array("filters"), array("bias").none(), array("shortcut").none(), "relu"_a,
+        array("y"), array("y_grad").none(), array("filters_grad").none(), "threads"_a);
   m.def("batch_norm", &batch_norm, array("x"), array("shortcut").none(), array("weight"), array("bias"),
         array("running_mean"), array("running_var"), "momentum"_a, "eps"_a, "relu"_a, array("y"), array("statistics"),
         "threads"_a);

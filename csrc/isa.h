@@ -28,7 +28,6 @@ void sparse_distances(const SparseDistancesJob&, int threads);
 void sparse_means(const SparseMeansJob&, int threads);
 int64_t herd(const HerdJob&, int threads);
 void convolve(const ConvolutionJob&, int threads);
-void filter_gradient(const FilterGradientJob&, int threads);
 void batch_norm(const BatchNormJob&, int threads);
 void batch_norm_gradients(const BatchNormGradientJob&, int threads);
 

@@ -66,20 +66,24 @@ struct PointsToFilter {
   }
 };
 
+// Applies a transform to the line of vectors read(0), read(1), ..., and calls write(index, vector).
+template <class Line, class Read, class Write>
+UCL_INLINE void transform_line(Read read, Write write) {
+  Floats from[Line::kFrom], to[Line::kTo];
+  UCL_UNROLL for (int i = 0; i < Line::kFrom; ++i) from[i] = read(i);
+  Line::apply(from, to);
+  UCL_UNROLL for (int i = 0; i < Line::kTo; ++i) write(i, to[i]);
+}
+
 // Applies a transform down the columns of a square and then along its rows. The entries of both
 // squares are numbered row by row, for read(entry) and write(entry, vector).
 template <class Line, class Read, class Write>
 UCL_INLINE void transform(Read read, Write write) {
-  Floats half[Line::kTo][Line::kFrom], from[Line::kFrom], to[Line::kTo];
-  UCL_UNROLL for (int column = 0; column < Line::kFrom; ++column) {
-    UCL_UNROLL for (int row = 0; row < Line::kFrom; ++row) from[row] = read(row * Line::kFrom + column);
-    Line::apply(from, to);
-    UCL_UNROLL for (int row = 0; row < Line::kTo; ++row) half[row][column] = to[row];
-  }
-  UCL_UNROLL for (int row = 0; row < Line::kTo; ++row) {
-    Line::apply(half[row], to);
-    UCL_UNROLL for (int column = 0; column < Line::kTo; ++column) write(row * Line::kTo + column, to[column]);
-  }
+  Floats half[Line::kTo][Line::kFrom];
+  UCL_UNROLL for (int j = 0; j < Line::kFrom; ++j)
+    transform_line<Line>([&](int i) { return read(i * Line::kFrom + j); }, [&](int i, Floats v) { half[i][j] = v; });
+  UCL_UNROLL for (int i = 0; i < Line::kTo; ++i)
+    transform_line<Line>([&](int j) { return half[i][j]; }, [&](int j, Floats v) { write(i * Line::kTo + j, v); });
 }
 
 }  // namespace

@@ -136,8 +136,17 @@ def herd(
 ) -> int:
     """Fills `picks`, and returns the first row that is not finite, or -1."""
 
-def convolve(x: _Array, filters: _Array, bias: _Array | None, y: _Array, threads: int) -> None: ...
-def filter_gradient(x: _Array, y_grad: _Array, filters_grad: _Array, threads: int) -> None: ...
+def convolve(
+    x: _Array,
+    filters: _Array,
+    bias: _Array | None,
+    shortcut: _Array | None,
+    relu: bool,
+    y: _Array,
+    y_grad: _Array | None,
+    filters_grad: _Array | None,
+    threads: int,
+) -> None: ...
 def batch_norm(
     x: _Array,
     shortcut: _Array | None,

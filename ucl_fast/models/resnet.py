@@ -10,7 +10,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 from ucl_fast.ops.inputs import check_count
 from ucl_fast.ops.layers.activations import channels_last, has_hooks, native_supports
 from ucl_fast.ops.layers.batch_norm import batch_norm
-from ucl_fast.ops.layers.convolution import Conv3x3
+from ucl_fast.ops.layers.convolution import Conv3x3, convolve_and_add, convolve_and_pass_on
 
 WIDTHS = (16, 32, 64)
 BLOCKS_PER_STAGE = 5
@@ -56,8 +56,14 @@ class Block(nn.Module):
         is_unobserved = native_supports(x) and not any(map(has_hooks, self.children()))
         restore = is_unobserved and x.is_contiguous() and self.conv1.weight.is_contiguous()
         x = channels_last(x) if restore else x
-        y = self.conv2(batch_norm(self.conv1(x), self.norm1, None, True))
-        y = batch_norm(y, self.norm2, self._shortcut(x), self.final_relu)
+        is_folded = type(self.norm1) is type(self.norm2) is nn.Identity
+        if is_folded and is_unobserved:
+            y = convolve_and_add(x, self.conv1, None, True)
+            y = convolve_and_add(y, self.conv2, self._shortcut(x), self.final_relu)
+        else:
+            y, x = convolve_and_pass_on(x, self.conv1)
+            y = self.conv2(batch_norm(y, self.norm1, None, True))
+            y = batch_norm(y, self.norm2, self._shortcut(x), self.final_relu)
         return y.contiguous() if restore else y
 
 

@@ -1,6 +1,7 @@
 """Compares ResNet-32's C++ convolution, alone and with batch norm, with torch in float64."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,10 @@ from torch.utils.dlpack import to_dlpack
 
 import ucl_fast as uf
 from ucl_fast.ops.backends import native
-from ucl_fast.ops.layers.convolution import Conv3x3
+from ucl_fast.ops.layers.convolution import Conv3x3, convolve_and_add, convolve_and_pass_on
+
+# These are images, height and width. The last is wider than a strip, and than a block of tiles.
+SIZES = [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32), (2, 6, 101)]
 
 
 @pytest.fixture(params=native.supported_isas())
@@ -37,13 +41,44 @@ def assert_near(ours, exact, share):
 
 
 @pytest.mark.parametrize("channels", [16, 32, 64])
-@pytest.mark.parametrize("size", [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32)])
+@pytest.mark.parametrize("size", SIZES)
 def test_a_convolution_and_its_gradients_follow_float64(isa, channels, size):
     conv, x = Conv3x3(channels, channels, 3, padding=1), draw(size[0], channels, *size[1:])
     ours = forward_and_backward(conv, x.contiguous(memory_format=torch.channels_last))
     assert ours[0].grad_fn.name() == "_WinogradBackward"
     torch.testing.assert_close(forward_and_backward(conv, x)[:3], ours[:3], rtol=0, atol=0)
     assert_near(ours, forward_and_backward(conv, x.double()), 1e-5)
+
+
+@pytest.mark.parametrize("channels", [16, 32, 64])
+@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.parametrize("relu", [False, True])
+def test_a_shortcut_and_a_relu_in_the_same_pass_change_no_bit(isa, channels, size, relu):
+    conv = Conv3x3(channels, channels, 3, padding=1)
+    x, shortcut = (draw(size[0], channels, *size[1:], seed=seed) for seed in (0, 1))
+    x = x.contiguous(memory_format=torch.channels_last)
+    shortcut[0, 0, 0, 0] = torch.nan
+    for added in (shortcut, None):
+        in_steps = convolve_and_add(x, conv, added, relu)
+        with torch.no_grad(), mock.patch.object(Conv3x3, "forward", side_effect=AssertionError):
+            at_once = convolve_and_add(x, conv, added, relu)
+        torch.testing.assert_close(at_once, in_steps, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (0, 1)])
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_input_that_is_passed_on_gets_both_gradients(isa, used, is_frozen):
+    conv = Conv3x3(32, 32, 3, padding=1).requires_grad_(not is_frozen)
+
+    def gradients(dtype):
+        own = copy.deepcopy(conv).to(dtype)
+        x = draw(3, 32, 9, 6).to(dtype, memory_format=torch.channels_last).requires_grad_()
+        outputs = convolve_and_pass_on(x, own)
+        assert (outputs[1] is x) == (dtype == torch.float64)
+        sum((outputs[i] * draw(*x.shape, seed=1 + i)).sum() for i in used).backward()
+        return [values.grad for values in (x, *own.parameters()) if values.grad is not None]
+
+    assert_near(gradients(torch.float32), gradients(torch.float64), 1e-5)
 
 
 def test_a_nan_stays_in_its_own_image(isa):
@@ -122,4 +157,5 @@ def test_the_torch_backend_turns_both_kernels_off(monkeypatch):
 def test_the_extension_refuses_sizes_that_do_not_fit(channels, taps, images):
     x, y = draw(2, 4, 4, channels), draw(images, 4, 4, channels)
     with pytest.raises(ValueError, match=r"channels|wrong size"):
-        native.convolve(*map(to_dlpack, (x, draw(taps, channels, channels))), None, to_dlpack(y), 1)
+        filters = to_dlpack(draw(taps, channels, channels))
+        native.convolve(to_dlpack(x), filters, None, None, False, to_dlpack(y), None, None, 1)
