@@ -119,7 +119,7 @@ class NNGuide(HeadDetector, BankDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(features) < self.k:
-            raise ValueError(f"k is {self.k}; expected at most the {len(features)} known rows")
+            raise UnsuitableError(f"k is {self.k}; expected at most the {len(features)} known rows")
         x = self._widen(features)
         confidence = in_blocks(self._confidence, x)[:, None]
         check_finite(confidence, "the head's output")

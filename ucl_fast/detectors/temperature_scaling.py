@@ -125,7 +125,7 @@ def _bisect(slope: Callable[[float], float]) -> float:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if slope(middle) < -1e-6 / middle**2 else (low, middle)
     if low in _SEARCH_RANGE or high in _SEARCH_RANGE:
-        raise ValueError(
+        raise UnsuitableError(
             f"the loss still falls at a temperature of {high:.3g}; expected its least within "
             f"{_SEARCH_RANGE}, so check that the labels belong to these logits"
         )

@@ -129,7 +129,7 @@ class ViM(HeadDetector):
             message = f"d is {self.d}, and there are {width} features; ViM takes d = {d}"
             warnings.warn(message, InputWarning, stacklevel=2)
         if d >= min(n_rows, width):
-            raise ValueError(
+            raise UnsuitableError(
                 f"d is {d}; expected less than the {width} features and the {n_rows} known rows, "
                 "or nothing lies outside the subspace"
             )
@@ -153,7 +153,9 @@ class ViM(HeadDetector):
         parts = origin.to(x.dtype).to(x.device), main.contiguous(), others.contiguous()
         residual = in_blocks(lambda rows: _residual(rows, *parts), x).mean()
         if residual == 0:
-            raise ValueError(f"the known features lie within {d} dimensions; expected a smaller d")
+            raise UnsuitableError(
+                f"the known features lie within {d} dimensions; expected a smaller d"
+            )
         top = linear_argmax(x, weight, bias, backend=self.backend)
         mean_top_logit = (products_with_chosen(x, weight, top) + bias[top]).mean()
         if mean_top_logit <= 0:

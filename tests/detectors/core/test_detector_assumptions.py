@@ -352,3 +352,22 @@ def test_a_report_names_the_detectors_that_a_run_left_out(tmp_path):
     options = {"step_size": 2, "first_task": 1, "detectors": ["max_softmax", "knn"]}
     uf.run(learner, dict(zip(names, arrays, strict=True)), out=tmp_path, **options)
     assert "max_softmax was left out after task 1" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("detector", "reason"),
+    [
+        ("she", "puts no row of class"),
+        (uf.detectors.KNN(None, k=1000), "k is 1000"),
+    ],
+    ids=["she", "knn"],
+)
+def test_a_detector_that_cannot_be_fitted_costs_a_run_no_training(detector, reason):
+    x, y = blobs(range(4), 20)
+    x = x[0] + 1e-4 * x  # One epoch cannot tell these classes apart.
+    data = {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
+    learner = uf.Learner(backbone=None, method="distill", epochs=1, holdout=0)
+    detectors = {"unfit": detector, "max_logit": "max_logit"}
+    results = uf.run(learner, data, step_size=2, true_labels=True, detectors=detectors)
+    assert len(results["steps"]) == 2 and [*results["average"]["ood"]] == ["max_logit"]
+    assert reason in results["steps"][0]["left_out"]["unfit"]

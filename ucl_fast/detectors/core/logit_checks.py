@@ -18,7 +18,7 @@ _checks_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary
 
 
 class UnsuitableError(ValueError):
-    """A detector's scores would mean nothing for this model."""
+    """A detector cannot be fitted to this model and its rows, or its scores would mean nothing."""
 
 
 class Needs:
