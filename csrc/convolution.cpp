@@ -33,7 +33,7 @@ Upcoming<kRows * C, 3> matrix_after(int point, const AtPoints<kRows, C>& matrice
 template <int M, int K, int N, int kRowStride, int kDepthStride, class... Upcomings>
 __attribute__((noinline)) void multiply(const float* a, const float* b, float* c, bool adds, Upcomings... upcoming) {
   constexpr int kColumns = N > kLanes ? 2 : 1;
-  constexpr int kRows = (M % 3 ? 4 : 6) * (kBytes == 64 ? 2 : 1);
+  constexpr int kRows = kRegisters / 4;  // more sums would fit, and are slower on a Zen 3
   constexpr int kDepth = 8, kParts = N / (kColumns * kLanes) * (M / kRows) * (K / kDepth);
   static_assert(M % kRows == 0 && N % (kColumns * kLanes) == 0 && K % kDepth == 0);
   int part = 0;

@@ -7,7 +7,7 @@
 namespace ucl {
 namespace {
 
-constexpr int kBlock = 24;  // the tiles that are transformed together
+constexpr int kBlock = 32;  // the tiles that are transformed together
 
 // Holds a matrix (kRows, C) for each Winograd point, and a spare one before and after them. A cache
 // line between the matrices keeps them out of each other's cache sets.

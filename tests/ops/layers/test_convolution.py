@@ -13,7 +13,7 @@ from ucl_fast.ops.backends import native
 from ucl_fast.ops.layers.convolution import Conv3x3, convolve_and_add, convolve_and_pass_on
 
 # These are images, height and width. The last is wider than a strip, and than a block of tiles.
-SIZES = [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32), (2, 6, 101)]
+SIZES = [(1, 1, 1), (3, 2, 7), (2, 13, 4), (5, 9, 18), (7, 32, 32), (2, 6, 133)]
 
 
 @pytest.fixture(params=native.supported_isas())
