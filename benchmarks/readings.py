@@ -2,8 +2,8 @@
 
     python benchmarks/readings.py RUN
 
-A reading removes the bias, takes the largest output, and divides it by an entropy. The best one is
-chosen on the first two steps, so the later ones judge it fairly.
+A reading removes the bias, takes the largest output, and divides it by an entropy. RUN must hold
+its outputs. For the shipped runs, which do not, use paper_table.py.
 """
 
 import argparse
@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from table import markdown
 from torch import Tensor
 
-import ucl_fast as uf
+from ucl_fast.experiment.results import compute_ood_metrics
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.experiment.tables import format_number
 from ucl_fast.ops.task_confidence import task_mean_norms
-
-CHOSEN_ON = 2  # The readings are ranked on this many first steps.
 
 
 def mean_by_task(values: Tensor, step: StepRecord) -> Tensor:
@@ -90,6 +90,7 @@ ENTROPIES: dict[str, Callable[[Tensor, list[int], Tensor], Tensor]] = {
 }
 READINGS = [*itertools.product(BIASES, OUTPUTS, ENTROPIES)]
 TASK_CONFIDENCE = READINGS[0]  # This is the reading that the library implements.
+HEADING = "Bias removed by; largest; entropy of"
 
 
 def confidence(step: StepRecord, bias: str, output: str, spread: str) -> Tensor:
@@ -99,9 +100,11 @@ def confidence(step: StepRecord, bias: str, output: str, spread: str) -> Tensor:
     return OUTPUTS[output](z) / (ENTROPIES[spread](z, step.knowledge.task_sizes, plain) + 1e-5)
 
 
-def auroc(step: StepRecord, reading: tuple[str, str, str]) -> float:
-    scores = -confidence(step, *reading)
-    return uf.ood_metrics(scores[~step.is_novel], scores[step.is_novel]).auroc
+def score_readings(step: StepRecord) -> dict[str, Tensor]:
+    """Returns each reading's outlier scores, by its three keys joined with semicolons."""
+    ours = -confidence(step, *TASK_CONFIDENCE)
+    torch.testing.assert_close(ours, step.scores["task_confidence"], rtol=1e-4, atol=0)
+    return {"; ".join(reading): -confidence(step, *reading) for reading in READINGS}
 
 
 def main() -> None:
@@ -109,19 +112,16 @@ def main() -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
     folder = RunFolder(parser.parse_args().run)
     scored = [index for index, step in enumerate(folder.read_results()["steps"]) if step["ood"]]
-    steps = [*map(folder.read_step, scored)]
-    for step in steps:
-        ours = -step.scores["task_confidence"]
-        torch.testing.assert_close(confidence(step, *TASK_CONFIDENCE), ours, rtol=1e-4, atol=0)
-    table = {reading: [auroc(step, reading) for step in steps] for reading in READINGS}
-    numbers = [f"Step {index + 1}" for index in scored]
-    columns = ["Bias removed by", "Largest", "Entropy of", *numbers, "First two", "Others"]
-    print("|", " | ".join(columns), "|\n" + "|---" * len(columns) + "|")
-    for reading in sorted(table, key=lambda reading: -np.mean(table[reading][:CHOSEN_ON])):
-        values = table[reading]
-        means = [np.mean(part) for part in (values[:CHOSEN_ON], values[CHOSEN_ON:]) if part]
-        cells = [*reading, *(f"{value:.3f}" for value in (*values, *means))]
-        print("|", " | ".join(cells), "|", "(task_confidence)" * (reading == TASK_CONFIDENCE))
+    steps = [
+        compute_ood_metrics(score_readings(step), step.is_novel)
+        for step in map(folder.read_step, scored)
+    ]
+    aurocs = {name: [step[name]["auroc"] for step in steps] for name in steps[0]}
+    rows = [
+        [name, *map(format_number, [*aurocs[name], np.mean(aurocs[name])])]
+        for name in sorted(aurocs, key=lambda name: -np.mean(aurocs[name]))
+    ]
+    print(markdown([HEADING, *(f"Step {index + 1}" for index in scored), "Mean"], rows))
 
 
 if __name__ == "__main__":

@@ -172,6 +172,22 @@ def _check_own_objects(stored: dict[str, Any], given: dict[str, Any]) -> dict[st
     return needed
 
 
+def restore_step_tests(
+    models: StepModels, device: str | torch.device | None = None, **own: Any
+) -> Iterator[StepTest]:
+    """Restores each step's model, and yields it with its outputs on that step's test images."""
+    if unknown := own.keys() - {*_OWN_OBJECTS}:
+        raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
+    not_needed = {"clusterer": None, "detector": None, "schedule": "step", "cuda_graph": False}
+    stored = models.stored_settings | not_needed
+    learner = Learner(**restore_arguments(stored, _check_own_objects(stored, own)), device=device)
+    for index in range(len(models.steps)):
+        with training_context(0, learner.device):
+            state = models.read_state(index, settings_of(learner), learner.device)
+            test = StepTest(state, models.dataset, models.task_classes, index)
+        yield test
+
+
 def _restored_steps(
     models: StepModels,
     results: dict[str, Any],
@@ -180,23 +196,16 @@ def _restored_steps(
     own: dict[str, Any],
 ) -> Iterator[_ScoredStep]:
     """Updates each step's accuracies from its model, and yields the steps with novel images."""
-    if unknown := own.keys() - {*_OWN_OBJECTS}:
-        raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
-    not_needed = {"clusterer": None, "detector": None, "schedule": "step", "cuda_graph": False}
-    stored = models.stored_settings | not_needed
-    learner = Learner(**restore_arguments(stored, _check_own_objects(stored, own)), device=device)
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
-            with training_context(0, learner.device):
+            with training_context(0, check_device(device)):
                 return test.score(named[name])
 
         return score
 
-    for index, entry in enumerate(results["steps"]):
-        with training_context(0, learner.device):
-            state = models.read_state(index, settings_of(learner), learner.device)
-            test = StepTest(state, models.dataset, models.task_classes, index)
+    for index, test in enumerate(restore_step_tests(models, device, **own)):
+        entry = results["steps"][index]
         entry |= test.accuracies(results["steps"][:index], TRUE_LABELS in models.config)
         if test.is_novel.any():
             yield _ScoredStep(entry, test.is_novel, scorer(test))

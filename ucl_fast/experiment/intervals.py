@@ -28,7 +28,7 @@ def auroc_intervals(records: Iterable[StepRecord]) -> dict[str, Intervals]:
     """
     resampled: dict[str, list[np.ndarray]] = {}
     for record in records:
-        counts, is_novel = _draw_counts(record.labels.numpy()), record.is_novel.numpy()
+        counts, is_novel = draw_counts(record.labels.numpy()), record.is_novel.numpy()
         for name, scores in record.scores.items():
             aurocs = weighted_aurocs(scores.double().numpy(), is_novel, counts)
             resampled.setdefault(name, []).append(aurocs)
@@ -39,7 +39,7 @@ def auroc_intervals(records: Iterable[StepRecord]) -> dict[str, Intervals]:
     }
 
 
-def _draw_counts(labels: np.ndarray) -> np.ndarray:
+def draw_counts(labels: np.ndarray) -> np.ndarray:
     """Returns how often each resample draws each row within its class, as (RESAMPLES, rows)."""
     counts = np.empty((RESAMPLES, len(labels)), np.uint8)
     for label, size in zip(*np.unique(labels, return_counts=True), strict=True):

@@ -1,0 +1,181 @@
+"""Scores every detector on the shipped runs, and prints the tables of docs/results.md.
+
+    python benchmarks/paper_table.py cifar100 [RUN ...]
+
+The first run chooses the best detector and the best reading, so the other runs judge them fairly.
+"""
+
+import argparse
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import readings
+import torch
+from table import markdown
+
+import ucl_fast as uf
+from ucl_fast.data.datasets import Dataset, load_dataset
+from ucl_fast.detectors.core.registry import NAMED_DETECTORS
+from ucl_fast.experiment.evaluation import restore_step_tests
+from ucl_fast.experiment.intervals import RESAMPLES, draw_counts, weighted_aurocs
+from ucl_fast.experiment.published import PUBLISHED
+from ucl_fast.experiment.results import name_detectors
+from ucl_fast.experiment.run_folder import RunFolder, StepRecord
+from ucl_fast.experiment.step_models import StepModels
+from ucl_fast.experiment.tables import format_number
+from ucl_fast.training.context import training_context
+
+SHIPPED = Path(__file__).with_name("reference_runs")
+PAPERS = "task_confidence"
+METRICS = {"auroc": "AUROC", "aupr_in": "AUPR", "fpr95": "FPR95"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """Holds a run's steps that have novel images, with the scores of all detectors and readings."""
+
+    name: str
+    results: dict[str, Any]
+    task_classes: list[np.ndarray]
+    steps: list[StepRecord]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.steps) == len(self.task_classes) - 1
+
+    def auroc(self, detector: str) -> float | None:
+        """Returns the mean over the steps, or None if the detector did not suit one of them."""
+        if not all(detector in step.scores for step in self.steps):
+            return None
+        return float(np.mean([measure(step, detector)[0] for step in self.steps]))
+
+
+def restore(path: Path, dataset: Dataset) -> Run:
+    folder, cpu = RunFolder(path), torch.device("cpu")
+    results = folder.read_results()
+    models, steps = StepModels(folder, results, dataset), []
+    for test in restore_step_tests(models, cpu):
+        if test.is_novel.any():
+            with training_context(0, cpu):
+                step = test.record(name_detectors([*NAMED_DETECTORS], cpu))
+            scores = step.scores | readings.score_readings(step)
+            steps.append(dataclasses.replace(step, scores=scores))
+    return Run(path.name, results, models.task_classes, steps)
+
+
+def measure(step: StepRecord, detector: str, counts: np.ndarray | int = 1) -> list[float]:
+    """Returns the `METRICS`, with each test image repeated as often as `counts` says."""
+    scores, is_novel = (v.numpy().repeat(counts) for v in (step.scores[detector], step.is_novel))
+    metrics = uf.ood_metrics(scores[~is_novel], scores[is_novel])
+    return [getattr(metrics, key) for key in METRICS]
+
+
+def draw_class_counts(labels: np.ndarray, task_classes: list[np.ndarray]) -> np.ndarray:
+    """Returns how often each resample of whole classes, within their tasks, draws each row."""
+    counts = np.zeros((RESAMPLES, max(map(max, task_classes)) + 1), np.uint8)
+    for task, classes in enumerate(task_classes):
+        chances = np.full(len(classes), 1 / len(classes))
+        counts[:, classes] = np.random.default_rng(task).multinomial(
+            len(classes), chances, RESAMPLES
+        )
+    return counts[:, labels]
+
+
+def resample_auroc(run: Run, detector: str, by_class: bool = False) -> np.ndarray:
+    """Returns the mean AUROC of each resample, which is the same for every step and detector."""
+    aurocs = []
+    for step in run.steps:
+        labels = step.labels.numpy()
+        counts = draw_class_counts(labels, run.task_classes) if by_class else draw_counts(labels)
+        scores = step.scores[detector].double().numpy()
+        aurocs.append(weighted_aurocs(scores, step.is_novel.numpy(), counts))
+    return np.mean(aurocs, 0)
+
+
+def format_interval(resampled: np.ndarray) -> str:
+    return "{:.3f} to {:.3f}".format(*np.quantile(resampled, [0.025, 0.975]))
+
+
+def cell_table(runs: list[Run]) -> str:
+    """Gives task confidence's means with their intervals, below the published ones."""
+    rows = []
+    for run in runs:
+        config = run.results["config"]
+        published = PUBLISHED.get((config["method"], config["step_size"]), ())
+        row = [f"`{config['method']}`, published", *map(format_number, published), ""]
+        rows += [row] if published and row not in rows else []
+        means = np.mean([measure(step, PAPERS) for step in run.steps], 0)
+        resampled = [
+            [measure(step, PAPERS, counts) for counts in draw_counts(step.labels.numpy())]
+            for step in run.steps
+        ]
+        cells = [
+            f"{mean:.3f} ({format_interval(values)})"
+            for mean, values in zip(means, np.mean(resampled, 0).T, strict=True)
+        ]
+        rows.append([f"`{run.name}`", *cells, format_interval(resample_auroc(run, PAPERS, True))])
+    return markdown(["Run", *METRICS.values(), "AUROC with classes resampled"], rows)
+
+
+def step_table(runs: list[Run]) -> str:
+    """Gives each step's AUROC, also with only the latest task, or only the others, as known."""
+    rows = []
+    for run in runs:
+        for index, step in enumerate(run.steps):
+            entry, is_novel = run.results["steps"][index], step.is_novel.numpy()
+            is_latest = np.isin(step.labels, run.task_classes[index])
+            figures = [
+                entry["pseudo_label_accuracy"],
+                entry["accuracy"],
+                measure(step, PAPERS)[0],
+                measure(step, PAPERS, is_latest | is_novel)[0],
+                measure(step, PAPERS, ~is_latest)[0] if index else None,
+            ]
+            rows.append([f"`{run.name}`", str(index + 1), *map(format_number, figures)])
+    columns = ["Pseudo labels right", "Accuracy", "AUROC", "On the latest task", "On earlier tasks"]
+    return markdown(["Run", "Step", *columns], rows)
+
+
+def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
+    """Ranks by the first run's AUROC, and ends with the winner's gain over task confidence."""
+    aurocs = {name: [run.auroc(name) for run in runs] for name in names}
+    ranked = sorted(names, key=lambda name: -(aurocs[name][0] or 0))
+    rows = [[name, *map(format_number, aurocs[name])] for name in ranked]
+    best, gains = ranked[0], []
+    for run, auroc in zip(runs, aurocs[best], strict=True):
+        if auroc is None:
+            gains.append("")
+            continue
+        resampled = resample_auroc(run, best) - resample_auroc(run, PAPERS)
+        gains.append(f"{auroc - run.auroc(PAPERS):.3f} ({format_interval(resampled)})")
+    header = [heading, *(f"`{run.name}`" for run in runs)]
+    return markdown(header, [*rows, [f"The first one's gain over {PAPERS}", *gains]])
+
+
+def make_tables(runs: list[Run]) -> list[str]:
+    """Returns the tables. A mean over a part of the steps would mislead, so none is given."""
+    if not (whole := [run for run in runs if run.is_whole]):
+        return [step_table(runs)]
+    return [
+        cell_table(whole),
+        step_table(runs),
+        ranking_table(whole, "Detector", [*NAMED_DETECTORS]),
+        ranking_table(whole, readings.HEADING, [*map("; ".join, readings.READINGS)]),
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", help="the runs' data: cifar100 or an .npz file")
+    parser.add_argument("runs", type=Path, nargs="*", help="the default is every shipped run")
+    arguments = parser.parse_args()
+    dataset = load_dataset(arguments.data)
+    runs = [restore(path, dataset) for path in arguments.runs or sorted(SHIPPED.iterdir())]
+    print(*make_tables(runs), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
