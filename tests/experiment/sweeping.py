@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 import ucl_fast as uf
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 
 
 def make_data():
@@ -42,5 +41,5 @@ class Fussy:
 
     def predict_logits(self, logits):
         if logits.shape[1] > self.widest:
-            raise UnsuitableError("too many classes")
+            raise ValueError("too many classes")
         return -torch.as_tensor(logits).amax(1)

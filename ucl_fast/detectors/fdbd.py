@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from ucl_fast.detectors.core.last_layer import CentredHeadDetector, linear_parts
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.devices import to_float64
 from ucl_fast.ops.inputs import row_blocks
@@ -49,7 +48,7 @@ class fDBD(CentredHeadDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(linear_parts(self._require_head())[0]) < 2:
-            raise UnsuitableError(
+            raise ValueError(
                 "head has 1 class, a single logit; expected at least 2, to have a boundary. For a "
                 "binary classifier, give a head with the weights (-w, w) / 2"
             )

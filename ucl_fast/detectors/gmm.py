@@ -14,7 +14,6 @@ from torch import Tensor
 from ucl_fast.cluster.whitening import check_width, class_means
 from ucl_fast.detectors.core.blocks import in_blocks
 from ucl_fast.detectors.core.features import FeaturesDetector
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
@@ -94,7 +93,7 @@ class GMM(FeaturesDetector):
             gram = rows @ rows.T if rank < width else rows.T @ rows
             factor, failed = torch.linalg.cholesky_ex(gram + self.reg * identity)
             if failed or (self.reg == 0 and len(class_rows) <= width):
-                raise UnsuitableError(
+                raise ValueError(
                     f"the covariance of class {int(labels[class_rows[0]])} is singular; "
                     f"expected a reg above {self.reg}"
                 )

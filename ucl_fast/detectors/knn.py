@@ -13,7 +13,6 @@ from typing import Any, Self
 from torch import Tensor
 
 from ucl_fast.detectors.core.bank import BankDetector, on_sphere
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
@@ -101,7 +100,7 @@ class KNN(BankDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(features) < self.k:
-            raise UnsuitableError(f"k is {self.k}; expected at most the {len(features)} known rows")
+            raise ValueError(f"k is {self.k}; expected at most the {len(features)} known rows")
         self.bank = self._prepare(features, is_query=False)
 
     def score_rows(self, features: Tensor) -> Tensor:

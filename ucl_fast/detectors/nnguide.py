@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from ucl_fast.detectors.core.bank import BankDetector
 from ucl_fast.detectors.core.blocks import in_blocks
 from ucl_fast.detectors.core.last_layer import HeadDetector
-from ucl_fast.detectors.core.logit_checks import Needs, UnsuitableError
+from ucl_fast.detectors.core.logit_checks import Needs
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
@@ -119,12 +119,12 @@ class NNGuide(HeadDetector, BankDetector):
 
     def fit_rows(self, features: Tensor, labels: Tensor) -> None:
         if len(features) < self.k:
-            raise UnsuitableError(f"k is {self.k}; expected at most the {len(features)} known rows")
+            raise ValueError(f"k is {self.k}; expected at most the {len(features)} known rows")
         x = self._widen(features)
         confidence = in_blocks(self._confidence, x)[:, None]
         check_finite(confidence, "the head's output")
         if (median := float(confidence.median())) <= 0:
-            raise UnsuitableError(
+            raise ValueError(
                 f"NNGuide weighs each known row by its logits' logsumexp, which is {median:.3g} "
                 "for the median row, and a negative weight turns the order round; add one constant "
                 "to all of the head's biases, which changes no prediction, or use KNN"

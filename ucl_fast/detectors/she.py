@@ -17,7 +17,6 @@ from torch import Tensor
 
 from ucl_fast.cluster.whitening import class_means
 from ucl_fast.detectors.core.last_layer import HeadDetector
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.inputs import Array, check_count
 from ucl_fast.ops.products import products_with_chosen
@@ -70,7 +69,7 @@ class SHE(HeadDetector):
         is_correct = self._predict_classes(x) == labels
         missing = (labels[is_correct].bincount(minlength=n_classes) == 0).nonzero()
         if len(missing):
-            raise UnsuitableError(
+            raise ValueError(
                 f"the head puts no row of class {int(missing[0])} in that class; SHE expects at "
                 "least one for each class"
             )

@@ -15,7 +15,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.logits import FittedOnLogits
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
@@ -80,7 +79,7 @@ class TemperatureScaling(FittedOnLogits):
         def slope(t: float) -> float:
             """Returns the loss's slope, (z_y - E[z]) / t^2, with E[z] = -energy - t * entropy."""
             if not t > 0:
-                raise UnsuitableError(
+                raise ValueError(
                     f"the steps reached a temperature of {t:.3g}; use converge=True, as in "
                     "TemperatureScaling(None, converge=True)"
                 )
@@ -125,7 +124,7 @@ def _bisect(slope: Callable[[float], float]) -> float:
         middle = math.sqrt(low * high)
         low, high = (middle, high) if slope(middle) < -1e-6 / middle**2 else (low, middle)
     if low in _SEARCH_RANGE or high in _SEARCH_RANGE:
-        raise UnsuitableError(
+        raise ValueError(
             f"the loss still falls at a temperature of {high:.3g}; expected its least within "
             f"{_SEARCH_RANGE}, so check that the labels belong to these logits"
         )

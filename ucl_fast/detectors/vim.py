@@ -21,7 +21,6 @@ from ucl_fast.detectors.adapters import pytorch_ood
 from ucl_fast.detectors.core.blocks import in_blocks
 from ucl_fast.detectors.core.eigen import PINV_CUTOFF, eigendecompose
 from ucl_fast.detectors.core.last_layer import HeadDetector, copy_layer, linear_parts
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.detectors.core.models import Model
 from ucl_fast.detectors.core.registry import register
 from ucl_fast.ops.backends import Backend
@@ -129,7 +128,7 @@ class ViM(HeadDetector):
             message = f"d is {self.d}, and there are {width} features; ViM takes d = {d}"
             warnings.warn(message, InputWarning, stacklevel=2)
         if d >= min(n_rows, width):
-            raise UnsuitableError(
+            raise ValueError(
                 f"d is {d}; expected less than the {width} features and the {n_rows} known rows, "
                 "or nothing lies outside the subspace"
             )
@@ -153,13 +152,11 @@ class ViM(HeadDetector):
         parts = origin.to(x.dtype).to(x.device), main.contiguous(), others.contiguous()
         residual = in_blocks(lambda rows: _residual(rows, *parts), x).mean()
         if residual == 0:
-            raise UnsuitableError(
-                f"the known features lie within {d} dimensions; expected a smaller d"
-            )
+            raise ValueError(f"the known features lie within {d} dimensions; expected a smaller d")
         top = linear_argmax(x, weight, bias, backend=self.backend)
         mean_top_logit = (products_with_chosen(x, weight, top) + bias[top]).mean()
         if mean_top_logit <= 0:
-            raise UnsuitableError(
+            raise ValueError(
                 "ViM weighs the distance from the subspace by the known rows' mean largest logit, "
                 f"which is {float(mean_top_logit):.3g}, so far rows would count as known; add "
                 "one constant to all of the head's biases, which changes no prediction, or use "

@@ -10,7 +10,6 @@ from torch import Tensor
 from ucl_fast.data.datasets import Dataset
 from ucl_fast.data.images.pixels import to_float
 from ucl_fast.data.rows import Rows
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
 from ucl_fast.experiment.run_folder import StepRecord
 from ucl_fast.learner.novelty.scoring import Scorer
 from ucl_fast.learner.state.state import State, read_rows
@@ -79,7 +78,7 @@ class StepTest:
         for name, detector in detectors.items() if self.is_novel.any() else ():
             try:
                 scores[name] = self.score(detector)
-            except UnsuitableError as error:  # That is no reason to lose the training.
+            except ValueError as error:  # That is no reason to lose the training.
                 self.left_out[name] = str(error)
         return StepRecord(
             outputs=self.outputs,

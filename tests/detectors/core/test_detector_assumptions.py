@@ -355,18 +355,19 @@ def test_a_report_names_the_detectors_that_a_run_left_out(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("detector", "reason"),
+    ("method", "detector", "reason"),
     [
-        ("she", "puts no row of class"),
-        (uf.detectors.KNN(None, k=1000), "k is 1000"),
+        ("distill", "she", "puts no row of class"),
+        ("distill", uf.detectors.KNN(None, k=1000), "k is 1000"),
+        ("lucir", "vim", "needs a linear last layer"),
     ],
-    ids=["she", "knn"],
+    ids=["she", "knn", "vim"],
 )
-def test_a_detector_that_cannot_be_fitted_costs_a_run_no_training(detector, reason):
+def test_a_detector_that_cannot_be_fitted_costs_a_run_no_training(method, detector, reason):
     x, y = blobs(range(4), 20)
     x = x[0] + 1e-4 * x  # One epoch cannot tell these classes apart.
     data = {"x_train": x, "y_train": y, "x_test": x, "y_test": y}
-    learner = uf.Learner(backbone=None, method="distill", epochs=1, holdout=0)
+    learner = uf.Learner(backbone=None, method=method, epochs=1, holdout=0)
     detectors = {"unfit": detector, "max_logit": "max_logit"}
     results = uf.run(learner, data, step_size=2, true_labels=True, detectors=detectors)
     assert len(results["steps"]) == 2 and [*results["average"]["ood"]] == ["max_logit"]

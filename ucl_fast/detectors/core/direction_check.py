@@ -5,8 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ucl_fast.detectors.core.logit_checks import UnsuitableError
-
 _SAMPLE_ROWS = 128
 _MIN_AUROC = 0.25  # Below this, a detector counts as ranking backwards.
 
@@ -24,7 +22,7 @@ def auroc(known: Tensor, novel: Tensor) -> float:
 
 
 def refuse_backwards(name: str, score: Callable[[Tensor], Tensor], known: Tensor) -> None:
-    """Raises an `UnsuitableError` if `score` finds the `known` rows (n, d) more novel than noise.
+    """Raises a ValueError if `score` finds the `known` rows (n, d) more novel than noise.
 
     The noise is known rows with their features shuffled, so it has their length and their range.
     """
@@ -32,7 +30,7 @@ def refuse_backwards(name: str, score: Callable[[Tensor], Tensor], known: Tensor
     draws = torch.rand(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     noise = rows.gather(1, draws.argsort(1).to(rows.device))
     if (area := auroc(score(known), score(noise))) < _MIN_AUROC:
-        raise UnsuitableError(
+        raise ValueError(
             f"{name} ranks backwards on this head: known rows look more novel than noise does "
             f"(AUROC {area:.2f}); use another detector, such as local_contrast, or let "
             "rank_detectors find one"

@@ -17,10 +17,6 @@ _MAX_CHECKS = 8
 _checks_left: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
-class UnsuitableError(ValueError):
-    """A detector cannot be fitted to this model and its rows, or its scores would mean nothing."""
-
-
 class Needs:
     """Names what a detector assumes of the logits, as bits. An enum would slow small batches."""
 
@@ -32,9 +28,9 @@ class Needs:
     ENERGY = LOG_SCALE | LEVEL
 
 
-def single_logit_error(detector: object) -> UnsuitableError:
+def single_logit_error(detector: object) -> ValueError:
     """Returns the error for a detector that needs a softmax and got a single logit."""
-    return UnsuitableError(
+    return ValueError(
         f"{type(detector).__name__} compares a row's logits with each other, and there is a single "
         "logit, whose softmax is always 1. For a binary classifier's logit z, let the model "
         "return torch.cat([-z, z], 1) / 2; for one class, use a detector on features, such as knn"
@@ -47,7 +43,7 @@ def check_logits(
     needs: int,
     source: Callable[[], Tensor] | None = None,
 ) -> None:
-    """Raises an `UnsuitableError` if `logits` (n, classes, ...) are not what the detector needs.
+    """Raises a ValueError if `logits` (n, classes, ...) are not what the detector needs.
 
     The shape is checked at each call. The values are read until a batch shows real logits, which
     the first one nearly always does, and never while a graph is compiled or captured.
@@ -131,16 +127,16 @@ def _blank_input_confirms(source: Callable[[], Tensor], is_log: bool) -> bool:
     return len(rows) > 0 and _sum_to_one(rows, is_log)
 
 
-def _normalised_error(detector: object, is_log: bool) -> UnsuitableError:
+def _normalised_error(detector: object, is_log: bool) -> ValueError:
     """Returns the error for probabilities, or with `is_log` for log-probabilities."""
     name = type(detector).__name__
     if is_log:
-        return UnsuitableError(
+        return ValueError(
             f"{name} needs logits, and got log-probabilities, whose energy is always 0; take the "
             "LogSoftmax off the end of the model, or use a detector that reads only the softmax, "
             "such as MaxSoftmax"
         )
-    return UnsuitableError(
+    return ValueError(
         f"{name} needs logits, and got probabilities, which sum to 1 in each row; take the Softmax "
         "off the end of the model, or give their logarithms to a detector that reads only the "
         "softmax, such as MaxSoftmax"
