@@ -7,6 +7,8 @@ The first run chooses the best detector and the best reading, so the other runs 
 
 import argparse
 import dataclasses
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ import ucl_fast as uf
 from ucl_fast.data.datasets import Dataset, load_dataset
 from ucl_fast.detectors.core.registry import NAMED_DETECTORS
 from ucl_fast.experiment.evaluation import restore_step_tests
-from ucl_fast.experiment.intervals import RESAMPLES, draw_counts, weighted_aurocs
+from ucl_fast.experiment.intervals import ENDS, RESAMPLES, draw_counts, resample_aurocs
 from ucl_fast.experiment.published import PUBLISHED
 from ucl_fast.experiment.results import name_detectors
 from ucl_fast.experiment.run_folder import RunFolder, StepRecord
@@ -84,19 +86,20 @@ def draw_class_counts(labels: np.ndarray, task_classes: list[np.ndarray]) -> np.
     return counts[:, labels]
 
 
-def resample_auroc(run: Run, detector: str, by_class: bool = False) -> np.ndarray:
-    """Returns the mean AUROC of each resample, which is the same for every step and detector."""
-    aurocs = []
-    for step in run.steps:
-        labels = step.labels.numpy()
-        counts = draw_class_counts(labels, run.task_classes) if by_class else draw_counts(labels)
-        scores = step.scores[detector].double().numpy()
-        aurocs.append(weighted_aurocs(scores, step.is_novel.numpy(), counts))
-    return np.mean(aurocs, 0)
+def resample_means(
+    run: Run, detectors: list[str], draw: Callable[[np.ndarray], np.ndarray]
+) -> list[np.ndarray]:
+    """Returns each detector's mean AUROC over the steps, in each resample."""
+    steps = (
+        dataclasses.replace(step, scores={name: step.scores[name] for name in detectors})
+        for step in run.steps
+    )
+    aurocs = resample_aurocs(steps, draw)
+    return [aurocs[name].mean(0) for name in detectors]
 
 
 def format_interval(resampled: np.ndarray) -> str:
-    return "{:.3f} to {:.3f}".format(*np.quantile(resampled, [0.025, 0.975]))
+    return "{:.3f} to {:.3f}".format(*np.quantile(resampled, ENDS))
 
 
 def cell_table(runs: list[Run]) -> str:
@@ -116,7 +119,9 @@ def cell_table(runs: list[Run]) -> str:
             f"{mean:.3f} ({format_interval(values)})"
             for mean, values in zip(means, np.mean(resampled, 0).T, strict=True)
         ]
-        rows.append([f"`{run.name}`", *cells, format_interval(resample_auroc(run, PAPERS, True))])
+        draw_classes = functools.partial(draw_class_counts, task_classes=run.task_classes)
+        (by_class,) = resample_means(run, [PAPERS], draw_classes)
+        rows.append([f"`{run.name}`", *cells, format_interval(by_class)])
     return markdown(["Run", *METRICS.values(), "AUROC with classes resampled"], rows)
 
 
@@ -149,7 +154,7 @@ def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
         if auroc is None:
             gains.append("")
             continue
-        resampled = resample_auroc(run, best) - resample_auroc(run, PAPERS)
+        resampled = np.subtract(*resample_means(run, [best, PAPERS], draw_counts))
         gains.append(f"{auroc - run.auroc(PAPERS):.3f} ({format_interval(resampled)})")
     header = [heading, *(f"`{run.name}`" for run in runs)]
     return markdown(header, [*rows, [f"The first one's gain over {PAPERS}", *gains]])

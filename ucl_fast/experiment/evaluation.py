@@ -99,7 +99,8 @@ def evaluate(
         named = name_detectors(asked)
         steps = _stored_steps(folder, results, named, asked)
     else:
-        named = name_detectors(asked, check_device(device))
+        device = check_device(device)
+        named = name_detectors(asked, device)
         models = StepModels(folder, results, load_dataset(data))
         steps = _restored_steps(models, results, named, device, own)
     left_out: dict[str, str] = {}
@@ -172,9 +173,7 @@ def _check_own_objects(stored: dict[str, Any], given: dict[str, Any]) -> dict[st
     return needed
 
 
-def restore_step_tests(
-    models: StepModels, device: str | torch.device | None = None, **own: Any
-) -> Iterator[StepTest]:
+def restore_step_tests(models: StepModels, device: torch.device, **own: Any) -> Iterator[StepTest]:
     """Restores each step's model, and yields it with its outputs on that step's test images."""
     if unknown := own.keys() - {*_OWN_OBJECTS}:
         raise TypeError(f"evaluate got an unexpected keyword argument {min(unknown)!r}")
@@ -192,14 +191,14 @@ def _restored_steps(
     models: StepModels,
     results: dict[str, Any],
     named: dict[str, Any],
-    device: str | torch.device | None,
+    device: torch.device,
     own: dict[str, Any],
 ) -> Iterator[_ScoredStep]:
     """Updates each step's accuracies from its model, and yields the steps with novel images."""
 
     def scorer(test: StepTest) -> Callable[[str], Tensor]:
         def score(name: str) -> Tensor:
-            with training_context(0, check_device(device)):
+            with training_context(0, device):
                 return test.score(named[name])
 
         return score

@@ -1,6 +1,6 @@
 """Bootstrap intervals, which show how much a run's AUROC depends on its test images."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from ucl_fast.experiment.run_folder import StepRecord
 from ucl_fast.ops.inputs import row_blocks
 
 RESAMPLES = 1000
+ENDS = (0.025, 0.975)  # These quantiles bound a 95% interval.
 
 
 class Intervals(NamedTuple):
@@ -21,22 +22,28 @@ class Intervals(NamedTuple):
 
 
 def auroc_intervals(records: Iterable[StepRecord]) -> dict[str, Intervals]:
-    """Returns each detector's intervals. They leave out the effect of the seed and class order.
+    """Returns each detector's intervals. They leave out the effect of the seed and class order."""
+    return {
+        name: Intervals(np.quantile(steps, ENDS, axis=1).T, np.quantile(steps.mean(0), ENDS))
+        for name, steps in resample_aurocs(records, draw_counts).items()
+    }
 
-    Steps share test images, so a resample draws the same ones in every step. The average's interval
-    would otherwise be too narrow.
+
+def resample_aurocs(
+    records: Iterable[StepRecord], draw: Callable[[np.ndarray], np.ndarray]
+) -> dict[str, np.ndarray]:
+    """Returns each detector's AUROCs, as (steps, RESAMPLES). `draw` maps labels to rows' counts.
+
+    Steps share test images, so a resample must draw the same ones in every step. The average's
+    interval would otherwise be too narrow.
     """
     resampled: dict[str, list[np.ndarray]] = {}
     for record in records:
-        counts, is_novel = draw_counts(record.labels.numpy()), record.is_novel.numpy()
+        counts, is_novel = draw(record.labels.numpy()), record.is_novel.numpy()
         for name, scores in record.scores.items():
             aurocs = weighted_aurocs(scores.double().numpy(), is_novel, counts)
             resampled.setdefault(name, []).append(aurocs)
-    ends = [0.025, 0.975]
-    return {
-        name: Intervals(np.quantile(steps, ends, axis=1).T, np.quantile(np.mean(steps, 0), ends))
-        for name, steps in resampled.items()
-    }
+    return {name: np.stack(steps) for name, steps in resampled.items()}
 
 
 def draw_counts(labels: np.ndarray) -> np.ndarray:
