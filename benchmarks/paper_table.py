@@ -7,7 +7,7 @@ The first run chooses the best detector and the best reading, so the other runs 
 
 import argparse
 import dataclasses
-import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,16 @@ class Run:
     def is_whole(self) -> bool:
         return len(self.steps) == len(self.task_classes) - 1
 
+    def draw_classes(self, labels: np.ndarray) -> np.ndarray:
+        """Returns how often each resample of whole classes, within their tasks, draws each row."""
+        counts = np.zeros((RESAMPLES, max(map(max, self.task_classes)) + 1), np.uint8)
+        for task, classes in enumerate(self.task_classes):
+            chances = np.full(len(classes), 1 / len(classes))
+            counts[:, classes] = np.random.default_rng(task).multinomial(
+                len(classes), chances, RESAMPLES
+            )
+        return counts[:, labels]
+
     def auroc(self, detector: str) -> float | None:
         """Returns the mean over the steps, or None if the detector did not suit one of them."""
         if not all(detector in step.scores for step in self.steps):
@@ -75,27 +85,15 @@ def measure(step: StepRecord, detector: str, counts: np.ndarray | int = 1) -> li
     return [getattr(metrics, key) for key in METRICS]
 
 
-def draw_class_counts(labels: np.ndarray, task_classes: list[np.ndarray]) -> np.ndarray:
-    """Returns how often each resample of whole classes, within their tasks, draws each row."""
-    counts = np.zeros((RESAMPLES, max(map(max, task_classes)) + 1), np.uint8)
-    for task, classes in enumerate(task_classes):
-        chances = np.full(len(classes), 1 / len(classes))
-        counts[:, classes] = np.random.default_rng(task).multinomial(
-            len(classes), chances, RESAMPLES
-        )
-    return counts[:, labels]
+def resample_mean(run: Run, detector: str, draw: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Returns the detector's mean AUROC over the steps, in each resample.
 
-
-def resample_means(
-    run: Run, detectors: list[str], draw: Callable[[np.ndarray], np.ndarray]
-) -> list[np.ndarray]:
-    """Returns each detector's mean AUROC over the steps, in each resample."""
+    A draw depends on the labels alone, so two detectors or runs on one protocol are paired.
+    """
     steps = (
-        dataclasses.replace(step, scores={name: step.scores[name] for name in detectors})
-        for step in run.steps
+        dataclasses.replace(step, scores={detector: step.scores[detector]}) for step in run.steps
     )
-    aurocs = resample_aurocs(steps, draw)
-    return [aurocs[name].mean(0) for name in detectors]
+    return resample_aurocs(steps, draw)[detector].mean(0)
 
 
 def format_interval(resampled: np.ndarray) -> str:
@@ -119,8 +117,7 @@ def cell_table(runs: list[Run]) -> str:
             f"{mean:.3f} ({format_interval(values)})"
             for mean, values in zip(means, np.mean(resampled, 0).T, strict=True)
         ]
-        draw_classes = functools.partial(draw_class_counts, task_classes=run.task_classes)
-        (by_class,) = resample_means(run, [PAPERS], draw_classes)
+        by_class = resample_mean(run, PAPERS, run.draw_classes)
         rows.append([f"`{run.name}`", *cells, format_interval(by_class)])
     return markdown(["Run", *METRICS.values(), "AUROC with classes resampled"], rows)
 
@@ -144,6 +141,20 @@ def step_table(runs: list[Run]) -> str:
     return markdown(["Run", "Step", *columns], rows)
 
 
+def label_table(runs: list[Run]) -> str:
+    """Gives task confidence's gain from true labels, for the runs that differ in nothing else."""
+    rows = []
+    for pseudo, true in itertools.permutations(runs, 2):
+        if true.results["config"] == pseudo.results["config"] | {"true_labels": True}:
+            by_image, by_class = (
+                resample_mean(true, PAPERS, draw) - resample_mean(pseudo, PAPERS, draw)
+                for draw in (draw_counts, true.draw_classes)
+            )
+            gain = f"{true.auroc(PAPERS) - pseudo.auroc(PAPERS):.3f} ({format_interval(by_image)})"
+            rows.append([f"`{pseudo.name}`", gain, format_interval(by_class)])
+    return markdown(["Run", "AUROC gained with true labels", "With classes resampled"], rows)
+
+
 def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
     """Ranks by the first run's AUROC, and ends with the winner's gain over task confidence."""
     aurocs = {name: [run.auroc(name) for run in runs] for name in names}
@@ -154,7 +165,7 @@ def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
         if auroc is None:
             gains.append("")
             continue
-        resampled = np.subtract(*resample_means(run, [best, PAPERS], draw_counts))
+        resampled = resample_mean(run, best, draw_counts) - resample_mean(run, PAPERS, draw_counts)
         gains.append(f"{auroc - run.auroc(PAPERS):.3f} ({format_interval(resampled)})")
     header = [heading, *(f"`{run.name}`" for run in runs)]
     return markdown(header, [*rows, [f"The first one's gain over {PAPERS}", *gains]])
@@ -167,6 +178,7 @@ def make_tables(runs: list[Run]) -> list[str]:
     return [
         cell_table(whole),
         step_table(runs),
+        label_table(whole),
         ranking_table(whole, "Detector", [*NAMED_DETECTORS]),
         ranking_table(whole, readings.HEADING, [*map("; ".join, readings.READINGS)]),
     ]

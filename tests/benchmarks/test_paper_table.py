@@ -74,9 +74,32 @@ def test_the_first_run_chooses_the_detector_that_the_others_report(script, run, 
     assert [float(cell.split()[0]) for cell in gains[1:]] == pytest.approx([gain, -gain], abs=5e-4)
 
 
-def test_resampled_classes_stay_whole_and_in_their_tasks(script):
+def relabelled(run, score, **config):
+    """Returns `run` as a run with true labels, whose task confidence is `score` of each step."""
+    steps = [dataclasses.replace(s, scores={"task_confidence": score(s)}) for s in run.steps]
+    config = run.results["config"] | {"true_labels": True} | config
+    return dataclasses.replace(run, name="true", results={"config": config}, steps=steps)
+
+
+def test_true_labels_gain_what_their_run_has_over_its_twin(script, run):
+    perfect = relabelled(run, lambda step: step.is_novel.double())
+    other_seed = relabelled(run, lambda step: -step.is_novel.double(), seed=1)
+    ((name, gain, _),) = rows_of(script.label_table([perfect, other_seed, run]))
+    mean, low, high = map(float, re.findall(r"-?[\d.]+", gain))
+    expected = 1 - run.results["average"]["ood"]["task_confidence"]["auroc"]
+    assert name == f"`{run.name}`" and mean == pytest.approx(expected, abs=5e-4)
+    assert 0 < low < mean < high
+
+
+def test_the_gain_from_true_labels_is_resampled_in_pairs(script, run):
+    same = relabelled(run, lambda step: step.scores["task_confidence"])
+    (row,) = rows_of(script.label_table([run, same]))
+    assert row[1:] == ["0.000 (0.000 to 0.000)", "0.000 to 0.000"]
+
+
+def test_resampled_classes_stay_whole_and_in_their_tasks(run):
     labels, tasks = np.arange(12) % 6, [np.array([4, 0, 2]), np.array([1, 3, 5])]
-    counts = script.draw_class_counts(labels, tasks)
+    counts = dataclasses.replace(run, task_classes=tasks).draw_classes(labels)
     assert (counts[:, :6] == counts[:, 6:]).all() and counts.std(0).min() > 0.5
     assert all((counts[:, classes].sum(1) == 3).all() for classes in tasks)
 
