@@ -142,17 +142,21 @@ def step_table(runs: list[Run]) -> str:
 
 
 def label_table(runs: list[Run]) -> str:
-    """Gives task confidence's gain from true labels, for the runs that differ in nothing else."""
+    """Gives task confidence's gain from true labels, over the steps that both runs have."""
     rows = []
-    for pseudo, true in itertools.permutations(runs, 2):
-        if true.results["config"] == pseudo.results["config"] | {"true_labels": True}:
-            by_image, by_class = (
-                resample_mean(true, PAPERS, draw) - resample_mean(pseudo, PAPERS, draw)
-                for draw in (draw_counts, true.draw_classes)
-            )
-            gain = f"{true.auroc(PAPERS) - pseudo.auroc(PAPERS):.3f} ({format_interval(by_image)})"
-            rows.append([f"`{pseudo.name}`", gain, format_interval(by_class)])
-    return markdown(["Run", "AUROC gained with true labels", "With classes resampled"], rows)
+    for pair in itertools.permutations(runs, 2):
+        if pair[1].results["config"] != pair[0].results["config"] | {"true_labels": True}:
+            continue
+        count = min(len(run.steps) for run in pair)
+        pseudo, true = (dataclasses.replace(run, steps=run.steps[:count]) for run in pair)
+        by_image, by_class = (
+            resample_mean(true, PAPERS, draw) - resample_mean(pseudo, PAPERS, draw)
+            for draw in (draw_counts, true.draw_classes)
+        )
+        gain = f"{true.auroc(PAPERS) - pseudo.auroc(PAPERS):.3f} ({format_interval(by_image)})"
+        rows.append([f"`{pseudo.name}`", str(count), gain, format_interval(by_class)])
+    header = ["Run", "Steps", "AUROC gained with true labels", "With classes resampled"]
+    return markdown(header, rows)
 
 
 def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
@@ -178,7 +182,7 @@ def make_tables(runs: list[Run]) -> list[str]:
     return [
         cell_table(whole),
         step_table(runs),
-        label_table(whole),
+        label_table(runs),
         ranking_table(whole, "Detector", [*NAMED_DETECTORS]),
         ranking_table(whole, readings.HEADING, [*map("; ".join, readings.READINGS)]),
     ]

@@ -84,17 +84,17 @@ def relabelled(run, score, **config):
 def test_true_labels_gain_what_their_run_has_over_its_twin(script, run):
     perfect = relabelled(run, lambda step: step.is_novel.double())
     other_seed = relabelled(run, lambda step: -step.is_novel.double(), seed=1)
-    ((name, gain, _),) = rows_of(script.label_table([perfect, other_seed, run]))
+    ((name, _, gain, _),) = rows_of(script.label_table([perfect, other_seed, run]))
     mean, low, high = map(float, re.findall(r"-?[\d.]+", gain))
     expected = 1 - run.results["average"]["ood"]["task_confidence"]["auroc"]
     assert name == f"`{run.name}`" and mean == pytest.approx(expected, abs=5e-4)
     assert 0 < low < mean < high
 
 
-def test_the_gain_from_true_labels_is_resampled_in_pairs(script, run):
+def test_the_gain_from_true_labels_pairs_the_steps_and_the_resamples(script, run):
     same = relabelled(run, lambda step: step.scores["task_confidence"])
-    (row,) = rows_of(script.label_table([run, same]))
-    assert row[1:] == ["0.000 (0.000 to 0.000)", "0.000 to 0.000"]
+    (row,) = rows_of(script.label_table([run, dataclasses.replace(same, steps=same.steps[:1])]))
+    assert row[1:] == ["1", "0.000 (0.000 to 0.000)", "0.000 to 0.000"]
 
 
 def test_resampled_classes_stay_whole_and_in_their_tasks(run):
