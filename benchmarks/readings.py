@@ -43,14 +43,20 @@ def divide_by_relative_norm(z: Tensor, step: StepRecord) -> Tensor:
     return divide_by_class_norm(z, step) * step.knowledge.weight_norms.mean()
 
 
+def to_cosines(z: Tensor, step: StepRecord) -> Tensor:
+    """Divides by the weights' and the features' norms, unless the head has done so already."""
+    if (step.knowledge.weight_norms == 1).all():
+        return z
+    cosines: Tensor = divide_by_class_norm(z, step) / step.outputs.features.norm(dim=1)[:, None]
+    return cosines
+
+
 BIASES: dict[str, Callable[[Tensor, StepRecord], Tensor]] = {
     "class norm": divide_by_class_norm,
     "none": lambda z, step: z,
     "class norm, same scale": divide_by_relative_norm,
     "task norm": lambda z, step: z / mean_by_task(step.knowledge.weight_norms, step),
-    "cosine": lambda z, step: (
-        divide_by_class_norm(z, step) / step.outputs.features.norm(dim=1)[:, None]
-    ),
+    "cosine": to_cosines,
     "task's usual logit": lambda z, step: z - mean_by_task(usual_logits(step), step),
 }
 OUTPUTS: dict[str, Callable[[Tensor], Tensor]] = {

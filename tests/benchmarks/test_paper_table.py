@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 from sklearn.metrics import roc_auc_score
+from sklearn.metrics.pairwise import cosine_similarity
 
 import ucl_fast as uf
 from ucl_fast.data.datasets import load_dataset
@@ -95,6 +96,17 @@ def test_the_gain_from_true_labels_pairs_the_steps_and_the_resamples(script, run
     same = relabelled(run, lambda step: step.scores["task_confidence"])
     (row,) = rows_of(script.label_table([run, dataclasses.replace(same, steps=same.steps[:1])]))
     assert row[1:] == ["1", "0.000 (0.000 to 0.000)", "0.000 to 0.000"]
+
+
+@pytest.mark.parametrize("method", ["distill", "lucir"])
+def test_the_cosine_reading_gives_the_cosines_of_either_head(script, shapes, tmp_path, method):
+    learner = uf.Learner(method=method, epochs=1, batch_size=16, memory=30, holdout=0)
+    uf.run(learner, shapes, step_size=2, tasks=2, out=tmp_path)
+    step, head = RunFolder(tmp_path).read_step(1), learner.model.head
+    cosines = cosine_similarity(step.outputs.features, head.weight.detach())
+    biases = head(0 * step.outputs.features).detach()
+    z = script.readings.BIASES["cosine"](step.outputs.logits - biases, step)
+    assert np.corrcoef(z.flatten(), cosines.flatten())[0, 1] > 0.9999
 
 
 def test_resampled_classes_stay_whole_and_in_their_tasks(run):
