@@ -176,7 +176,7 @@ def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
 
 
 def make_tables(runs: list[Run]) -> list[str]:
-    """Returns the tables. A mean over a part of the steps would mislead, so none is given."""
+    """Returns the tables. Only whole runs are ranked or set beside the published means."""
     if not (whole := [run for run in runs if run.is_whole]):
         return [step_table(runs)]
     return [
