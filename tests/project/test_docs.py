@@ -42,6 +42,12 @@ def test_code_samples_run(page, own_names, tmp_path, monkeypatch):
             exec(block, {})
 
 
+def test_the_readmes_sample_prints_what_its_comment_says(capsys):
+    (block,) = code_blocks(ROOT / "README.md", "python")
+    exec(block, {})
+    assert capsys.readouterr().out.split() == re.findall(r"print\(.*# (\d+)", block)
+
+
 def test_the_recipe_sample_and_its_keys(tmp_path):
     page = ROOT / "docs/guide/running.md"
     (tmp_path / "sample.toml").write_text(*code_blocks(page, "toml"))
