@@ -100,6 +100,12 @@ def format_interval(resampled: np.ndarray) -> str:
     return "{:.3f} to {:.3f}".format(*np.quantile(resampled, ENDS))
 
 
+def format_gain(run: Run, detector: str, baseline: Run) -> str:
+    """Gives the detector's gain over task confidence on `baseline`, with its paired interval."""
+    gains = resample_mean(run, detector, draw_counts) - resample_mean(baseline, PAPERS, draw_counts)
+    return f"{run.auroc(detector) - baseline.auroc(PAPERS):.3f} ({format_interval(gains)})"
+
+
 def cell_table(runs: list[Run]) -> str:
     """Gives task confidence's means with their intervals, below the published ones."""
     rows = []
@@ -149,11 +155,8 @@ def label_table(runs: list[Run]) -> str:
             continue
         count = min(len(run.steps) for run in pair)
         pseudo, true = (dataclasses.replace(run, steps=run.steps[:count]) for run in pair)
-        by_image, by_class = (
-            resample_mean(true, PAPERS, draw) - resample_mean(pseudo, PAPERS, draw)
-            for draw in (draw_counts, true.draw_classes)
-        )
-        gain = f"{true.auroc(PAPERS) - pseudo.auroc(PAPERS):.3f} ({format_interval(by_image)})"
+        gain, draw = format_gain(true, PAPERS, pseudo), true.draw_classes
+        by_class = resample_mean(true, PAPERS, draw) - resample_mean(pseudo, PAPERS, draw)
         rows.append([f"`{pseudo.name}`", str(count), gain, format_interval(by_class)])
     header = ["Run", "Steps", "AUROC gained with true labels", "With classes resampled"]
     return markdown(header, rows)
@@ -164,13 +167,10 @@ def ranking_table(runs: list[Run], heading: str, names: list[str]) -> str:
     aurocs = {name: [run.auroc(name) for run in runs] for name in names}
     ranked = sorted(names, key=lambda name: -(aurocs[name][0] or 0))
     rows = [[name, *map(format_number, aurocs[name])] for name in ranked]
-    best, gains = ranked[0], []
-    for run, auroc in zip(runs, aurocs[best], strict=True):
-        if auroc is None:
-            gains.append("")
-            continue
-        resampled = resample_mean(run, best, draw_counts) - resample_mean(run, PAPERS, draw_counts)
-        gains.append(f"{auroc - run.auroc(PAPERS):.3f} ({format_interval(resampled)})")
+    gains = [
+        "" if auroc is None else format_gain(run, ranked[0], run)
+        for run, auroc in zip(runs, aurocs[ranked[0]], strict=True)
+    ]
     header = [heading, *(f"`{run.name}`" for run in runs)]
     return markdown(header, [*rows, [f"The first one's gain over {PAPERS}", *gains]])
 
